@@ -1,0 +1,54 @@
+"""A run either trains correctly, or stops on every rank and says what is wrong."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.requirements import hint_if_missing
+
+if TYPE_CHECKING:
+    from d2_ddp_guard.check import check_dataset
+    from d2_ddp_guard.d2.config import add_guard_config
+    from d2_ddp_guard.d2.hook import GuardHook
+    from d2_ddp_guard.d2.launch import launch
+    from d2_ddp_guard.d2.mapper import GuardedMapper
+    from d2_ddp_guard.d2.trainer import GuardedTrainer
+    from d2_ddp_guard.ddp.wrapper import GuardedDDP
+    from d2_ddp_guard.step.guard import Guard
+
+__all__ = [
+    "Finding",
+    "Guard",
+    "GuardError",
+    "GuardHook",
+    "GuardedDDP",
+    "GuardedMapper",
+    "GuardedTrainer",
+    "add_guard_config",
+    "check_dataset",
+    "launch",
+]
+
+# Imported on first use, so that each name needs only its own dependencies.
+_HOMES = {
+    "Guard": "step.guard",
+    "GuardHook": "d2.hook",
+    "GuardedDDP": "ddp.wrapper",
+    "GuardedMapper": "d2.mapper",
+    "GuardedTrainer": "d2.trainer",
+    "add_guard_config": "d2.config",
+    "check_dataset": "check",
+    "launch": "d2.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with hint_if_missing(name):
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
