@@ -1,0 +1,1 @@
+"""Findings, rules, settings and policy. Standard library only."""

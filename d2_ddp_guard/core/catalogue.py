@@ -1,0 +1,38 @@
+"""The rule catalogue. A rule is declared beside its check, in any `rules` package, and found here."""
+
+import pkgutil
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from d2_ddp_guard.core.finding import Finding, Severity
+
+_RULE_PACKAGES = ("d2_ddp_guard.data.rules", "d2_ddp_guard.ddp.rules", "d2_ddp_guard.step.rules")
+_RULES: dict[str, "Rule"] = {}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Declaring one enters it in the catalogue. Ids are public and stable."""
+
+    id: str
+    severity: Severity
+    cause: str
+    unguarded: str
+    """What happens without the guard, with the stock error text that people search for."""
+
+    def __post_init__(self) -> None:
+        if _RULES.setdefault(self.id, self) != self:
+            raise ValueError(f"rule {self.id} is declared twice")
+
+    def finding(self, message: str, *, severity: Severity | None = None, **details: Any) -> Finding:
+        return Finding(self.id, severity or self.severity, message, **details)
+
+
+@cache
+def all_rules() -> dict[str, Rule]:
+    for name in _RULE_PACKAGES:
+        for module in pkgutil.iter_modules(import_module(name).__path__):
+            import_module(f"{name}.{module.name}")
+    return dict(sorted(_RULES.items()))

@@ -1,0 +1,70 @@
+"""The one value that every check returns and every output renders."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+SCHEMA = 1
+MAX_EXAMPLES = 5
+
+Severity = Literal["error", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause: what is wrong, where, and what to change."""
+
+    rule: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    count: int = 1
+    """How many objects, parameters or steps share the cause."""
+    examples: Sequence[Mapping[str, Any]] = ()
+    rank: int | None = None
+    """The guilty rank, or None where no single rank is."""
+    iteration: int | None = None
+    evidence: Sequence[str] = ()
+    stack: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", int(self.count))
+        object.__setattr__(self, "examples", tuple(plain(example) for example in self.examples))
+        object.__setattr__(self, "evidence", tuple(self.evidence))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **plain(asdict(self))}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Finding":
+        if stored.get("schema") != SCHEMA:
+            raise ValueError(f"a finding of schema {stored.get('schema')!r}; this release reads {SCHEMA}")
+        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+
+
+def errors_in(findings: Sequence[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+def worst_first(findings: Sequence[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def plain(value: Any) -> Any:
+    """`value` in the types of strict JSON. NaN and Infinity become text."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if value is None or isinstance(value, (bool, str)):
+        return value
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    return os.fsdecode(value) if isinstance(value, (bytes, os.PathLike)) else repr(value)

@@ -1,0 +1,116 @@
+"""The settings and their defaults, for yacs configs, keyword arguments and plain loops alike."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from d2_ddp_guard.core.catalogue import all_rules
+from d2_ddp_guard.core.finding import Finding, Severity
+from d2_ddp_guard.core.words import did_you_mean
+
+
+class SettingsError(ValueError):
+    """A setting that the guard does not have, or a value that it does not take."""
+
+
+def _setting(default: Any, key: str, choices: Sequence[str] = ()) -> Any:
+    return field(default=default, metadata={"key": key, "choices": choices})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    enabled: bool = _setting(False, "ENABLED")
+    """Read by `GuardedTrainer` and `GuardHook`. A `Guard` that you build yourself is always on."""
+    ignore: tuple[str, ...] = _setting((), "IGNORE")
+    """Rule ids to silence."""
+    warn: tuple[str, ...] = _setting((), "WARN")
+    """Rule ids to report as warnings."""
+    stop: tuple[str, ...] = _setting((), "STOP")
+    """Rule ids to stop on."""
+    on_bad_sample: str = _setting("drop", "ON_BAD_SAMPLE", ("drop", "stop"))
+    """What to do mid-run with an object that would crash or poison the step."""
+    on_bad_step: str = _setting("stop", "ON_BAD_STEP", ("stop",))
+    """What to do when a loss is not finite."""
+    find_unused: str = _setting("auto", "DDP.FIND_UNUSED", ("auto", "always", "never"))
+    """When to turn on `find_unused_parameters`. With "never", an unused parameter stops the run."""
+    report_after: float = _setting(120.0, "WATCHDOG.REPORT_AFTER")
+    """Seconds without progress before a stall is reported."""
+    abort_after: float = _setting(1200.0, "WATCHDOG.ABORT_AFTER")
+    """Seconds without progress before a stall ends the job. 0 turns either limit off."""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            key, choices = f"GUARD.{setting.metadata['key']}", setting.metadata["choices"]
+            value = getattr(self, setting.name)
+            if choices and value not in choices:
+                raise SettingsError(f"{key} is {value!r}; it takes {' or '.join(map(repr, choices))}")
+            if isinstance(setting.default, bool) and not isinstance(value, bool):
+                raise SettingsError(f"{key} is {value!r}; it takes True or False")
+            if isinstance(setting.default, tuple):
+                object.__setattr__(self, setting.name, _rule_ids(key, value))
+            if isinstance(setting.default, float):
+                object.__setattr__(self, setting.name, _seconds(key, value))
+        named = [*self.ignore, *self.warn, *self.stop]
+        for rule in named:
+            if named.count(rule) > 1:
+                raise SettingsError(f"{rule} is in more than one of GUARD.IGNORE, GUARD.WARN and GUARD.STOP")
+
+    def updated(self, values: Mapping[str, Any]) -> "Settings":
+        """A copy with `values`: keyword names, or a config node such as {"DDP": {"FIND_UNUSED": ...}}."""
+        names = {setting.name: setting.name for setting in fields(self)}
+        names |= {setting.metadata["key"].lower(): setting.name for setting in fields(self)}
+        changes = {}
+        for key, value in flatten(values):
+            if key.lower() not in names:
+                raise SettingsError(f"the guard has no setting {key}{did_you_mean(key.lower(), names)}")
+            changes[names[key.lower()]] = value
+        return replace(self, **changes)
+
+    def as_node(self) -> dict[str, Any]:
+        """The nested form of the GUARD config node."""
+        node: dict[str, Any] = {}
+        for setting in fields(self):
+            section, _, key = setting.metadata["key"].rpartition(".")
+            (node.setdefault(section, {}) if section else node)[key] = getattr(self, setting.name)
+        return node
+
+    def may_act_on(self, finding: Finding) -> bool:
+        """False where the user has overruled the guard, which must then leave the data as it is."""
+        return finding.rule not in self.ignore and not (finding.severity == "error" and finding.rule in self.warn)
+
+    def apply_policy(self, findings: Sequence[Finding]) -> list[Finding]:
+        """`findings` without the silenced ones, each at the severity that the user chose."""
+        chosen: dict[str, Severity] = dict.fromkeys(self.warn, "warning")
+        chosen.update(dict.fromkeys(self.stop, "error"))
+        return [
+            replace(finding, severity=chosen[finding.rule]) if finding.rule in chosen else finding
+            for finding in findings
+            if finding.rule not in self.ignore
+        ]
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a nested config, under dotted keys."""
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _rule_ids(key: str, value: Any) -> tuple[str, ...]:
+    try:
+        ids = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
+    except TypeError:
+        raise SettingsError(f"{key} is {value!r}; it takes a list of rule ids") from None
+    for rule in ids:
+        if rule not in all_rules():
+            raise SettingsError(f"{key} names the unknown rule {rule}{did_you_mean(str(rule), all_rules())}")
+    return ids
+
+
+def _seconds(key: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or math.isnan(value) or value < 0:
+        raise SettingsError(f"{key} is {value!r}; it takes seconds, or 0 for no limit")
+    return float(value)

@@ -1,0 +1,26 @@
+"""What was not checked is never shown as passed."""
+
+import traceback
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+
+NOT_CHECKED = Rule(
+    "not-checked",
+    "note",
+    cause="A check cannot run on this model, loader or version. A warning when the check itself broke.",
+    unguarded="Nothing: training is not affected.",
+)
+
+
+def not_checked(what: str, why: str, fix: str = "") -> Finding:
+    return NOT_CHECKED.finding(f"{what}: {why}", fix=fix)
+
+
+def check_broke(what: str, error: Exception) -> Finding:
+    return NOT_CHECKED.finding(
+        f"{what}: the check failed with {type(error).__name__} and is now off; training goes on",
+        severity="warning",
+        fix="nothing in your code; please report this stack to d2_ddp_guard",
+        stack="".join(traceback.format_exception(error)),
+    )
