@@ -1,0 +1,1 @@
+"""Annotations as columns, and the checks on them. No torch."""

@@ -1,0 +1,74 @@
+"""Box arithmetic on columns, and the ways in which four numbers can be read as a box."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2_ddp_guard.data.table import XYWH, XYWHA, XYXY, Floats, Ints
+
+ROUNDING_PIXELS = 1.0
+"""A box may leave its image by this much: annotation tools round."""
+
+
+def _from_corner_and_size(boxes: Floats) -> Floats:
+    return np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1)
+
+
+def _from_centre_and_size(boxes: Floats) -> Floats:
+    return np.concatenate([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], axis=1)
+
+
+@dataclass(frozen=True)
+class Reading:
+    name: str
+    layout: str
+    to_corners: Callable[[Floats], Floats]
+    as_xywh: str
+    """The conversion, for a person to apply."""
+    swaps_axes: bool = False
+
+
+AS_XYXY = Reading("XYXY", "[x0, y0, x1, y1]", lambda boxes: boxes, "[x0, y0, x1 - x0, y1 - y0]")
+AS_XYWH = Reading("XYWH", "[x, y, w, h]", _from_corner_and_size, "[x, y, w, h]")
+AS_CENTRED = Reading("centre-based", "[cx, cy, w, h]", _from_centre_and_size, "[cx - w/2, cy - h/2, w, h]")
+READING_OF_MODE = {XYXY: AS_XYXY, XYWH: AS_XYWH}
+
+# The commoner first: a tie goes to the earlier one.
+READINGS = (
+    AS_XYXY,
+    AS_XYWH,
+    AS_CENTRED,
+    Reading("YXYX", "[y0, x0, y1, x1]", lambda b: b[:, [1, 0, 3, 2]], "[x0, y0, x1 - x0, y1 - y0]", True),
+    Reading("YXHW", "[y, x, h, w]", lambda b: _from_corner_and_size(b[:, [1, 0, 3, 2]]), "[x, y, w, h]", True),
+    Reading("XXYY", "[x0, x1, y0, y1]", lambda b: b[:, [0, 2, 1, 3]], AS_XYXY.as_xywh),
+    Reading("XYXY with swapped corners", "[x1, y1, x0, y0]", lambda b: b[:, [2, 3, 0, 1]], AS_XYXY.as_xywh),
+    Reading("XYHW", "[x, y, h, w]", lambda b: _from_corner_and_size(b[:, [0, 1, 3, 2]]), "[x, y, w, h]"),
+)
+
+
+def corners(boxes: Floats, modes: Ints) -> Floats:
+    """XYXY under each box's declared mode; a rotated box is taken unrotated. NaN without a mode."""
+    result = np.full_like(boxes, np.nan)
+    for mode, reading in (*READING_OF_MODE.items(), (XYWHA, AS_CENTRED)):
+        rows = modes == mode
+        if rows.any():
+            result[rows] = reading.to_corners(boxes[rows])
+    return result
+
+
+def sides(xyxy: Floats) -> Floats:
+    return xyxy[:, 2:] - xyxy[:, :2]
+
+
+def overflow(xyxy: Floats, image_sizes: Floats) -> Floats:
+    """Pixels by which each box leaves its image, along x and y. NaN where the size is unknown."""
+    return np.maximum(-xyxy[:, :2], xyxy[:, 2:] - image_sizes)
+
+
+def paired_iou(first: Floats, second: Floats) -> Floats:
+    """IoU row by row. An inverted box overlaps nothing."""
+    shared = np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])
+    intersection = shared.clip(min=0).prod(axis=1)
+    union = sides(first).clip(min=0).prod(axis=1) + sides(second).clip(min=0).prod(axis=1) - intersection
+    return np.divide(intersection, union, out=np.zeros_like(union), where=union > 0)

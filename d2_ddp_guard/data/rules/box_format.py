@@ -1,0 +1,188 @@
+"""Is the format of these boxes the declared one? Decided for a whole dataset, never for one box."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, READING_OF_MODE, READINGS, Reading
+from d2_ddp_guard.data.table import XYXY, Floats, Mask, Table
+
+BBOX_MODE_MISMATCH = Rule(
+    "bbox-mode-mismatch",
+    "error",
+    cause="The boxes are in another format than the one they are read in: XYXY as XYWH, the reverse, "
+    "centre-based, or with swapped axes or corners. Also a `bbox_mode` key in a COCO file, which "
+    "detectron2 ignores.",
+    unguarded="No error. The loss falls as usual, and AP stays near 0.",
+)
+
+# Masks or areas convict when this share of them matches another reading, and not the declared one.
+_WITNESS_SHARE = 0.2
+_MASK_MATCH_IOU, _MASK_MARGIN_IOU = 0.7, 0.2
+# Image bounds convict when this share of the boxes is far off, and another reading mends nearly all.
+_MISFIT_SHARE = 0.1
+_FAR_OUTSIDE = 0.1
+_FEWEST_MISFITS, _FEWEST_MISFITS_FOR_RARE_READINGS = 3, 8
+# An even sample of a large table is as good as all of it.
+_MOST_BOXES_WEIGHED = 50_000
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The boxes in `rows`, declared as one reading, are really another."""
+
+    declared: Reading
+    actual: Reading
+    rows: Mask
+    telling: Mask
+    """The rows that show it."""
+    evidence: tuple[str, ...]
+    mixed: bool = False
+
+
+def judge_formats(table: Table, usable: Mask) -> Iterator[Verdict]:
+    """A verdict for each declared mode whose `usable` boxes are certainly in another format."""
+    for mode, declared in READING_OF_MODE.items():
+        rows = usable & (table.modes == mode)
+        if rows.any() and (verdict := _Trial(table, rows, declared).verdict()):
+            yield verdict
+
+
+def mismatch(table: Table, verdict: Verdict) -> Finding:
+    some = "some" if verdict.mixed else "the"
+    return BBOX_MODE_MISMATCH.finding(
+        f"{some} boxes of {table.name} are {verdict.actual.name}, but are read as {verdict.declared.name}",
+        count=(verdict.telling if verdict.mixed else verdict.rows).sum(),
+        evidence=verdict.evidence,
+        examples=table.examples(verdict.telling),
+        fix=_fix(table, verdict),
+    )
+
+
+def _fix(table: Table, verdict: Verdict) -> str:
+    actual = verdict.actual
+    which = "those boxes" if verdict.mixed else 'every "bbox"'
+    rewrite = f"rewrite {which} from {actual.layout} to {actual.as_xywh}"
+    if table.json_file:
+        return f"in {table.json_file}, {rewrite}: a COCO file is always read as XYWH"
+    if actual in (AS_XYXY, AS_XYWH):
+        return f'in the function that makes these records, set "bbox_mode" to BoxMode.{actual.name}_ABS'
+    return f"in the function that makes these records, {rewrite}, with BoxMode.XYWH_ABS"
+
+
+class _Trial:
+    """Hears the witnesses from the strongest down: masks, the file's own word, areas, image bounds."""
+
+    def __init__(self, table: Table, rows: Mask, declared: Reading) -> None:
+        self.table, self.rows, self.declared = table, rows, declared
+        self.others = [reading for reading in READINGS if reading is not declared]
+        self.weighed = np.flatnonzero(rows)[:: 1 + int(rows.sum()) // _MOST_BOXES_WEIGHED]
+        self.boxes, self.sizes = table.boxes[self.weighed], table.object_sizes[self.weighed]
+
+    def verdict(self) -> Verdict | None:
+        masked = np.array([row for row in self.table.mask_extents if self.rows[row]], dtype=np.int64)
+        if len(masked):
+            extents = np.array([self.table.mask_extents[row] for row in masked], dtype=np.float64)
+            overlaps = {
+                reading: geometry.paired_iou(reading.to_corners(self.table.boxes[masked]), extents)
+                for reading in READINGS
+            }
+            if verdict := self._by_masks(masked, overlaps):
+                return verdict
+            if (overlaps[self.declared] >= _MASK_MATCH_IOU).mean() > 0.5:
+                return None
+        return self._by_ignored_modes() or self._by_areas() or self._by_bounds()
+
+    def _by_masks(self, masked: np.ndarray, overlaps: dict[Reading, Floats]) -> Verdict | None:
+        actual = max(self.others, key=lambda reading: round(float(overlaps[reading].mean()), 3))
+        matches, declared_matches = (overlaps[each] >= _MASK_MATCH_IOU for each in (actual, self.declared))
+        gain = overlaps[actual] - overlaps[self.declared]
+        telling = matches & (gain >= _MASK_MARGIN_IOU)
+        # Loose boxes match some other reading by chance, so a minority must match exactly.
+        mixed = (gain <= -_MASK_MARGIN_IOU).mean() > 0.05 or matches.mean() < 0.5
+        if mixed:
+            telling &= overlaps[actual] >= 0.9
+        if not self._enough(int(telling.sum()), len(masked)):
+            return None
+        evidence = (
+            f"read as {actual.name}, {matches.sum():,} of {len(masked):,} boxes match their masks; "
+            f"read as {self.declared.name}, {declared_matches.sum():,} do"
+        )
+        return self._convict(actual, masked[telling], evidence, mixed=bool(mixed))
+
+    def _by_ignored_modes(self) -> Verdict | None:
+        if self.table.ignored_modes is None:
+            return None
+        marked = self.table.ignored_modes[self.weighed] == XYXY
+        # A stale key on boxes that were since converted does no harm.
+        if not marked.any() or self._misfits(AS_XYXY)[marked].mean() > _MISFIT_SHARE:
+            return None
+        evidence = 'the file marks them with "bbox_mode": 0 (XYXY_ABS), a key that detectron2 ignores'
+        return self._convict(AS_XYXY, self.weighed[marked], evidence, mixed=not marked.all())
+
+    def _by_areas(self) -> Verdict | None:
+        if self.table.areas is None:
+            return None
+        areas = self.table.areas[self.weighed]
+
+        def equal_area(reading: Reading, tolerance: float) -> Mask:
+            sides = geometry.sides(reading.to_corners(self.boxes))
+            return (sides > 0).all(axis=1) & (np.abs(sides.prod(axis=1) - areas) <= tolerance * areas)
+
+        actual = AS_XYXY if self.declared is AS_XYWH else AS_XYWH
+        telling = equal_area(actual, 0.002) & ~equal_area(self.declared, 0.05)
+        if telling.sum() < max(_FEWEST_MISFITS, _WITNESS_SHARE * len(areas)):
+            return None
+        evidence = f'the "area" of {telling.sum():,} of {len(areas):,} objects is that of their {actual.name} box'
+        mixed = (equal_area(self.declared, 0.002) & ~equal_area(actual, 0.05)).mean() > 0.05
+        return self._convict(actual, self.weighed[telling], evidence, mixed=bool(mixed))
+
+    def _by_bounds(self) -> Verdict | None:
+        xyxy = self.declared.to_corners(self.boxes)
+        sides = geometry.sides(xyxy)
+        far = np.maximum(_FAR_OUTSIDE * sides, geometry.ROUNDING_PIXELS)
+        telling = ((sides < 0) | (geometry.overflow(xyxy, self.sizes) > far)).any(axis=1)
+        far_off = int(telling.sum())
+        if far_off < max(_FEWEST_MISFITS, _MISFIT_SHARE * len(telling)):
+            return None
+        misfits = {reading: int(self._misfits(reading).sum()) for reading in self.others}
+        candidates = [
+            reading
+            for reading, count in misfits.items()
+            if count <= far_off / 8 and (reading in (AS_XYXY, AS_XYWH) or far_off >= _FEWEST_MISFITS_FOR_RARE_READINGS)
+        ]
+        if not candidates:
+            return None
+        actual = min(candidates, key=misfits.__getitem__)
+        evidence = []
+        if actual.swaps_axes:
+            evidence.append('they would also fit if "width" and "height" of the images were swapped')
+        if actual is not AS_CENTRED and misfits[AS_CENTRED] == misfits[actual] and actual is not AS_XYXY:
+            evidence.append(f"they would also fit as {AS_CENTRED.name} boxes, {AS_CENTRED.layout}")
+        return self._convict(actual, self.weighed[telling], *evidence)
+
+    def _misfits(self, reading: Reading) -> Mask:
+        xyxy = reading.to_corners(self.boxes)
+        outside = geometry.overflow(xyxy, self.sizes) > geometry.ROUNDING_PIXELS
+        return np.asarray(((geometry.sides(xyxy) < 0) | outside).any(axis=1))
+
+    @staticmethod
+    def _enough(telling: int, heard: int) -> bool:
+        return telling >= max(min(_FEWEST_MISFITS, heard), _WITNESS_SHARE * heard)
+
+    def _convict(self, actual: Reading, telling_rows: np.ndarray, *evidence: str, mixed: bool = False) -> Verdict:
+        telling = np.zeros(len(self.table), dtype=bool)
+        telling[telling_rows] = True
+        before, after = (int(self._misfits(reading).sum()) for reading in (self.declared, actual))
+        if before > after:
+            fault = "leave their image" if self.declared is AS_XYWH else "are inverted or leave their image"
+            bounds = (
+                f"read as {self.declared.name}, {before:,} of {len(self.boxes):,} boxes {fault}; "
+                f"read as {actual.name}, {f'{after:,} do' if after else 'none does'}"
+            )
+            evidence = (bounds, *evidence)
+        return Verdict(self.declared, actual, self.rows, telling, evidence, mixed)

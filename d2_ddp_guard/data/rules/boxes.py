@@ -1,0 +1,158 @@
+"""Faults of single boxes. Each box is reported once, under its first cause."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.rules.box_format import judge_formats, mismatch
+from d2_ddp_guard.data.table import MODE_INVALID, MODE_MISSING, XYWHA, Mask, Table
+
+BBOX_MODE_MISSING = Rule(
+    "bbox-mode-missing",
+    "error",
+    cause="An object has no `bbox_mode`, or one that detectron2 cannot convert. A plain integer is fine.",
+    unguarded="`KeyError: 'bbox_mode'`, or `Relative mode not yet supported!`, when the image is sampled.",
+)
+FIELD_INVALID = Rule(
+    "field-invalid",
+    "error",
+    cause="An object's `bbox` is missing, or is not four numbers (five for a rotated box).",
+    unguarded="`KeyError: 'bbox'`, or `cannot reshape array`, when the image is sampled.",
+)
+BBOX_NORMALIZED = Rule(
+    "bbox-normalized",
+    "error",
+    cause="Coordinates are fractions of the image, not pixels. A warning when under a tenth of the boxes are.",
+    unguarded="No error. The model trains on boxes smaller than a pixel.",
+)
+BOX_NOT_FINITE = Rule(
+    "box-not-finite",
+    "warning",
+    cause="A box holds NaN, Infinity or null.",
+    unguarded="The object is dropped, or stretched to the image's edge. Null crashes the mapper.",
+)
+BOX_DEGENERATE = Rule(
+    "box-degenerate",
+    "warning",
+    cause="A box has a zero or negative side, in the dataset or after a custom mapper's crop.",
+    unguarded="In the dataset: dropped or flipped. After the mapper: `Loss became infinite or NaN`.",
+)
+BOX_OUTSIDE_IMAGE = Rule(
+    "box-outside-image",
+    "warning",
+    cause="A box lies wholly outside its image, or leaves it by more than a pixel.",
+    unguarded="The box is clipped, or the object is dropped.",
+)
+
+GEOMETRY_RULES = frozenset({BOX_DEGENERATE.id, BOX_OUTSIDE_IMAGE.id})
+"""What boxes in the wrong format also look like."""
+
+_NORMALIZED_SHARE_OF_AN_ERROR = 0.1
+_MAPPER_FIX = (
+    "end your mapper with instances.gt_boxes.clip(instances.image_size) and "
+    "detection_utils.filter_empty_instances(instances)"
+)
+
+
+def check_boxes(table: Table, *, judge_format: bool = True) -> Iterator[Fault]:
+    """`judge_format` is for whole datasets: one record or batch is too little to tell a format by."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        left = np.ones(len(table), dtype=bool)
+        checks = [_missing_modes, _malformed, _not_finite, _normalized, _wrong_format, _degenerate, _outside]
+        if not judge_format:
+            checks.remove(_wrong_format)
+        faults = []
+        for check in checks:
+            for fault in check(table, left):
+                faults.append(fault)
+                left = left & ~fault.rows
+    return iter(faults)
+
+
+def _missing_modes(table: Table, left: Mask) -> Iterator[Fault]:
+    rows = (table.modes == MODE_MISSING) | (table.modes == MODE_INVALID)
+    if rows.any():
+        yield fault_in(
+            table,
+            rows,
+            BBOX_MODE_MISSING,
+            'no "bbox_mode" that detectron2 can convert',
+            of="bbox_mode",
+            fix='give every object "bbox_mode": BoxMode.XYXY_ABS or BoxMode.XYWH_ABS, whichever its '
+            '"bbox" is, in pixels; the relative modes and names in quotes do not work',
+        )
+
+
+def _malformed(table: Table, left: Mask) -> Iterator[Fault]:
+    rows = left & table.is_odd("bbox")
+    if rows.any():
+        fix = 'give every object a "bbox" that is a list of four numbers, or five with BoxMode.XYWHA_ABS'
+        yield fault_in(table, rows, FIELD_INVALID, 'a "bbox" that is missing or is not a box', fix=fix)
+
+
+def _not_finite(table: Table, left: Mask) -> Iterator[Fault]:
+    rows = left & ~np.isfinite(table.boxes).all(axis=1)
+    if rows.any():
+        source = "your mapper's augmentations" if table.mapped else "the code that wrote these boxes"
+        fix = f"correct or remove these objects; look for a division by zero or an empty mask in {source}"
+        yield fault_in(table, rows, BOX_NOT_FINITE, "NaN, Infinity or null in the box", fix=fix)
+
+
+def _normalized(table: Table, left: Mask) -> Iterator[Fault]:
+    if table.mapped:  # some models take their targets as fractions
+        return
+    unit = left & (np.abs(table.boxes) <= 1.05).all(axis=1) & ~(table.object_sizes <= 2).any(axis=1)
+    # [0, 0, 1, 1] and [0, 0, 0, 0] are placeholders unless fractions stand beside them.
+    fractions = unit & (table.boxes != np.round(table.boxes)).any(axis=1)
+    if not fractions.any():
+        return
+    widespread = fractions.sum() >= _NORMALIZED_SHARE_OF_AN_ERROR * left.sum()
+    yield fault_in(
+        table,
+        unit if widespread else fractions,
+        BBOX_NORMALIZED,
+        "a box in fractions of the image (0 to 1), not in pixels",
+        severity="error" if widespread else "warning",
+        fix="multiply x values by the image's width and y values by its height; YOLO's boxes are also "
+        "centre-based, so then subtract half the box's width and height from x and y",
+    )
+
+
+def _wrong_format(table: Table, left: Mask) -> Iterator[Fault]:
+    for verdict in judge_formats(table, left):
+        yield Fault(mismatch(table, verdict), verdict.rows, table, verdict)
+
+
+def _degenerate(table: Table, left: Mask) -> Iterator[Fault]:
+    rows = left & (geometry.sides(geometry.corners(table.boxes, table.modes)) <= 0).any(axis=1)
+    if rows.any():
+        fix = "correct or remove these objects: detectron2 drops an empty box and flips an inverted one"
+        what = "a box of zero or negative size"
+        yield fault_in(table, rows, BOX_DEGENERATE, what, fix=_MAPPER_FIX if table.mapped else fix)
+
+
+def _outside(table: Table, left: Mask) -> Iterator[Fault]:
+    xyxy, sizes = geometry.corners(table.boxes, table.modes), table.object_sizes
+    # A rotated box may cross the edge, and reaches as far as half its diagonal.
+    rotated = table.modes == XYWHA
+    if rotated.any():
+        reach = np.hypot(*table.boxes[rotated, 2:].T)[:, None] / 2
+        xyxy[rotated] = np.hstack([table.boxes[rotated, :2] - reach, table.boxes[rotated, :2] + reach])
+    wholly = left & ((xyxy[:, 2:] <= 0) | (xyxy[:, :2] >= sizes)).any(axis=1)
+    beyond = np.fmax.reduce(geometry.overflow(xyxy, sizes), axis=1)
+    rows = wholly | (left & ~rotated & (beyond > geometry.ROUNDING_PIXELS + 1e-6))
+    if not rows.any():
+        return
+    fix = "correct these boxes, or the sizes of their images: detectron2 clips a box to its image"
+    yield fault_in(
+        table,
+        rows,
+        BOX_OUTSIDE_IMAGE,
+        "a box that leaves the image",
+        evidence=[f"by up to {beyond[rows].max():.1f} px; {counted(int(wholly.sum()), 'box')} wholly outside"],
+        fix=_MAPPER_FIX if table.mapped else fix,
+    )

@@ -1,0 +1,183 @@
+"""Class ids against the number of classes that the model has."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.table import Ints, Mask, Table
+
+NUM_CLASSES_TOO_SMALL = Rule(
+    "num-classes-too-small",
+    "error",
+    cause="A class id is at or past the model's class count: the count is too low, ids start at 1 or have "
+    "gaps, or an unused parent category takes id 0.",
+    unguarded="An id equal to the count trains as background. A higher one gives `Target 4 is out of "
+    "bounds`, `Class values must be smaller than num_classes` or `device-side assert triggered`.",
+)
+NUM_CLASSES_TOO_LARGE = Rule(
+    "num-classes-too-large",
+    "warning",
+    cause="The model has more classes than the data: the default of 80 was left, or the count was set "
+    "under another head's key.",
+    unguarded="It trains. Evaluation may then fail with `A prediction has class=...`.",
+)
+CATEGORY_INVALID = Rule(
+    "category-invalid",
+    "error",
+    cause="A class is missing, undeclared, negative or fractional, a category id repeats, or a class name "
+    "is not text. Class -1 is fine where the model ignores it.",
+    unguarded="`KeyError: 'category_id'`, or the object is ignored or trained as another class.",
+)
+
+_DEFAULT_COUNT = 80
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model accepts as class ids."""
+
+    count: int
+    key: str = "num_classes"
+    """Where the user sets `count`."""
+    ignores_minus_one: bool = True
+    unread_keys: Mapping[str, int] = field(default_factory=dict)
+    """Class counts set in the config for heads that this model does not have."""
+
+
+def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = True) -> Iterator[Fault]:
+    """`tables` train one model together. Unless they are its `whole` data, unused classes mean nothing."""
+    valid = []
+    for table in tables:
+        invalid = _invalid_rows(table, head)
+        valid.append(~invalid & (table.categories >= 0))
+        if invalid.any():
+            yield _invalid_classes(table, invalid)
+        yield from _invalid_declarations(table)
+    if head is None:
+        return
+    needed = max((_needed(table, rows) for table, rows in zip(tables, valid, strict=True)), default=0)
+    too_small = False
+    for table, rows in zip(tables, valid, strict=True):
+        if (table.categories[rows] >= head.count).any():
+            too_small = True
+            yield _too_small(table, rows, head, needed if whole else None)
+    if whole and not too_small and 0 < needed < head.count:
+        yield from _too_large(tables, head, needed)
+
+
+def _invalid_rows(table: Table, head: Head | None) -> Mask:
+    lowest = -1 if head is None or head.ignores_minus_one else 0
+    ids = table.categories
+    return ~(np.isfinite(ids) & (ids >= lowest) & (ids == np.round(ids)))
+
+
+def _invalid_classes(table: Table, rows: Mask) -> Fault:
+    if table.declared_ids is not None:
+        what = 'a "category_id" that is not declared under "categories"'
+        fix = f"in {table.json_file}, use one of the declared ids ({listed(table.declared_ids, 8)}) or add it"
+    else:
+        what = "a class that is missing, negative or not a whole number"
+        fix = 'give every object a "category_id" that is an integer from 0 to the number of classes minus 1'
+    return fault_in(table, rows, CATEGORY_INVALID, what, of="category_id", fix=fix)
+
+
+def _invalid_declarations(table: Table) -> Iterator[Fault]:
+    no_rows = np.zeros(len(table), dtype=bool)
+    repeated = [each for each, times in Counter(table.declared_ids or ()).items() if times > 1]
+    if repeated:
+        finding = CATEGORY_INVALID.finding(
+            f'{table.name} declares a category id more than once under "categories": {listed(repeated)}',
+            count=len(repeated),
+            fix=f"in {table.json_file}, give each category its own id: detectron2 keeps the last name only",
+        )
+        yield Fault(finding, no_rows, table)
+    names = () if table.class_names is None else table.class_names
+    not_text = [repr(name) for name in names if not isinstance(name, str)]
+    if not_text:
+        finding = CATEGORY_INVALID.finding(
+            f"{table.name} has class names that are not text: {listed(not_text)}",
+            count=len(not_text),
+            fix='make every name in thing_classes, or under "categories" in a COCO file, a string',
+        )
+        yield Fault(finding, no_rows, table)
+
+
+def _needed(table: Table, valid: Mask) -> int:
+    highest = int(table.categories[valid].max(initial=-1))
+    return max(highest + 1, 0 if table.class_names is None else len(table.class_names))
+
+
+def _too_small(table: Table, valid: Mask, head: Head, needed: int | None) -> Fault:
+    used = np.unique(table.categories[valid].clip(max=2**62).astype(np.int64))
+    beyond = valid & (table.categories >= head.count)
+    evidence = [f"{head.key} is {head.count}, so the ids may run from 0 to {head.count - 1}"]
+    if needed is None:
+        fix = f"correct the class of these objects, or set {head.key} to at least {used[-1] + 1}"
+    else:
+        cause, fix = _why_too_small(table, used, head, needed)
+        evidence += [cause, *_unread_keys(head)]
+    finding = NUM_CLASSES_TOO_SMALL.finding(
+        f"the model has {counted(head.count, 'class')}, but {counted(int(beyond.sum()), 'object')} in "
+        f"{table.name} {'has a class id' if beyond.sum() == 1 else 'have class ids'} up to {used[-1]}",
+        count=beyond.sum(),
+        evidence=evidence,
+        examples=table.examples(beyond, of="category_id"),
+        fix=fix,
+    )
+    return Fault(finding, beyond, table)
+
+
+def _why_too_small(table: Table, used: Ints, head: Head, needed: int) -> tuple[str, str]:
+    names = [] if table.class_names is None else list(table.class_names)
+    set_count = f"set {head.key} to {needed}"
+    if len(names) > used[-1]:
+        if used[0] == 1 and len(names) == head.count + 1:
+            return (
+                f'thing_classes counts "{names[0]}" (class 0), which has no objects: an unused parent '
+                "category, as Roboflow exports have, or a background class",
+                f'{set_count}, or remove the category "{names[0]}" from the dataset',
+            )
+        return f"thing_classes has {counted(len(names), 'name')}: {listed(names)}", set_count
+    named = f"; thing_classes has {counted(len(names), 'name')}" if names else ""
+    if names:
+        set_count += " and give thing_classes as many names"
+    if used[0] == 1 and used[-1] == (len(names) or head.count):
+        also = "" if used[-1] == head.count else f" and set {head.key} to {used[-1]}"
+        return (
+            f"the ids run from 1 to {used[-1]}, but detectron2 counts from 0{named}",
+            f'subtract 1 from every "category_id"{also} (or {set_count})',
+        )
+    if len(used) <= used[-1]:
+        return (
+            f"the ids have gaps: {listed(used.tolist(), 10)}{named}",
+            f"renumber the classes from 0 to {max(len(used), len(names)) - 1} (or {set_count})",
+        )
+    return f"the data has {counted(len(used), 'class')}{named}", set_count
+
+
+def _too_large(tables: Sequence[Table], head: Head, needed: int) -> Iterator[Fault]:
+    unnamed = any(table.class_names is None for table in tables)
+    if unnamed and head.count != _DEFAULT_COUNT:  # the classes without objects may well be meant
+        return
+    names = max((table.class_names for table in tables if table.class_names is not None), key=len, default=None)
+    evidence = [f"{head.key} is {head.count}" + (", the default" if head.count == _DEFAULT_COUNT else "")]
+    if names is not None:
+        evidence.append(f"thing_classes has {counted(len(names), 'name')}: {listed(list(names))}")
+    if head.count == needed + 1:
+        evidence.append("the count does not include a background class")
+    finding = NUM_CLASSES_TOO_LARGE.finding(
+        f"the model has {counted(head.count, 'class')}, but {listed([table.name for table in tables])} "
+        f"{'has' if len(tables) == 1 else 'have'} {needed}",
+        evidence=[*evidence, *_unread_keys(head)],
+        fix=f"set {head.key} to {needed}",
+    )
+    yield Fault(finding, np.ones(len(tables[0]), dtype=bool), tables[0])
+
+
+def _unread_keys(head: Head) -> list[str]:
+    return [f"{key} is {count}, but this model does not read it" for key, count in head.unread_keys.items()]

@@ -1,0 +1,36 @@
+"""Datasets that cannot be loaded at all."""
+
+from collections.abc import Iterable
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.words import did_you_mean
+
+DATASET_NOT_REGISTERED = Rule(
+    "dataset-not-registered",
+    "error",
+    cause="A dataset name is misspelt, or was registered in the parent process only.",
+    unguarded="`KeyError: Dataset '...' is not registered!`",
+)
+DATASET_UNREADABLE = Rule(
+    "dataset-unreadable",
+    "error",
+    cause="A dataset's file is missing or is not COCO JSON, its function raises, or it has no images.",
+    unguarded="A traceback from inside the loader, which may not name the file.",
+)
+
+
+def not_registered(name: str, registered: Iterable[str]) -> Finding:
+    return DATASET_NOT_REGISTERED.finding(
+        f'no dataset "{name}" is registered{did_you_mean(name, registered)}',
+        fix="register it inside the function that launch() runs, so that every rank does; "
+        "with tools/train_net.py, pass --coco NAME ANNOTATIONS IMAGES",
+    )
+
+
+def unreadable(source: str, reason: str, *, stack: str = "") -> Finding:
+    return DATASET_UNREADABLE.finding(
+        f"cannot read {source}: {reason}",
+        stack=stack,
+        fix="correct the dataset's file, its path or the function that loads it",
+    )
