@@ -1,0 +1,108 @@
+"""What the ranks of a job post in the c10d store. No call here waits for another rank."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as dist
+
+from d2_ddp_guard.core.finding import Finding
+
+# One counter carries all the news, so that a quiet poll is a single request.
+_FIELD_BITS = 16
+_ENDED, _LEFT, _HOST_LEFT, _ROLL_CALLS = (1 << (_FIELD_BITS * index) for index in range(4))
+
+
+class StoreLost(Exception):
+    """The process that serves the store has gone."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a job ends early: findings, or a signal that is nobody's fault."""
+
+    findings: list[Finding] = field(default_factory=list)
+    signal: int | None = None
+    absent: list[int] = field(default_factory=list)
+    """Ranks that are dead or frozen: they will neither confirm nor print."""
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.signal is None else 128 + self.signal
+
+    def encode(self) -> str:
+        return json.dumps([[finding.to_json() for finding in self.findings], self.signal, self.absent])
+
+    @classmethod
+    def decode(cls, data: str | bytes) -> "Ending":
+        findings, signal, absent = json.loads(data)
+        return cls([Finding.from_json(finding) for finding in findings], signal, absent)
+
+
+@dataclass(frozen=True)
+class News:
+    ended: bool
+    left: int
+    """How many ranks have finished."""
+    host_left: bool
+    roll_calls: int
+
+
+class Board:
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+        self._lost = False
+
+    def news(self) -> News:
+        return self._add_news(0)
+
+    def propose(self, ending: Ending) -> Ending:
+        """The first proposal is the job's ending; every caller gets that one."""
+        winner = Ending.decode(self._call("compare_set", "ending", "", ending.encode()))
+        self._add_news(_ENDED)
+        return winner
+
+    def ending(self) -> Ending:
+        """Only after the news said `ended`."""
+        return Ending.decode(self._call("get", "ending"))
+
+    def leave(self, rank: int, steps: int) -> None:
+        self._call("compare_set", "first-to-leave", "", json.dumps([rank, steps]))
+        self._add_news(_LEFT)
+
+    def first_to_leave(self) -> tuple[int, int]:
+        """Its rank and the steps it began. Only after the news said `left`."""
+        rank, steps = json.loads(self._call("get", "first-to-leave"))
+        return rank, steps
+
+    def announce_host_leaves(self) -> None:
+        self._add_news(_HOST_LEFT)
+
+    def call_roll(self) -> int:
+        return self._add_news(_ROLL_CALLS).roll_calls
+
+    def count(self, what: str, add: int = 0) -> int:
+        return int(self._call("add", f"count/{what}", add))
+
+    def post(self, key: str, value: Any) -> None:
+        self._call("set", f"post/{key}", json.dumps(value))
+
+    def read(self, key: str) -> Any:
+        """None if nothing was posted."""
+        return json.loads(self._call("compare_set", f"post/{key}", "", "null"))
+
+    def _add_news(self, amount: int) -> News:
+        total = self._call("add", "news", amount)
+        ended, left, host_left, roll_calls = (
+            (total // unit) % (1 << _FIELD_BITS) for unit in (_ENDED, _LEFT, _HOST_LEFT, _ROLL_CALLS)
+        )
+        return News(ended > 0, left, host_left > 0, roll_calls)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        # torch prints a C++ stack for each failed request, so one is all we make.
+        if not self._lost:
+            try:
+                return getattr(self._store, method)(*arguments)
+            except (RuntimeError, OSError):
+                self._lost = True
+        raise StoreLost

@@ -1,0 +1,87 @@
+"""Looks at a model's outputs and at the autograd graph behind them. Nothing here changes a gradient."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.ddp import torch_private
+
+_REENTRANT = re.compile(r"checkpoint|reversible|\bbackward(_pass)?\b", re.IGNORECASE)
+_COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|broadcast", re.IGNORECASE)
+_MOST_LEVELS = 8
+
+
+def tensors_in(value: Any, levels: int = _MOST_LEVELS) -> Iterator[torch.Tensor]:
+    """Through dicts, sequences, dataclasses and plain objects such as `Instances` and `Boxes`."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif levels and not isinstance(value, (torch.nn.Module, type)) and not callable(value):
+        for part in _parts(value):
+            yield from tensors_in(part, levels - 1)
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, (list, tuple, set)):
+        return value
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return getattr(value, "__dict__", {}).values()
+
+
+def accumulator_of(parameter: torch.Tensor) -> Any:
+    with torch.enable_grad():
+        view = parameter.view_as(parameter)
+    assert view.grad_fn
+    return view.grad_fn.next_functions[0][0]
+
+
+def custom_functions(roots: Sequence[Any]) -> set[type]:
+    """The Python `autograd.Function`s in the graph below `roots`."""
+    seen, stack = set(roots), list(roots)
+    while stack:
+        for node, _ in stack.pop().next_functions:
+            if node is not None and node not in seen:
+                seen.add(node)
+                stack.append(node)
+    one_of_each = {type(node): node for node in seen}.values()
+    return {function for node in one_of_each if (function := torch_private.function_of(node))}
+
+
+def runs_own_backward(function: type) -> bool:
+    """Like a reentrant checkpoint, whose parameters are not in the graph and still get gradients."""
+    return bool(_REENTRANT.search(_words_of(function)))
+
+
+def communicates(function: type) -> bool:
+    return bool(_COLLECTIVE.search(_words_of(function)))
+
+
+@cache
+def _words_of(function: Any) -> str:
+    backward = function.backward
+    while hasattr(backward, "__wrapped__"):
+        backward = backward.__wrapped__
+    return " ".join([function.__name__, *getattr(getattr(backward, "__code__", None), "co_names", ())])
+
+
+class _Tie(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.count = len(parameters)
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * ctx.count
+
+
+def tie(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A scalar whose graph reaches `parameters`. Its backward runs their accumulators and gives no gradient."""
+    with torch.enable_grad():
+        return _Tie.apply(*parameters)  # type: ignore[no-any-return]

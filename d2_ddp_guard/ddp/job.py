@@ -1,0 +1,167 @@
+"""One guarded run, as one rank sees it: report, vote, stop together, leave together."""
+
+import atexit
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding, errors_in, worst_first
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
+from d2_ddp_guard.ddp.exits import GRACE, Exit, wait_until
+from d2_ddp_guard.ddp.progress import Phase, Progress
+from d2_ddp_guard.ddp.ranks import Ranks
+from d2_ddp_guard.ddp.roll_call import RollCall
+from d2_ddp_guard.ddp.rules import failures
+from d2_ddp_guard.ddp.signals import exception_for, signal_behind
+from d2_ddp_guard.ddp.stop import Stop
+from d2_ddp_guard.ddp.watchdog import Watchdog
+
+# A rank that stops still votes if it can, which leaves no collective in flight.
+_SECONDS_FOR_A_LAST_VOTE = 1.0
+
+
+class Job:
+    """Built on all ranks together, and used by the main thread."""
+
+    def __init__(self, settings: Settings, output_dir: Any = None, process_group: Any = None) -> None:
+        self.settings = settings
+        self.ranks = Ranks.of(process_group)
+        self.reporter = Reporter(output_dir, self.ranks.rank)
+        self.progress = Progress()
+        self.closed = False
+        self._pid = os.getpid()
+        self._board = Board(self.ranks.new_store()) if self.ranks.size > 1 else None
+        self._exit = Exit(self.ranks)
+        self._stop = Stop(self.ranks, self._board, self.reporter, self.progress)
+        roll_call = RollCall(self.ranks, settings, self.reporter, self.progress)
+        self._watchdog = Watchdog(self.ranks, self._board, self._stop, self.progress, roll_call, self._exit)
+        self.ranks.while_waiting = lambda: self.obey(after=_SECONDS_FOR_A_LAST_VOTE)
+        atexit.register(self._at_exit)
+
+    def report(self, findings: Sequence[Finding], *, on_every_rank: bool = False) -> None:
+        """Apply the user's policy, report, and stop the job if an error remains."""
+        if errors := self.report_all_but_errors(findings, on_every_rank=on_every_rank):
+            self.stop(errors)
+
+    def report_all_but_errors(self, findings: Sequence[Finding], *, on_every_rank: bool = False) -> list[Finding]:
+        judged = worst_first(self.settings.apply_policy(findings))
+        for finding in judged:
+            if finding.severity != "error":
+                self.reporter.report(finding, on_every_rank=on_every_rank)
+        return errors_in(judged)
+
+    def vote(self, errors: Sequence[Finding] = (), ballot: Any = ()) -> NDArray[np.int64]:
+        """Collective: stop here on every rank if any has `errors`, or return the tally of `ballot`."""
+        if errors:
+            self._stop.propose(Ending(list(errors)))
+        stopping = np.array([self._stop.ending is not None], dtype=np.int64)
+        tally = self.ranks.vote(np.concatenate([stopping, np.asarray(ballot, dtype=np.int64)])).result()
+        if tally[0]:
+            wait_until(self._stop.look, GRACE)
+            self.obey()
+        return tally[1:]
+
+    def stop(self, errors: Sequence[Finding]) -> NoReturn:
+        """End the job from this rank, wherever the others are."""
+        self._stop.propose(Ending(list(errors)))
+        raise self._take()
+
+    def obey(self, after: float = 0.0) -> None:
+        """Raise the job's stop, if there is one."""
+        if self._stop.ending and self._stop.age >= after:
+            raise self._take()
+
+    def fail(self, error: BaseException, images: Sequence[Mapping[str, Any]] = ()) -> BaseException:
+        """`error` is ending training on this rank. Tell the others, and return what to raise."""
+        if self.closed:
+            return error
+        if isinstance(error, SystemExit) and not error.code:
+            self.close(wait=False)
+            return error
+        if number := signal_behind(error):
+            # A launcher sends SIGTERM when a rank has died, and then that death is the cause.
+            ending = self._stop.look() or self._stop.propose(Ending(signal=number))
+            return self._take(None if ending.findings else error)
+        if isinstance(error, GuardError) and error.findings:
+            self._stop.propose(Ending(error.findings))
+            return self._take()
+        if self._board and failures.is_symptom(error) and wait_until(self._stop.look, 1.0):
+            return self._take()
+        progress = self.progress
+        finding = failures.raised(error, self.ranks.rank, progress.phase_name, progress.iteration, images)
+        self._stop.propose(Ending([finding]))
+        # The user's own exception stays what it was: their code may be waiting to catch it.
+        return self._take(error)
+
+    def close(self, *, wait: bool = True) -> None:
+        """This rank is done. With `wait` it stays until all are, and shares a failure that comes late."""
+        if self.closed:
+            return
+        self.progress.enter(Phase.IDLE)
+        if self._board:
+            with suppress(StoreLost):
+                self._board.leave(self.ranks.rank, self.progress.steps)
+                if wait:
+                    self._wait_for_the_others(self._board)
+        if wait:
+            self.obey()
+        self.reporter.report_totals()
+        self._shut_down()
+        if self._board and self.ranks.rank == self.ranks.members[0]:
+            self._outlive_listeners(self._board)
+
+    def _wait_for_the_others(self, board: Board) -> None:
+        pause = 0.02
+        while board.news().left < self.ranks.size and not wait_until(lambda: self._stop.ending, pause):
+            pause = min(2 * pause, 1.0)
+
+    def _outlive_listeners(self, board: Board) -> None:
+        """This process may serve the store: its exit must not look like a crash to those still listening."""
+        with suppress(StoreLost):
+            board.announce_host_leaves()
+            wait_until(lambda: board.count("hung-up") >= self.ranks.size, GRACE)
+
+    def _take(self, error: BaseException | None = None) -> BaseException:
+        """The exception with which the main thread carries out the stop."""
+        ending = self._stop.ending
+        assert ending
+        if not self._stop.taken:
+            self._stop.taken = True
+            self._stop.linger()
+            self._shut_down()
+            self.ranks.retire()
+        if error is None:
+            error = GuardError(ending.findings) if ending.signal is None else exception_for(ending.signal)
+        if ending.findings or self._board:
+            terminal.set_last_words(error, lambda: self._exit.after_unwinding(ending))
+        return error
+
+    def _shut_down(self) -> None:
+        self.closed = True
+        self.ranks.while_waiting = lambda: None
+        atexit.unregister(self._at_exit)
+        self._watchdog.close()
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        # Python keeps an uncaught exception here. One that came through `fail` has closed the job.
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if number := self._watchdog.signal_handled:
+            uncaught = exception_for(number)
+        if uncaught and self._board:
+            self.fail(uncaught)
+        elif not self._stop.ending:
+            self.close(wait=False)
+        if self._stop.ending:
+            self._stop.linger()
+            self._exit.now(self._stop.ending)

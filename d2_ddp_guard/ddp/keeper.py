@@ -1,0 +1,181 @@
+"""The decisions behind `GuardedDDP`: when to vote, report, turn the flag on and rebuild the reducer."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.nn.parallel import DistributedDataParallel
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.ddp import torch_private
+from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
+from d2_ddp_guard.ddp.flag import flag_works
+from d2_ddp_guard.ddp.job import Job
+from d2_ddp_guard.ddp.ranks import Ranks, Vote
+from d2_ddp_guard.ddp.rules import parameters as rules
+from d2_ddp_guard.ddp.usage import Skips, Usage
+
+STEPS_BEFORE_MOSTLY_UNUSED = 3
+
+
+class Keeper:
+    """One for each wrapper. Alone, it votes after each pass; under a `Job`, it rides in the step's vote."""
+
+    def __init__(self, ddp: DistributedDataParallel, mode: str) -> None:
+        self.ranks = Ranks.of(ddp.process_group)
+        self.mode = mode
+        self.reporter = Reporter(rank=self.ranks.rank)
+        self._ddp: Any = weakref.proxy(ddp)
+        self._job: Job | None = None
+        self._vote: Vote | None = None
+        self._flag_works: bool | None = None
+        self._static_unused: set[int] | None = None
+        self._named = dict(ddp.module.named_parameters())
+        self._want_flag = mode == "always" or ddp.find_unused_parameters
+        self._follow_reducer()
+        self._set_flag()
+
+    def serve(self, job: Job) -> None:
+        """Collective."""
+        self._job, self.reporter = job, job.reporter
+        if job.ranks is not self.ranks and job.ranks.members == self.ranks.members:  # ours was retired
+            self.ranks, self._vote = job.ranks, None
+        if job.settings.find_unused != Settings.find_unused:
+            self.mode = job.settings.find_unused
+        self._want_flag = self._want_flag or self.mode == "always"
+        self._set_flag()
+
+    @property
+    def rides_along(self) -> bool:
+        job = self._job
+        return job is not None and not job.closed and job.ranks is self.ranks and job.progress.in_step
+
+    def before_forward(self) -> None:
+        """Collective: every rank is at the start of a forward that records a graph."""
+        self.watch.before_forward()
+        if self.usage.open:
+            self.settle((self._vote or self.ranks.vote(self.usage.ballot())).result())
+        if [each.requires_grad for each in self._named.values()] != self._trainable:
+            self._follow_trainable_set()
+        self._set_flag()
+
+    def settle(self, tally: NDArray[np.int64]) -> None:
+        """Collective, with the tally of every rank's `usage.ballot()`."""
+        self._vote = None
+        steps_before = self.usage.steps
+        if skips := self.usage.settle(tally, self.ranks):
+            self._report([self._explain(skips)])
+        if steps_before < self.usage.steps == STEPS_BEFORE_MOSTLY_UNUSED:
+            sizes = {name: self._named[name].numel() for name in self.usage.names}
+            self._report(rules.mostly_unused(sizes, self.usage.never_used(), self.usage.steps))
+
+    def _on_pass_end(self, finished: Pass) -> None:
+        self.usage.add(finished)
+        if not self.rides_along:
+            self._vote = self.ranks.vote(self.usage.ballot())
+            if self.usage.has_placeholders:  # the other ranks need not wait within the step
+                self.usage.clear_placeholders(self._vote.result())
+
+    def _on_own_gradients(self, current: Pass) -> None:
+        """Before the reducer finishes, which under `static_graph` it never would if the graph changed."""
+        if self._ddp.static_graph:
+            if self._static_unused is None:
+                self._static_unused = current.unused
+            if changed := self._static_unused ^ current.unused:
+                names = self.usage.names
+                self._refuse(rules.static_graph_changed({names[index] for index in changed}, names))
+
+    def _explain(self, skips: Skips) -> Finding:
+        if self.mode == "never":
+            action = None
+        elif self._ddp.static_graph:
+            action = "static_graph is on, and copes as long as this never changes"
+        else:
+            self._want_flag = True
+            action = "the step is correct, and training goes on with find_unused_parameters on"
+            if not (self._ddp.find_unused_parameters or self._can_use_flag()):
+                action = "find_unused_parameters cannot work here, so training goes on correctly without it"
+        return rules.unused_parameters(
+            skips.ranks,
+            never_used=skips.never_used,
+            trainable=self.usage.names,
+            world_size=self.ranks.size,
+            iteration=self._iteration(steps_ago=1),
+            action=action,
+        )
+
+    def _can_use_flag(self) -> bool:
+        """Collective on first use."""
+        if self._flag_works is None:
+            # Stock DDP cannot combine the flag with reentrant checkpoints, and the guard does not need to.
+            unfit = self.watch.saw_nested_backward or not torch_private.can_rebuild_reducer(self._ddp)
+            self._flag_works = not self.ranks.vote([unfit]).result()[0] and flag_works(self._ddp, self.ranks)
+        return self._flag_works
+
+    def _set_flag(self) -> None:
+        flag = self._want_flag and self._can_use_flag()
+        if flag != self._ddp.find_unused_parameters and torch_private.can_rebuild_reducer(self._ddp):
+            self._ddp.find_unused_parameters = flag
+            self._rebuild()
+
+    def _follow_trainable_set(self) -> None:
+        before = self.usage.names
+        if not torch_private.can_rebuild_reducer(self._ddp):
+            what = "freezing or unfreezing parameters under static_graph, mixed_precision or a built-in comm hook"
+            self._refuse(rules.unsupported(what, "wrap the model again after changing requires_grad"))
+        self._rebuild()
+        finding = rules.trainable_set_changed(before, self.usage.names, list(self._named))
+        self._report([replace(finding, iteration=self._iteration())], recurring=True)
+
+    def _rebuild(self) -> None:
+        history = self.usage
+        self.watch.close()
+        torch_private.rebuild_reducer(self._ddp)
+        self._follow_reducer()
+        self.usage.inherit(history)
+
+    def _follow_reducer(self) -> None:
+        parameters, sparse = torch_private.reduced_parameters(self._ddp)
+        name_of = {id(parameter): name for name, parameter in self._named.items()}
+        self._trainable = [each.requires_grad for each in self._named.values()]
+        self.usage = Usage({name_of[id(parameter)]: parameter for parameter in parameters})
+        self.watch = BackwardWatch(
+            parameters,
+            self._ddp.reducer,
+            sparse={index for index, is_sparse in enumerate(sparse) if is_sparse},
+            flag_on=self._ddp.find_unused_parameters,
+            static=self._ddp.static_graph,
+            on_own_gradients=self._on_own_gradients,
+            on_end=self._on_pass_end,
+            on_twice=lambda index: self._refuse(rules.reduced_twice(self.usage.names[index])),
+        )
+
+    def _iteration(self, steps_ago: int = 0) -> int:
+        iteration = self._job.progress.iteration if self._job else None
+        return self.usage.steps - steps_ago if iteration is None else iteration
+
+    def _refuse(self, finding: Finding) -> None:
+        """No policy applies: going on would give wrong gradients."""
+        terminal.install_excepthook()
+        raise GuardError([replace(finding, rank=self.ranks.rank, iteration=self._iteration())])
+
+    def _report(self, findings: Sequence[Finding], *, recurring: bool = False) -> None:
+        if self._job and not self._job.closed:
+            findings = self._job.settings.apply_policy(findings)
+        if errors := errors_in(findings):
+            if self._job and not self._job.closed:
+                self._job.stop(errors)
+            terminal.install_excepthook()
+            raise GuardError(errors)
+        for finding in findings:
+            if recurring:
+                self.reporter.report_recurring(finding, on_every_rank=True)
+            else:
+                self.reporter.report(finding, on_every_rank=True)

@@ -1,0 +1,75 @@
+"""Finds a stalled rank. Ranks say what they are doing only when one that has waited too long asks."""
+
+import time
+from dataclasses import asdict, replace
+
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.ddp.board import Board, Ending, News
+from d2_ddp_guard.ddp.progress import Progress
+from d2_ddp_guard.ddp.ranks import Ranks
+from d2_ddp_guard.ddp.rules.stalls import RANK_STALLED, Status, find_stall
+
+_ANSWER_WITHIN = 2.0
+_MOST_SECONDS_BETWEEN_CALLS = 30.0
+
+
+class RollCall:
+    """Used by the watchdog alone."""
+
+    def __init__(self, ranks: Ranks, settings: Settings, reporter: Reporter, progress: Progress) -> None:
+        self._ranks, self._settings, self._reporter, self._progress = ranks, settings, reporter, progress
+        limits = [limit for limit in (settings.report_after, settings.abort_after) if limit]
+        self.limit = min(limits) if limits and RANK_STALLED.id not in settings.ignore else float("inf")
+        self._interval = min(self.limit / 4, _MOST_SECONDS_BETWEEN_CALLS)
+        self._answered, self._answered_at, self._said_patient = 0, 0.0, False
+        self._called: tuple[int, float] | None = None
+        self._reported: list[int | None] | None = None
+
+    def poll(self, board: Board, news: News) -> Ending | None:
+        now = time.monotonic()
+        # Patience is posted unasked: scoring in native code, or a debugger, may freeze this thread next.
+        if news.roll_calls != self._answered or self._progress.patient != self._said_patient:
+            if news.roll_calls != self._answered:
+                self._answered, self._answered_at = news.roll_calls, now
+            status = self._progress.status()
+            self._said_patient = status.patient
+            board.post(f"status/{self._ranks.rank}", [self._answered, asdict(status)])
+        if self._called:
+            return self._collect(board, *self._called)
+        if self._progress.quiet >= self.limit and now - self._answered_at >= self._interval:
+            number = board.call_roll()
+            if number == self._answered + 1:  # or another rank was quicker
+                self._called = (number, now)
+        return None
+
+    def judge(self, statuses: dict[int, Status | None], board: Board | None = None) -> Ending | None:
+        """Warn of a stall, or return the ending that it has earned."""
+        finding, age = find_stall(statuses, self._progress.quiet) or (None, 0.0)
+        if finding is None or age < self.limit:
+            return None
+        fatal = 0 < self._settings.abort_after <= age
+        findings = self._settings.apply_policy([replace(finding, severity="error" if fatal else "warning")])
+        stall = Ending(findings, absent=[rank for rank, status in statuses.items() if status is None])
+        if findings[0].severity == "error":
+            return stall
+        # Callers take turns, so the one warning that a stall gets is noted where all can see it.
+        identity = [finding.rank, finding.iteration]
+        if identity != (board.read("stall") if board else self._reported):
+            self._reporter.report_recurring(findings[0])
+            self._reported = identity
+            if board:
+                board.post("stall", identity)
+        return None
+
+    def _collect(self, board: Board, number: int, since: float) -> Ending | None:
+        if self._answered < number:
+            return None
+        statuses: dict[int, Status | None] = {}
+        for rank in self._ranks.members:
+            answered, fields = board.read(f"status/{rank}") or (0, None)
+            statuses[rank] = Status(**fields) if fields and (answered >= number or fields["patient"]) else None
+            if statuses[rank] is None and time.monotonic() - since < _ANSWER_WITHIN:
+                return None
+        self._called = None
+        return self.judge(statuses, board)

@@ -1,0 +1,1 @@
+"""Rules about ranks. They take plain facts, so they import no torch."""

@@ -1,0 +1,92 @@
+"""A rank that raised, died or left."""
+
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core.words import counted, ranks_named
+
+RANK_FAILED = Rule(
+    "rank-failed",
+    "error",
+    cause="One rank raised an exception, ran out of memory, was killed, lost a loader worker or finished early.",
+    unguarded="The other ranks show `Connection closed by peer`, or wait out a 30-minute timeout.",
+)
+
+_LOST_PEER = re.compile(
+    r"closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|Read error|Write error"
+    r"|ncclRemoteError|remote process exited|communicator was aborted"
+)
+_KILLED_FIX = (
+    "the usual cause is the kernel or the scheduler killing it for memory (see `dmesg` or the job's "
+    "accounting): lower the number of loader workers or the batch size, or ask for more memory"
+)
+
+
+def is_symptom(error: BaseException) -> bool:
+    """Whether `error` is what a rank sees when another one has failed."""
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+
+
+def raised(
+    error: BaseException, rank: int, phase: str, iteration: int | None, images: Sequence[Mapping[str, Any]]
+) -> Finding:
+    text = str(error).strip()
+    # A loader worker's exception arrives as its whole traceback, which ends with the cause.
+    from_worker = text.startswith("Caught ") and "DataLoader worker" in text
+    lines = text.splitlines() or [""]
+    name = type(error).__name__
+    last_raise = next((line for line in reversed(lines) if re.match(rf"[\w.]*{name}\b", line)), lines[-1])
+    cause = last_raise if from_worker else f"{name}: {lines[0]}".rstrip(": ")
+    if isinstance(error, MemoryError) or re.search(r"out of memory|can't allocate memory", text):
+        fix = "it ran out of memory: lower the batch size for each rank, or the image size"
+    elif re.search(r"DataLoader worker \(pid.*(killed|exited unexpectedly)", text):
+        fix = f"a loader worker died; {_KILLED_FIX}"
+    else:
+        fix = "correct the cause at the end of this stack; other ranks stopped only because this one did"
+    return RANK_FAILED.finding(
+        f"rank {rank} failed during {phase}: {cause[:300]}",
+        rank=rank,
+        iteration=iteration,
+        examples=images,
+        stack=format_error(error),
+        fix=fix,
+    )
+
+
+def died(ranks: Sequence[int], iteration: int | None, exit_code: int | None = None) -> Finding:
+    if exit_code is None:
+        how = "died without raising an exception: it was killed, or crashed in native code"
+    elif exit_code < 0:
+        how = f"was killed by {signal.Signals(-exit_code).name}"
+    else:
+        how = f"exited with status {exit_code} without raising an exception"
+    killed = exit_code in (None, -signal.SIGKILL)
+    return RANK_FAILED.finding(
+        f"{ranks_named(ranks)} {how}",
+        count=len(ranks),
+        rank=ranks[0],
+        iteration=iteration,
+        fix=_KILLED_FIX if killed else "run again with PYTHONFAULTHANDLER=1 to see where it crashed",
+    )
+
+
+def store_lost(iteration: int | None) -> Finding:
+    return RANK_FAILED.finding(
+        "the process that serves the job's store has gone, or cannot be reached",
+        iteration=iteration,
+        fix="see the output of the launcher on the first machine, and the network between the machines",
+    )
+
+
+def left_early(rank: int, steps: int, iteration: int | None) -> Finding:
+    return RANK_FAILED.finding(
+        f"rank {rank} finished after {counted(steps, 'step')}, while other ranks went on",
+        rank=rank,
+        iteration=iteration,
+        fix="give every rank the same number of batches, and stop early on all ranks or on none",
+    )

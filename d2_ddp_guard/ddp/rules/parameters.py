@@ -1,0 +1,157 @@
+"""Parameters that get no gradient, change their role, or are used in a way DDP cannot reduce."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.words import counted, listed, ranks_named
+
+UNUSED_PARAMETERS = Rule(
+    "unused-parameters",
+    "warning",
+    cause="Some parameters get no gradient, always or in some steps, on all ranks or on some. The guard "
+    "trains on correctly. An error under GUARD.DDP.FIND_UNUSED never.",
+    unguarded="`Expected to have finished reduction in the prior iteration before starting a new one`; "
+    "a hang when only some ranks skip them.",
+)
+MODEL_MOSTLY_UNUSED = Rule(
+    "model-mostly-unused",
+    "warning",
+    cause="Most of the trainable model gets no gradient, as after a stray `detach()` or `no_grad()`.",
+    unguarded="With `find_unused_parameters=True`, or on one GPU, it trains to an AP of 0.",
+)
+TRAINABLE_SET_CHANGED = Rule(
+    "trainable-set-changed",
+    "note",
+    cause="Parameters were frozen or unfrozen after the model was wrapped. The guard rebuilds the reducer.",
+    unguarded="Freezing crashes the reducer. Unfreezing lets the replicas drift apart silently.",
+)
+WRAPPER_UNSUPPORTED = Rule(
+    "wrapper-unsupported",
+    "error",
+    cause="The model or loop uses DDP in a way that cannot give right gradients: `static_graph` with a graph "
+    "that changes, a parameter in two reentrant checkpoints, or `join()`.",
+    unguarded="`Expected to mark a variable ready only once`, `Your training graph has changed in this "
+    "iteration`, or wrong gradients.",
+)
+
+_MOST_MODULES = 20
+
+
+def by_module(chosen: Collection[str], everything: Collection[str]) -> dict[str, list[str]]:
+    """Groups parameter names under the largest modules that hold only `chosen` ones."""
+    others = Counter(prefix for name in everything if name not in chosen for prefix in _prefixes(name))
+    groups: dict[str, list[str]] = {}
+    for name in everything:
+        if name in chosen:
+            groups.setdefault(next((each for each in _prefixes(name) if not others[each]), name), []).append(name)
+    return groups
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def unused_parameters(
+    skipped_on: Mapping[str, Sequence[int]],
+    *,
+    never_used: Collection[str],
+    trainable: Sequence[str],
+    world_size: int,
+    iteration: int,
+    action: str | None,
+) -> Finding:
+    """`skipped_on` gives the ranks for each parameter. Without an `action`, the guard stops."""
+    examples = []
+    kinds = {name: (tuple(ranks), name in never_used) for name, ranks in skipped_on.items()}
+    for ranks, never in dict.fromkeys(kinds.values()):
+        same = {name for name, kind in kinds.items() if kind == (ranks, never)}
+        for module, names in by_module(same, trainable).items():
+            examples.append(
+                {
+                    "module": module,
+                    "used": "never so far" if never else "sometimes",
+                    "skipped_on": "all ranks" if len(ranks) == world_size else ranks_named(ranks),
+                    "parameters": len(names),
+                }
+            )
+    idle = [str(example["module"]) for example in examples if example["used"] != "sometimes"]
+    branches = [str(example["module"]) for example in examples if example["used"] == "sometimes"]
+    ranks_seen = {rank for ranks in skipped_on.values() for rank in ranks}
+    advice = []
+    if idle:
+        advice.append(
+            f"if {listed(idle)} should learn, call it in forward() and add its result to the loss; if not, "
+            "delete it or freeze it with requires_grad_(False), which gets the speed back"
+        )
+    if branches:
+        advice.append(
+            f"to use {listed(branches)} in every step, add 0 * sum(p.sum() for p in its parameters) to a loss "
+            "when the branch is skipped"
+        )
+    advice.append("or accept this" + (': GUARD.IGNORE ("unused-parameters",)' if action else ": FIND_UNUSED auto"))
+    return UNUSED_PARAMETERS.finding(
+        f"{counted(len(skipped_on), 'parameter')} got no gradient, in {listed([*idle, *branches])}",
+        severity="warning" if action else "error",
+        count=len(skipped_on),
+        rank=next(iter(ranks_seen)) if len(ranks_seen) == 1 else None,
+        iteration=iteration,
+        evidence=[action or "GUARD.DDP.FIND_UNUSED is never, so the guard stops"],
+        examples=examples[:_MOST_MODULES],
+        fix="; ".join(advice),
+    )
+
+
+def mostly_unused(sizes: Mapping[str, int], never_used: Collection[str], steps: int) -> list[Finding]:
+    """`sizes` holds the number of weights in each trainable parameter."""
+    weights = sum(sizes[name] for name in never_used) / max(sum(sizes.values()), 1)
+    # Weights and tensors count alike: one huge spare classifier is not most of a model.
+    if (weights + len(never_used) / max(len(sizes), 1)) / 2 <= 0.5:
+        return []
+    modules = by_module(never_used, sizes)
+    return [
+        MODEL_MOSTLY_UNUSED.finding(
+            f"{len(never_used)} of {len(sizes)} trainable parameters, {weights:.0%} of the weights, "
+            f"got no gradient in {counted(steps, 'step')}",
+            count=len(never_used),
+            examples=[{"module": module, "parameters": len(names)} for module, names in modules.items()][
+                :_MOST_MODULES
+            ],
+            fix="look for a detach(), a torch.no_grad() or a trip through NumPy between these modules and the "
+            "loss; if they are meant to stay fixed, freeze them with requires_grad_(False)",
+        )
+    ]
+
+
+def trainable_set_changed(before: Collection[str], after: Collection[str], everything: Sequence[str]) -> Finding:
+    changes = {"frozen": set(before) - set(after), "unfrozen": set(after) - set(before)}
+    told = [f"{listed(list(by_module(names, everything)))} {how}" for how, names in changes.items() if names]
+    return TRAINABLE_SET_CHANGED.finding(
+        f"the trainable parameters changed ({'; '.join(told)}), so the guard rebuilt the reducer",
+        count=sum(map(len, changes.values())),
+        fix="make sure that the optimizer holds the unfrozen parameters" if changes["unfrozen"] else "",
+    )
+
+
+def reduced_twice(name: str) -> Finding:
+    return WRAPPER_UNSUPPORTED.finding(
+        f"{name} gets a gradient twice in one backward pass, and DDP can reduce it only once",
+        evidence=["it is in two reentrant checkpoints, or both inside and outside one"],
+        examples=[{"module": name}],
+        fix="pass use_reentrant=False to torch.utils.checkpoint.checkpoint",
+    )
+
+
+def static_graph_changed(changed: Collection[str], everything: Sequence[str]) -> Finding:
+    return WRAPPER_UNSUPPORTED.finding(
+        f"static_graph is on, but the graph changed: {listed(list(by_module(changed, everything)))} "
+        "is used in some steps or on some ranks only",
+        count=len(changed),
+        fix="remove static_graph=True; the guard handles unused parameters without it",
+    )
+
+
+def unsupported(what: str, fix: str) -> Finding:
+    return WRAPPER_UNSUPPORTED.finding(f"GuardedDDP does not support {what}", fix=fix)

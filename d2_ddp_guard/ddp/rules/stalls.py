@@ -1,0 +1,81 @@
+"""Which rank holds up a job that makes no progress?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.words import ranks_named
+
+RANK_STALLED = Rule(
+    "rank-stalled",
+    "error",
+    cause="A rank makes no progress. A warning after GUARD.WATCHDOG.REPORT_AFTER seconds, and the end of the "
+    "job after ABORT_AFTER. Scoring, writing a checkpoint and sitting in a debugger are not stalls.",
+    unguarded="The job hangs with no message, and holds its GPUs until a 30-minute timeout.",
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    """What one rank's main thread is doing."""
+
+    position: list[int]
+    """Steps begun and phase: the further along, the greater."""
+    phase: str
+    iteration: int | None
+    quiet: float
+    """Seconds without progress."""
+    patient: bool = False
+    """In something that may take any time."""
+    waiting: bool = False
+    """In a collective."""
+    stack: str = ""
+    files: Sequence[str] = field(default_factory=list)
+
+
+def find_stall(statuses: Mapping[int, Status | None], quiet: float) -> tuple[Finding, float] | None:
+    """The stall and its age in seconds. A rank that did not answer is None; `quiet` is the caller's own wait."""
+    answered = {rank: status for rank, status in statuses.items() if status is not None}
+    if any(status.patient for status in answered.values()):
+        return None
+    silent = sorted(statuses.keys() - answered.keys())
+    if silent:
+        return _frozen(silent, quiet, min(answered.values(), key=lambda status: status.position)), quiet
+
+    suspects = {rank: status for rank, status in answered.items() if not status.waiting} or answered
+    furthest_behind = min(status.position for status in suspects.values())
+    culprits = sorted(rank for rank, status in suspects.items() if status.position == furthest_behind)
+    age = min(answered[rank].quiet for rank in culprits)
+    culprit = answered[culprits[0]]
+    waiting_in: dict[str, list[int]] = {}
+    for rank in sorted(answered.keys() - set(culprits)):
+        waiting_in.setdefault(answered[rank].phase, []).append(rank)
+    if culprit.waiting:
+        fix = "every rank waits in a collective: look for one that only some ranks call, or a broken network link"
+    elif culprit.files:
+        fix = "check that the file and its disk can be read, and that the mapper returns for it"
+    else:
+        fix = "find out what the last line of this stack waits for"
+    finding = RANK_STALLED.finding(
+        f"{ranks_named(culprits)} made no progress for {age:.0f} s during {culprit.phase}",
+        count=len(culprits),
+        rank=culprits[0] if len(culprits) < len(answered) or len(answered) == 1 else None,
+        iteration=culprit.iteration,
+        evidence=[f"waiting during {phase}: {ranks_named(ranks)}" for phase, ranks in waiting_in.items()],
+        examples=[{"file_name": name} for name in culprit.files],
+        stack=culprit.stack,
+        fix=f"{fix}; if this wait is normal, raise GUARD.WATCHDOG.REPORT_AFTER and ABORT_AFTER",
+    )
+    return finding, age
+
+
+def _frozen(ranks: Sequence[int], quiet: float, witness: Status) -> Finding:
+    return RANK_STALLED.finding(
+        f"{ranks_named(ranks)} gave no answer, and other ranks have waited {quiet:.0f} s during {witness.phase}",
+        count=len(ranks),
+        rank=ranks[0],
+        iteration=witness.iteration,
+        evidence=["the process is suspended, cut off from the network, or in native code that holds the GIL"],
+        fix="on its machine, see its state with `ps` and its stack with `py-spy dump --native`",
+    )

@@ -1,0 +1,89 @@
+"""One stop for the whole job: the first cause posted is the cause on every rank."""
+
+import threading
+import time
+from contextlib import suppress
+
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
+from d2_ddp_guard.ddp.exits import wait_until
+from d2_ddp_guard.ddp.progress import Progress
+from d2_ddp_guard.ddp.ranks import Ranks
+from d2_ddp_guard.ddp.rules import failures
+
+_LINGER = 2.5
+
+
+class Stop:
+    """Shared by the main thread and the watchdog. `board` is None for a process that is alone."""
+
+    def __init__(self, ranks: Ranks, board: Board | None, reporter: Reporter, progress: Progress) -> None:
+        self.ending: Ending | None = None
+        self.taken = False
+        """The main thread has raised it, so the watchdog need not end the process."""
+        self._since = 0.0
+        self._ranks, self._board, self._reporter, self._progress = ranks, board, reporter, progress
+        self._lock = threading.Lock()
+
+    @property
+    def age(self) -> float:
+        return 0.0 if self.ending is None else time.monotonic() - self._since
+
+    def propose(self, ending: Ending) -> Ending:
+        if self.ending is None and self._board:
+            with suppress(StoreLost):
+                ending = self._board.propose(ending)
+        return self.adopt(ending)
+
+    def look(self) -> Ending | None:
+        """Ask the store now, and find a rank that died without a word."""
+        if self.ending is None and self._board:
+            # Probe first: a rank posts its cause before it exits, never after.
+            gone = self._ranks.gone()
+            try:
+                news = self._board.news()
+                if news.ended:
+                    return self.adopt(self._board.ending())
+                if news.left:
+                    return self.look_for_leaver()
+            except StoreLost:
+                return self.blame_store_host()
+            if gone:
+                return self.propose(Ending([failures.died(gone, self._progress.iteration)], absent=gone))
+        return self.ending
+
+    def look_for_leaver(self) -> Ending | None:
+        """After some rank has finished: is this one in a step that the other will never join?"""
+        assert self._board
+        rank, steps = self._board.first_to_leave()
+        if not self._progress.needs_ranks_after(steps):
+            return None
+        return self.propose(Ending([failures.left_early(rank, steps, self._progress.iteration)], absent=[rank]))
+
+    def blame_store_host(self) -> Ending:
+        host, iteration = self._ranks.members[0], self._progress.iteration
+        if host != self._ranks.rank and wait_until(lambda: self._ranks.is_gone(host), 1.0):
+            return self.adopt(Ending([failures.died([host], iteration)], absent=[host]))
+        return self.adopt(Ending([failures.store_lost(iteration)]))
+
+    def adopt(self, ending: Ending, *, confirm: bool = True) -> Ending:
+        """Log the job's ending and confirm it, once."""
+        with self._lock:
+            if self.ending is not None:
+                return self.ending
+            self._reporter.report_totals()
+            self._reporter.record(ending.findings)
+            self._since, self.ending = time.monotonic(), ending
+        if confirm and self._board and self._ranks.rank not in ending.absent:
+            with suppress(StoreLost):
+                self._board.count("confirmed", 1)
+        return ending
+
+    def linger(self) -> None:
+        """Stay until every rank has logged the cause: this one may serve the store, and its exit may
+        make a launcher kill the rest."""
+        board = self._board
+        if board and self.ending:
+            expected = self._ranks.size - len(self.ending.absent)
+            with suppress(StoreLost):
+                wait_until(lambda: board.count("confirmed") >= expected, _LINGER - self.age)

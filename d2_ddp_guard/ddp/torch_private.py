@@ -1,0 +1,108 @@
+"""Every use of torch's private parts, found by feature and never by version."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+NEEDS_TORCH = "torch 2.1 or newer"
+
+
+def can_watch_backward() -> bool:
+    return hasattr(torch._C, "_will_engine_execute_node") and hasattr(torch.autograd, "_is_checkpoint_valid")
+
+
+def unreached(accumulators: list[Any]) -> list[int] | None:
+    """During backward: the accumulators that this pass will not run. None under `autograd.grad`."""
+    will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+    try:
+        absent = [index for index, accumulator in enumerate(accumulators) if not will_run(accumulator)]
+    except RuntimeError:
+        return None
+    is_plain_backward = torch.autograd._is_checkpoint_valid()
+    return absent if is_plain_backward or len(absent) < len(accumulators) else None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """During backward: run `callback` when the pass ends, in the order of these calls."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def function_of(node: Any) -> Any:
+    """The Python `autograd.Function` behind a graph node, or None."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def never_compiled(function: Any) -> Any:
+    return getattr(torch, "_disable_dynamo", lambda same: same)(function)
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> tuple[list[torch.nn.Parameter], list[bool]]:
+    """The parameters that a reducer built now would hold, and which of them have sparse gradients."""
+    return ddp._build_params_for_reducer()  # type: ignore[no-any-return]
+
+
+def can_rebuild_reducer(ddp: DistributedDataParallel) -> bool:
+    needed = ("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_remove_autograd_hooks", "_comm_hooks")
+    if not all(hasattr(ddp, name) for name in needed):
+        return False
+    # These keep state inside the reducer that a new one would lack.
+    builtin_hook = len(ddp._comm_hooks) == 0 and ddp._get_ddp_logging_data().get("comm_hook")
+    in_backward = any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters())
+    return not (ddp.static_graph or getattr(ddp, "mixed_precision", None) or builtin_hook or in_backward)
+
+
+def rebuild_reducer(ddp: DistributedDataParallel) -> None:
+    """A new reducer for the parameters that are trainable now, under `ddp.find_unused_parameters`."""
+    ddp._remove_autograd_hooks()
+    parameters, sparse = ddp._build_params_for_reducer()
+    ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), False)
+    ddp._has_rebuilt_buckets = False
+    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+
+
+def bypasses_reducer(ddp: DistributedDataParallel) -> bool:
+    return bool(getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "_delay_all_reduce_params", None))
+
+
+def own_store_client() -> Any:
+    """A second connection to the job's store: a client serves one thread at a time."""
+    store = dist.distributed_c10d._get_default_store()
+    server: Any = store
+    while hasattr(server, "underlying_store"):
+        server = server.underlying_store
+    if isinstance(server, dist.TCPStore):
+        return dist.TCPStore(server.host, server.port, is_master=False, timeout=server.timeout)  # type: ignore[attr-defined]
+    return store
+
+
+def all_reduce_max(group: Any, tensor: torch.Tensor, timeout: Any) -> Any:
+    options = dist.AllreduceOptions()
+    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
+    return group.allreduce([tensor], options)
+
+
+def is_unread(iterator: Any, loader: Any) -> bool:
+    """Whether `iterator` is `loader`'s own, with workers started and no batch taken."""
+    own = getattr(iterator, "_dataset", None) is loader.dataset and hasattr(iterator, "_shutdown_workers")
+    return own and iterator._num_yielded == 0 and not loader.persistent_workers
+
+
+def restart_workers(iterator: Any, loader: Any) -> Any:
+    """A new iterator whose workers have the seeds of the old one's. No random state moves."""
+    seed = iterator._base_seed
+    iterator._shutdown_workers()
+    same_seed = type("SameSeed", (type(iterator),), {"_base_seed": property(lambda _: seed, lambda _, __: None)})
+    generator, loader.generator = loader.generator, torch.Generator()
+    try:
+        return same_seed(loader)
+    finally:
+        loader.generator = generator

@@ -1,0 +1,98 @@
+"""Which parameters got a gradient on which rank: the wrapper's part of the vote, and what follows from it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from d2_ddp_guard.ddp.backward import Pass
+from d2_ddp_guard.ddp.ranks import Ranks
+
+_SKIPPED, _USED, _HAS_GRADIENT = range(3)
+
+
+@dataclass(frozen=True)
+class Skips:
+    """Parameters that went unused for the first time."""
+
+    ranks: dict[str, list[int]]
+    never_used: set[str]
+
+
+class Usage:
+    """Keeps the passes since the last forward, and the history that all ranks agree on."""
+
+    def __init__(self, named_parameters: dict[str, torch.nn.Parameter]) -> None:
+        self.names = list(named_parameters)
+        self.steps = 0
+        self.open = False
+        """A pass has ended, and its tally is not yet in the history."""
+        self._parameters = list(named_parameters.values())
+        self._unused: set[int] = set()
+        self._empty: set[int] = set()
+        self._ever_used = np.zeros(len(self.names), dtype=bool)
+        self._ever_skipped = np.zeros(len(self.names), dtype=bool)
+
+    @property
+    def ballot_size(self) -> int:
+        return 3 * len(self.names)
+
+    @property
+    def has_placeholders(self) -> bool:
+        return bool(self._empty)
+
+    def add(self, finished: Pass) -> None:
+        self._unused = self._unused & finished.unused if self.open else finished.unused
+        self._empty = finished.empty | (self._empty & finished.unused)
+        self.open = True
+
+    def ballot(self) -> NDArray[np.int64]:
+        ballot = np.zeros((3, len(self.names)), dtype=np.int64)
+        if self.open:
+            ballot[[_USED, _HAS_GRADIENT]] = 1
+            if self._unused or self._empty:
+                unused = list(self._unused)
+                ballot[_SKIPPED, unused], ballot[_USED, unused] = 1, 0
+                ballot[_HAS_GRADIENT, list(self._empty)] = 0
+        return ballot.ravel()
+
+    def clear_placeholders(self, tally: NDArray[np.int64]) -> None:
+        """What no rank used has no gradient again, so momentum and weight decay leave it alone."""
+        has_gradient = tally.reshape(3, -1)[_HAS_GRADIENT]
+        for index in self._empty:
+            if not has_gradient[index]:
+                self._parameters[index].grad = None
+        self._empty = set()
+
+    def settle(self, tally: NDArray[np.int64], ranks: Ranks) -> Skips | None:
+        """Collective. Enter `tally` in the history."""
+        self.clear_placeholders(tally)
+        skipped, used, _ = tally.reshape(3, -1).astype(bool)
+        self.steps += bool(skipped.any() or used.any())
+        self._ever_used |= used
+        new = np.flatnonzero(skipped & ~self._ever_skipped).tolist()
+        self._ever_skipped |= skipped
+        mine, self._unused, self.open = self._unused, set(), False
+        if not new:
+            return None
+        skipped_by = [set(each) for each in ranks.gather(sorted(mine.intersection(new)))]
+        return Skips(
+            {
+                self.names[index]: [rank for rank, each in zip(ranks.members, skipped_by, strict=True) if index in each]
+                for index in new
+            },
+            self.never_used(),
+        )
+
+    def never_used(self) -> set[str]:
+        return {self.names[index] for index in np.flatnonzero(~self._ever_used)}
+
+    def inherit(self, earlier: "Usage") -> None:
+        """Keep the history of the parameters that stay trainable."""
+        self.steps = earlier.steps
+        index_before = {name: index for index, name in enumerate(earlier.names)}
+        for index, name in enumerate(self.names):
+            if name in index_before:
+                self._ever_used[index] = earlier._ever_used[index_before[name]]
+                self._ever_skipped[index] = earlier._ever_skipped[index_before[name]]

@@ -1,0 +1,1 @@
+"""The per-step guard for any PyTorch loop. No detectron2."""

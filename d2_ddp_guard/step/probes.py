@@ -1,0 +1,67 @@
+"""Checks on device tensors. They wait until the step is computed, and share one read-back."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.step.rules.losses import check_losses
+
+Judge = Callable[[list[float]], list[Finding]]
+BoxCheck = Callable[[list[NDArray[Any]]], list[Finding]]
+
+
+class Probes:
+    def __init__(self) -> None:
+        self._pending: list[tuple[list[torch.Tensor], Judge]] = []
+
+    def add(self, scalars: list[torch.Tensor], judge: Judge) -> None:
+        self._pending.append((scalars, judge))
+
+    def add_losses(self, losses: Mapping[str, Any]) -> None:
+        scalars = [_scalar(loss) for loss in losses.values()]
+        self.add(scalars, lambda values: check_losses(dict(zip(losses, values, strict=True))))
+
+    def add_boxes(self, groups: Sequence[torch.Tensor], check: BoxCheck) -> None:
+        """The boxes come to the host, for `check`, only if some side is not a positive number."""
+        groups = [group.detach() for group in groups]
+        boxes = torch.cat(groups).float() if groups else torch.empty(0)
+        if not len(boxes):
+            return
+        if boxes.shape[1] == 5:
+            sides = boxes[:, 2:4] + 0 * boxes.sum(dim=1, keepdim=True)
+        else:
+            sides = boxes[:, 2:] - boxes[:, :2]
+
+        def judge(extremes: list[float]) -> list[Finding]:
+            if extremes[0] > 0 and math.isfinite(extremes[1]):
+                return []
+            return check([group.float().cpu().numpy() for group in groups])
+
+        self.add(list(torch.aminmax(sides)), judge)
+
+    def read(self) -> list[Finding]:
+        """The findings of all pending probes, in the order in which they were added."""
+        pending, self._pending = self._pending, []
+        values = iter(_read_back([scalar for scalars, _ in pending for scalar in scalars]))
+        return [finding for scalars, judge in pending for finding in judge([next(values) for _ in scalars])]
+
+
+def _scalar(loss: Any) -> torch.Tensor:
+    if isinstance(loss, (list, tuple)):
+        loss = sum(_scalar(term) for term in loss)
+    if not isinstance(loss, torch.Tensor):
+        return torch.tensor(float(loss), device="cpu")
+    loss = loss.detach().float()
+    return loss.sum() if loss.dim() else loss
+
+
+def _read_back(scalars: list[torch.Tensor]) -> list[float]:
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for scalar in scalars:
+        by_device.setdefault(scalar.device, []).append(scalar)
+    values = {device: iter(torch.stack(group).tolist()) for device, group in by_device.items()}
+    return [next(values[scalar.device]) for scalar in scalars]
