@@ -1,0 +1,59 @@
+"""The command line of tools/train_net.py."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from d2_ddp_guard.core.requirements import hint_if_missing
+from d2_ddp_guard.core.settings import SettingsError
+
+_EXAMPLE = """example:
+  %(prog)s --guard --config-file configs/mask_rcnn_tiny_cpu.yaml --num-gpus 2 \\
+      --coco parts train.json images/ \\
+      DATASETS.TRAIN '("parts",)' DATASETS.TEST '("parts",)' MODEL.ROI_HEADS.NUM_CLASSES 3
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        with hint_if_missing("training"):
+            import cv2  # noqa: F401  (detectron2 imports it only when it first needs it)
+
+            from d2_ddp_guard.d2 import script
+            from d2_ddp_guard.d2.launch import launch
+    except ModuleNotFoundError as error:
+        sys.exit(str(error))
+
+    parser = script.default_argument_parser(epilog=_EXAMPLE)
+    args = parse_arguments(parser, sys.argv[1:] if argv is None else argv)
+    try:
+        cfg = script.load_config(args)
+        script.register_datasets(args)
+    except (script.UsageError, SettingsError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    backend = "gloo" if cfg.MODEL.DEVICE == "cpu" else None
+    launch(script.run, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args, cfg), backend=backend)
+
+
+def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    """detectron2's parser takes all that follows the first override as overrides, so ours go first."""
+    ours = argparse.ArgumentParser(prog=parser.prog, add_help=False, allow_abbrev=False)
+    for each in (ours, parser):
+        each.add_argument("--guard", action="store_true", help="guard this run; the same as GUARD.ENABLED True")
+        each.add_argument(
+            "--coco",
+            nargs=3,
+            action="append",
+            default=[],
+            metavar=("NAME", "ANNOTATIONS", "IMAGES"),
+            help="register a COCO file and its image folder as the dataset NAME; may be repeated",
+        )
+    stock_url = parser.get_default("dist_url")
+    parser.set_defaults(dist_url=None)
+    known, rest = ours.parse_known_args(argv)
+    args = parser.parse_args(rest, namespace=known)
+    if not 0 <= args.machine_rank < args.num_machines:
+        parser.error(f"--machine-rank must be from 0 to {args.num_machines - 1}")
+    # A free port lets two jobs share a machine; several machines must agree on one.
+    args.dist_url = args.dist_url or ("auto" if args.num_machines == 1 else stock_url)
+    return args

@@ -1,0 +1,1 @@
+"""The detectron2 adapter: the only package that imports detectron2."""

@@ -1,0 +1,33 @@
+"""Recognises the exceptions of detectron2 whose cause a rule can name."""
+
+import traceback
+from typing import Any
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.d2.config import value_at
+from d2_ddp_guard.step.rules.losses import predictions_not_finite
+from d2_ddp_guard.step.rules.regions import anchors_cannot_be_built
+
+_ANCHOR_KEYS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
+
+
+def raised_in(error: BaseException, folder_or_file: str) -> bool:
+    return any(folder_or_file in frame.filename for frame in traceback.extract_tb(error.__traceback__))
+
+
+def explain_building(error: Exception, cfg: Any) -> list[Finding]:
+    about_anchors = raised_in(error, "detectron2/modeling/anchor_generator.py") or (
+        isinstance(error, AssertionError) and "number of anchors" in str(error)
+    )
+    if not about_anchors:
+        return []
+    levels = "MODEL.RETINANET.IN_FEATURES" if cfg.MODEL.META_ARCHITECTURE == "RetinaNet" else "MODEL.RPN.IN_FEATURES"
+    return [anchors_cannot_be_built(str(error), [f"{key} is {value_at(cfg, key)}" for key in (*_ANCHOR_KEYS, levels)])]
+
+
+def explain_step(error: BaseException) -> list[Finding]:
+    if isinstance(error, FloatingPointError) and "Training has diverged" in str(error):
+        return [predictions_not_finite("the proposal generator")]
+    if isinstance(error, AssertionError) and "Box tensor contains infinite or NaN" in str(error):
+        return [predictions_not_finite("the box head")] if raised_in(error, "cascade_rcnn.py") else []
+    return []

@@ -1,0 +1,126 @@
+"""What the training script does on each rank."""
+
+import argparse
+import os
+from typing import Any
+
+import yaml
+from detectron2 import evaluation
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import register_coco_instances
+from detectron2.engine import default_argument_parser, default_setup
+from detectron2.utils import comm
+
+from d2_ddp_guard.core.settings import Settings, flatten
+from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.d2.config import add_guard_config, without_guard
+from d2_ddp_guard.d2.trainer import GuardedTrainer
+from d2_ddp_guard.ddp.progress import Phase
+from d2_ddp_guard.step.guard import Guard
+
+__all__ = ["UsageError", "default_argument_parser", "load_config", "register_datasets", "run"]
+
+
+class UsageError(ValueError):
+    """The command line or the config file is wrong. The message is all that the user needs."""
+
+
+class Trainer(GuardedTrainer):
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> Any:
+        folder = os.path.join(cfg.OUTPUT_DIR, "inference")
+        if len(cfg.DATASETS.TEST) > 1:
+            folder = os.path.join(folder, dataset_name)
+        kind = MetadataCatalog.get(dataset_name).get("evaluator_type", "coco")
+        sigmas = cfg.TEST.KEYPOINT_OKS_SIGMAS
+        builders = {
+            "coco": [lambda: evaluation.COCOEvaluator(dataset_name, output_dir=folder, kpt_oks_sigmas=sigmas)],
+            "sem_seg": [lambda: evaluation.SemSegEvaluator(dataset_name, output_dir=folder)],
+            "lvis": [lambda: evaluation.LVISEvaluator(dataset_name, output_dir=folder)],
+            "pascal_voc": [lambda: evaluation.PascalVOCDetectionEvaluator(dataset_name)],
+        }
+        panoptic = [lambda: evaluation.COCOPanopticEvaluator(dataset_name, folder)]
+        builders["coco_panoptic_seg"] = builders["sem_seg"] + builders["coco"] + panoptic
+        if kind not in builders:
+            raise NotImplementedError(f'no evaluator for "{dataset_name}", whose evaluator_type is {kind}')
+        return evaluation.DatasetEvaluators([build() for build in builders[kind]])
+
+
+def load_config(args: argparse.Namespace) -> CfgNode:
+    cfg = get_cfg()
+    add_guard_config(cfg)
+    known = dict(flatten(cfg))
+    if not os.path.isfile(args.config_file):
+        raise UsageError(
+            f"--config-file {args.config_file}: no such file" if args.config_file else "--config-file is needed"
+        )
+    try:
+        cfg.merge_from_file(args.config_file)
+    except (KeyError, ValueError, AssertionError, AttributeError, TypeError, OSError, yaml.YAMLError) as error:
+        raise UsageError(f"cannot use {args.config_file}: {_reason(error, known)}") from None
+    if flags := [word for word in args.opts if word.startswith("--")]:
+        raise UsageError(f"{flags[0]} must come before the KEY VALUE overrides")
+    if len(args.opts) % 2:
+        raise UsageError(f"the overrides must be KEY VALUE pairs, but they are: {' '.join(args.opts)}")
+    for key, value in zip(args.opts[::2], args.opts[1::2], strict=True):
+        try:
+            cfg.merge_from_list([key, value])
+        except (KeyError, ValueError, AssertionError) as error:
+            raise UsageError(f"cannot set {key} to {value}: {_reason(error, known, key)}") from None
+    cfg.GUARD.ENABLED = cfg.GUARD.ENABLED or args.guard
+    Settings().updated(cfg.GUARD)
+    cfg.freeze()
+    return cfg
+
+
+def _reason(error: Exception, known: dict[str, Any], key: str = "") -> str:
+    text = " ".join(str(error).strip("'").split())
+    if text.startswith("Non-existent"):
+        key = key or text.rpartition(" ")[2]
+        return f"there is no key {key}{did_you_mean(key, known)}"
+    if text.startswith("Type mismatch"):
+        key = key or text.rpartition(" ")[2]
+        if isinstance(known.get(key), tuple):
+            return f"""{key} takes a tuple, such as '("name",)' with its comma"""
+        return f"{key} takes a value of type {type(known.get(key)).__name__}, like {known.get(key)!r}"
+    return text
+
+
+def register_datasets(args: argparse.Namespace) -> None:
+    for name, annotations, images in args.coco:
+        if name in DatasetCatalog:
+            raise UsageError(f"--coco {name}: a dataset of that name is already registered")
+        if not os.path.isfile(annotations):
+            raise UsageError(f"--coco {name}: the annotation file {annotations} does not exist")
+        if not os.path.isdir(images):
+            raise UsageError(f"--coco {name}: the image folder {images} does not exist")
+        register_coco_instances(name, {}, annotations, images)
+
+
+def run(args: argparse.Namespace, cfg: CfgNode) -> None:
+    if comm.get_world_size() > 1:  # a spawned rank has none of its parent's datasets
+        for name, _, _ in args.coco:
+            DatasetCatalog.pop(name, None)
+        register_datasets(args)
+    # The config.yaml that this saves is what people give to stock tools for inference.
+    default_setup(without_guard(cfg), args)
+    if not args.eval_only:
+        trainer = Trainer(cfg)
+        trainer.resume_or_load(resume=args.resume)
+        trainer.train()
+    elif cfg.GUARD.ENABLED:
+        with Guard(output_dir=cfg.OUTPUT_DIR, **cfg.GUARD) as guard:
+            guard.job.progress.enter(Phase.BETWEEN_STEPS)
+            _evaluate(cfg, args.resume)
+    else:
+        _evaluate(cfg, args.resume)
+
+
+def _evaluate(cfg: CfgNode, resume: bool) -> None:
+    model = Trainer.build_model(cfg)
+    DetectionCheckpointer(model, save_dir=cfg.OUTPUT_DIR).resume_or_load(cfg.MODEL.WEIGHTS, resume=resume)
+    results = Trainer.test(cfg, model)
+    if comm.is_main_process():
+        evaluation.verify_results(cfg, results)

@@ -1,0 +1,155 @@
+"""Drives a `Guard` from a detectron2 trainer, from `before_train` to the end of `after_train`."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.engine import SimpleTrainer
+from detectron2.engine.hooks import EvalHook
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.d2 import crashes, datasets, heads, private
+from d2_ddp_guard.d2.batches import BatchScreen
+from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper
+from d2_ddp_guard.d2.preflight import Preflight
+from d2_ddp_guard.d2.reading import FilesBeingRead
+from d2_ddp_guard.d2.regions import RegionWatch
+from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.ddp.progress import Phase
+from d2_ddp_guard.step.guard import Guard, only_for
+
+_LOOP_LOGGER = logging.getLogger("detectron2.engine.train_loop")
+_ABSENT = object()
+
+
+class Session:
+    """Hooks cannot see an exception or get between backward and the update, so this one wraps a few of the
+    trainer's methods, on the instance, and puts them back when training ends."""
+
+    def __init__(self, trainer: Any, guard: Guard, preflight: Preflight) -> None:
+        self._trainer, self._guard, self._preflight = trainer, guard, preflight
+        self._cfg = getattr(trainer, "cfg", None)
+        self._undo = ExitStack()
+        self._handled_outside = sys.exc_info()[1]
+        self._stop: BaseException | None = None
+        self._model: Any = None
+        self._head: Head | None = None
+
+    def start(self) -> None:
+        self._guard.job.progress.enter(Phase.BETWEEN_STEPS)
+        _LOOP_LOGGER.addFilter(self._is_news)
+        self._undo.callback(_LOOP_LOGGER.removeFilter, self._is_news)
+        self._wrap(self._trainer, "after_train", self._after_train)
+        self._wrap(self._trainer, "run_step", self._run_step)
+        for name in ("before_step", "after_step"):
+            self._wrap(self._trainer, name, self._run_hooks)
+        for owner, name in private.methods_after_backward(self._trainer):
+            self._wrap(owner, name, self._after_backward)
+        with self._one_stop():
+            self._follow_model()
+            self._check_before_training()
+
+    def _follow_model(self) -> None:
+        self._model = model = self._trainer.model
+        self._guard.attach(model)
+        inner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        self._head = heads.head_of_model(inner, self._cfg)
+        self._screen, self._regions = BatchScreen(self._guard, self._head), RegionWatch(self._guard, inner)
+        if self._head is None and not heads.uses_no_object_classes(inner):
+            why = f"{type(inner).__name__} does not have exactly one class count that the guard knows"
+            self._guard.job.report([not_checked("class ids", why)], on_every_rank=True)
+
+    def _check_before_training(self) -> None:
+        guard, job = self._guard, self._guard.job
+        job.vote(job.report_all_but_errors(guard.check("anchors", self._regions.check_cell_anchors) or []))
+        parts = private.take_apart(getattr(self._trainer, "data_loader", None))
+        settled = self._preflight.on_loader(parts, datasets.training_names(self._cfg), self._head)
+        if not guard.check("records", self._install_mapper, parts, settled):
+            why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
+            fix = "wrap your mapper in GuardedMapper where you build the loader"
+            if not any(isinstance(mapper, GuardedMapper) for mapper in parts.mappers):
+                job.report([not_checked("each record before it is mapped", why, fix)], on_every_rank=True)
+
+    def _install_mapper(self, parts: private.LoaderParts, settled: frozenset[str] | None) -> bool:
+        if not parts.maps:
+            return False
+        files = self._guard.job.progress.files_being_read = FilesBeingRead()
+        briefing = Briefing(self._guard.settings, self._head, files.slate, settled)
+        return private.replace_mapper(self._trainer, parts, GuardedMapper(parts.mappers[0]).brief(briefing))
+
+    def _run_step(self, run_step: Callable[[], Any]) -> Any:
+        guard = self._guard
+        with self._one_stop():
+            if self._trainer.model is not self._model:  # a later hook has wrapped or replaced it
+                self._follow_model()
+            guard.begin_step(self._trainer.iter)
+            for what, hook in (("ground truth", self._screen), ("proposals", self._regions.check_precomputed)):
+                checked = only_for(self._model, partial(guard.check, what, hook))
+                guard.hook_this_step(self._model.register_forward_pre_hook(checked))
+            self._regions.hook_this_step()
+            result = run_step()
+            guard.end_step()
+        return result
+
+    def _after_backward(self, write_metrics: Any, *arguments: Any, **keywords: Any) -> Any:
+        metrics = arguments[0] if arguments and isinstance(arguments[0], Mapping) else None
+        if self._guard.job.progress.phase is Phase.BACKWARD:
+            # Another writer may be given metrics that are no losses, and that may well be NaN.
+            is_stock = getattr(write_metrics, "__qualname__", "").startswith(SimpleTrainer.__name__ + ".")
+            self._guard.after_backward(metrics if is_stock else None)
+        return write_metrics(*arguments, **keywords)
+
+    def _run_hooks(self, run_hooks: Callable[[], None]) -> None:
+        with self._one_stop():
+            run_hooks()
+
+    def _after_train(self, after_train: Callable[[], None]) -> None:
+        error = sys.exc_info()[1]
+        with self._undo:
+            if error is None or error is self._handled_outside:
+                with self._one_stop():
+                    after_train()
+                    self._guard.close()
+                return
+            stop = self._stop or self._fail(error)
+            # After a failure, an evaluation would wait for ranks that are gone, and no hook may hide the cause.
+            with private.hooks_without(self._trainer, EvalHook), suppress(Exception):
+                after_train()
+            if stop is not error:
+                raise stop from None
+
+    @contextmanager
+    def _one_stop(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            stop = self._fail(error)
+            if stop is error:
+                raise
+            raise stop from error
+
+    def _fail(self, error: BaseException) -> BaseException:
+        guard, progress = self._guard, self._guard.job.progress
+        if progress.phase is Phase.DATA:
+            guard.images = [{"file_name": name} for name in progress.files_being_read()]
+        self._stop = guard.fail(error, explained_by=crashes.explain_step(error))
+        return self._stop
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """The loop logs a traceback for every exception; the guard has a better account of its own stops."""
+        return not (
+            record.exc_info and (record.exc_info[1] is self._stop or isinstance(record.exc_info[1], GuardError))
+        )
+
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        own = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, partial(wrapper, getattr(owner, name)))
+        if own is _ABSENT:
+            self._undo.callback(vars(owner).pop, name, None)
+        else:
+            self._undo.callback(setattr, owner, name, own)

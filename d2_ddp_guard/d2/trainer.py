@@ -1,0 +1,83 @@
+"""A `DefaultTrainer` that can also explain a fault in its own constructor."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.d2 import crashes, datasets, heads, private
+from d2_ddp_guard.d2.config import guard_node
+from d2_ddp_guard.d2.hook import GuardHook
+from d2_ddp_guard.d2.preflight import Preflight
+from d2_ddp_guard.data.rules.classes import check_classes
+from d2_ddp_guard.ddp.progress import Phase
+from d2_ddp_guard.step.guard import Guard
+
+
+class GuardedTrainer(DefaultTrainer):
+    """Guarded when `cfg.GUARD.ENABLED` is true, and otherwise a `DefaultTrainer` that also runs on CPU ranks.
+
+    With detectron2's own loader, the training set is checked before the model or the loader is built.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        settings = Settings().updated(guard_node(cfg) or {})
+        self.guard = Guard(output_dir=cfg.OUTPUT_DIR, **vars(settings)) if settings.enabled else None
+        if self.guard is None:
+            with private.cpu_ranks_allowed():
+                super().__init__(cfg)
+            return
+        preflight = Preflight(self.guard)
+        with self._guarded(cfg):
+            loaded = {}
+            # Another loader may mend the records, and with crops and masks, stock recomputes the boxes.
+            if self._inherits("build_train_loader") and not (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
+                head = heads.head_of_config(cfg) if self._inherits("build_model") else None
+                loaded = preflight.before_building(datasets.training_names(cfg), head)
+            with private.cpu_ranks_allowed(), private.datasets_served_from(loaded):
+                super().__init__(cfg)
+            preflight.was_for(self.data_loader)
+        self.register_hooks([GuardHook.continuing(self.guard, preflight)])
+
+    def resume_or_load(self, resume: bool = True) -> Any:
+        with self._guarded(self.cfg):
+            return super().resume_or_load(resume)
+
+    def _inherits(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is getattr(DefaultTrainer, method).__func__
+
+    @contextmanager
+    def _guarded(self, cfg: CfgNode) -> Iterator[None]:
+        if self.guard is None or self.guard.job.closed:
+            yield
+            return
+        self.guard.job.progress.enter(Phase.BETWEEN_STEPS)
+        try:
+            yield
+        except BaseException as error:
+            stop = self.guard.fail(error, explained_by=_explain(error, cfg))
+            if stop is error:
+                raise
+            raise stop from error
+        self.guard.job.progress.enter(Phase.IDLE)
+
+
+def _explain(error: BaseException, cfg: CfgNode) -> list[Finding]:
+    if isinstance(error, GuardError) or not isinstance(error, Exception):
+        return []
+    if not crashes.raised_in(error, "detectron2/data/"):
+        return crashes.explain_building(error, cfg)
+    with suppress(Exception):  # explaining must not hide the error itself
+        try:
+            tables = [datasets.read_table(name, datasets.load(name)[0]) for name in datasets.training_names(cfg)]
+        except GuardError as refusal:
+            return refusal.findings
+        # detectron2's constructor reads only the classes, so other faults did not cause this.
+        if "category_id" in str(error):
+            return [fault.finding for fault in check_classes(tables, heads.head_of_config(cfg))]
+    return []
