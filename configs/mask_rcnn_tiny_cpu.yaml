@@ -52,12 +52,12 @@ INPUT:
 DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
-  IMS_PER_BATCH: 2
-  BASE_LR: 0.01
+  IMS_PER_BATCH: 4  # BatchNorm wants at least two images on a rank
+  BASE_LR: 0.02
   WARMUP_ITERS: 50
   LR_SCHEDULER_NAME: WarmupCosineLR
   STEPS: []
-  MAX_ITER: 800
+  MAX_ITER: 600
   CLIP_GRADIENTS:
     ENABLED: True
     CLIP_TYPE: norm

@@ -1,5 +1,6 @@
 """Screens each batch on its way into the model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,7 @@ class BatchScreen:
             self._guard.job.report([not_checked("ground truth", why)], on_every_rank=True)
             return None
         self._guard.images += [{key: sample.get(key) for key in ("file_name", "image_id")} for sample in batch]
+        self._guard.pixels += sum(math.prod(getattr(sample.get("image"), "shape", (0,))[-2:]) for sample in batch)
         screened = [self._screen(sample) for sample in batch]
         sound = [new for new, _ in screened if _object_count(new)]
         self._spare = dict(sound[-1]) if sound else self._spare

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from detectron2.structures import BoxMode, Instances
 
+from d2_ddp_guard.core.finding import plain
 from d2_ddp_guard.d2 import samples
 from d2_ddp_guard.d2.randomness import random_state_kept
 from d2_ddp_guard.data import geometry
@@ -132,8 +133,8 @@ def _honours_bbox_mode(mapper: Mapper, record: Any, instances: Instances) -> boo
     for annotation in rewritten["annotations"]:
         if annotation.get("bbox_mode") in (XYXY, XYWH):
             mode, other = BoxMode(annotation["bbox_mode"]), BoxMode(XYXY + XYWH - annotation["bbox_mode"])
-            box = [float(number) for number in annotation["bbox"]]
-            annotation.update(bbox=BoxMode.convert(box, mode, other), bbox_mode=other)
+            # Integers stay integers: detectron2's transforms round those, and not floats.
+            annotation.update(bbox=BoxMode.convert(plain(annotation["bbox"]), mode, other), bbox_mode=other)
     again = samples.instances_in(_try(mapper, rewritten))
     if again is None or len(again) != len(instances):
         return False

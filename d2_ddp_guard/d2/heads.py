@@ -4,15 +4,14 @@ from typing import Any
 
 import torch
 from detectron2 import modeling
-from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, ROIHeads, meta_arch
+from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, RetinaNet, ROIHeads
+from detectron2.modeling.meta_arch.fcos import FCOS
 
 from d2_ddp_guard.d2.config import value_at
 from d2_ddp_guard.data.rules.classes import Head
 
 _ROI_KEY, _RETINANET_KEY = "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"
 _DEFAULT_COUNT = 80
-_FCOS = getattr(meta_arch, "FCOS", meta_arch.RetinaNet)
-_DENSE = (meta_arch.RetinaNet, _FCOS)
 
 
 def uses_no_object_classes(model: torch.nn.Module) -> bool:
@@ -23,12 +22,12 @@ def uses_no_object_classes(model: torch.nn.Module) -> bool:
 def head_of_model(model: torch.nn.Module, cfg: Any) -> Head | None:
     """None for a model with no stock head, or with several that differ."""
     # By type, never by attribute name: ResNet has a `num_classes` too.
-    heads = {name: module for name, module in model.named_modules() if isinstance(module, (ROIHeads, *_DENSE))}
+    heads = {name: module for name, module in model.named_modules() if isinstance(module, (ROIHeads, RetinaNet, FCOS))}
     counts = {getattr(module, "num_classes", None) for module in heads.values()}
     if len(counts) != 1 or not isinstance(count := counts.pop(), int):
         return None
     name, module = next(iter(heads.items()))
-    is_fcos = isinstance(module, _FCOS) and not isinstance(module, meta_arch.RetinaNet)
+    is_fcos = isinstance(module, FCOS)
     key = _ROI_KEY if isinstance(module, ROIHeads) else "MODEL.FCOS.NUM_CLASSES" if is_fcos else _RETINANET_KEY
     if value_at(cfg, key) != count:  # built by hand, or from a LazyConfig
         key = ".".join(filter(None, ["model", name, "num_classes"]))

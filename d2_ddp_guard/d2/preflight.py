@@ -10,7 +10,7 @@ from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.d2 import datasets, private
+from d2_ddp_guard.d2 import agreement, datasets, private
 from d2_ddp_guard.d2.confirm import confirm
 from d2_ddp_guard.d2.mapper import is_stock, unwrapped
 from d2_ddp_guard.data.checks import find_faults
@@ -66,6 +66,8 @@ class Preflight:
             return None
         # Of the ranks that hold the same records, one does the work.
         checksums = self._ranks.gather(private.checksum_of(parts.records))
+        if None in checksums or len(set(checksums)) > 1:
+            agreement.agree_on_records(self._guard, records)
         position = self._ranks.members.index(self._ranks.rank)
         does_the_work = checksums[position] is None or checksums.index(checksums[position]) == position
         # A dataset's function may hold a collective, so if it must run again, it runs everywhere.
@@ -122,7 +124,7 @@ class Preflight:
         for stored, _ in outcomes:  # ranks with different shards may repeat a rule
             seen = {finding.rule for finding in findings}
             findings += [Finding.from_json(each) for each in stored if each["rule"] not in seen]
-        self._guard.job.vote(self._guard.job.report_all_but_errors(findings, on_every_rank=True))
+        self._guard.job.agree(findings)
         return frozenset(rule for _, settled in outcomes for rule in settled) if outcomes else None
 
 

@@ -13,7 +13,7 @@ from detectron2.engine.hooks import EvalHook
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.d2 import crashes, datasets, heads, private
+from d2_ddp_guard.d2 import agreement, clipping, crashes, datasets, heads, private
 from d2_ddp_guard.d2.batches import BatchScreen
 from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper
 from d2_ddp_guard.d2.preflight import Preflight
@@ -51,6 +51,7 @@ class Session:
         for owner, name in private.methods_after_backward(self._trainer):
             self._wrap(owner, name, self._after_backward)
         with self._one_stop():
+            agreement.agree_on_config(self._guard, self._cfg)
             self._follow_model()
             self._check_before_training()
 
@@ -58,7 +59,7 @@ class Session:
         self._model = model = self._trainer.model
         self._guard.attach(model)
         inner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        self._head = heads.head_of_model(inner, self._cfg)
+        self._head = self._guard.check("class ids", heads.head_of_model, inner, self._cfg)
         self._screen, self._regions = BatchScreen(self._guard, self._head), RegionWatch(self._guard, inner)
         if self._head is None and not heads.uses_no_object_classes(inner):
             why = f"{type(inner).__name__} does not have exactly one class count that the guard knows"
@@ -66,8 +67,10 @@ class Session:
 
     def _check_before_training(self) -> None:
         guard, job = self._guard, self._guard.job
-        job.vote(job.report_all_but_errors(guard.check("anchors", self._regions.check_cell_anchors) or []))
-        parts = private.take_apart(getattr(self._trainer, "data_loader", None))
+        job.agree(guard.check("anchors", self._regions.check_cell_anchors) or [])
+        agreement.agree_on_trainer(guard, self._trainer, self._regions.anchor_generators)
+        loader = getattr(self._trainer, "data_loader", None)
+        parts = guard.check("the loader", private.take_apart, loader) or private.LoaderParts()
         settled = self._preflight.on_loader(parts, datasets.training_names(self._cfg), self._head)
         if not guard.check("records", self._install_mapper, parts, settled):
             why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
@@ -92,16 +95,20 @@ class Session:
                 checked = only_for(self._model, partial(guard.check, what, hook))
                 guard.hook_this_step(self._model.register_forward_pre_hook(checked))
             self._regions.hook_this_step()
+            if clipping.clips_by_value(self._cfg) and isinstance(self._trainer.optimizer, torch.optim.Optimizer):
+                guard.hook_this_step(clipping.UnusedHidden(self._trainer.optimizer))
             result = run_step()
             guard.end_step()
         return result
 
     def _after_backward(self, write_metrics: Any, *arguments: Any, **keywords: Any) -> Any:
         metrics = arguments[0] if arguments and isinstance(arguments[0], Mapping) else None
-        if self._guard.job.progress.phase is Phase.BACKWARD:
+        if self._guard.vote_is_due:
             # Another writer may be given metrics that are no losses, and that may well be NaN.
             is_stock = getattr(write_metrics, "__qualname__", "").startswith(SimpleTrainer.__name__ + ".")
-            self._guard.after_backward(metrics if is_stock else None)
+            self._guard.after_backward(metrics if is_stock else None, logged_as=metrics or ())
+            if metrics is not None and (missing := self._guard.peers.loss_names.missing):
+                arguments = ({**metrics, **dict.fromkeys(missing, torch.zeros(()))}, *arguments[1:])
         return write_metrics(*arguments, **keywords)
 
     def _run_hooks(self, run_hooks: Callable[[], None]) -> None:

@@ -10,7 +10,7 @@ from detectron2.engine import DefaultTrainer
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.d2 import crashes, datasets, heads, private
+from d2_ddp_guard.d2 import agreement, crashes, datasets, heads, private
 from d2_ddp_guard.d2.config import guard_node
 from d2_ddp_guard.d2.hook import GuardHook
 from d2_ddp_guard.d2.preflight import Preflight
@@ -34,6 +34,7 @@ class GuardedTrainer(DefaultTrainer):
             return
         preflight = Preflight(self.guard)
         with self._guarded(cfg):
+            agreement.agree_on_config(self.guard, cfg)
             loaded = {}
             # Another loader may mend the records, and with crops and masks, stock recomputes the boxes.
             if self._inherits("build_train_loader") and not (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):

@@ -4,6 +4,7 @@ When a pass starts, the autograd engine already knows which accumulators it will
 at once with no gradient, so the reducer finishes in its usual order. A healthy pass is only looked at.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,8 +36,8 @@ class Pass:
 
 
 class BackwardWatch:
-    """`on_own_gradients` gets each pass before the reducer finishes it, and `on_end` after.
-    `on_twice` gets a parameter that is about to be reduced twice."""
+    """`on_end` gets each pass after the reducer has finished it. The other callbacks get what the reducer cannot
+    survive, and raise: a parameter that is reduced twice, and a change in a graph that was declared `static`."""
 
     def __init__(
         self,
@@ -46,14 +47,16 @@ class BackwardWatch:
         sparse: set[int],
         flag_on: bool,
         static: bool,
-        on_own_gradients: Callable[[Pass], None],
         on_end: Callable[[Pass], None],
         on_twice: Callable[[int], None],
+        on_static_change: Callable[[set[int]], None],
     ) -> None:
         self.saw_nested_backward = False
+        self.own_gradients_at = 0.0
         self._parameters, self._reducer, self._flag_on, self._static = parameters, reducer, flag_on, static
         self._sparse = sparse
-        self._on_own_gradients, self._on_end, self._on_twice = on_own_gradients, on_end, on_twice
+        self._on_end, self._on_twice, self._on_static_change = on_end, on_twice, on_static_change
+        self._static_skips: set[int] | None = None
         self._accumulators = [graph.accumulator_of(parameter) for parameter in parameters]
         self._plain_functions: set[type] = set()
         self._roots: list[Any] = []
@@ -109,6 +112,8 @@ class BackwardWatch:
         if current := self._pass:
             if not self._static and (index in current.ran or index in current.marked):
                 self._on_twice(index)
+            if self._static_skips and index in self._static_skips:
+                self._on_static_change(self._static_skips - current.absent or {index})
             current.ran.add(index)
             if gradients[0] is not None:
                 current.got_gradient.add(index)
@@ -134,7 +139,7 @@ class BackwardWatch:
             self._let_reducer_mark(current, unused_now)
         else:
             if not was_armed:
-                self._reducer.prepare_for_backward([])
+                torch_private.arm_again(self._reducer)
             self._mark(current, unused_now)
 
     def _choose_when_to_mark(self, current: Pass) -> None:
@@ -185,7 +190,12 @@ class BackwardWatch:
         else:
             current.unused = {index for index, each in enumerate(self._parameters) if each.grad is None}
             current.empty = set(current.unused)
-        self._on_own_gradients(current)
+        self.own_gradients_at = time.perf_counter()
+        if self._static:
+            skips = current.absent - current.ran
+            self._static_skips = skips if self._static_skips is None else self._static_skips
+            if skips != self._static_skips:
+                self._on_static_change(skips ^ self._static_skips)
         if current.absent & current.ran:
             self.saw_nested_backward = True
         else:

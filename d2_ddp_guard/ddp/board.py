@@ -13,6 +13,11 @@ _FIELD_BITS = 16
 _ENDED, _LEFT, _HOST_LEFT, _ROLL_CALLS = (1 << (_FIELD_BITS * index) for index in range(4))
 
 
+def poll_seconds(world_size: int) -> float:
+    """A large job polls less often, so that the store never gets over 1,000 polls a second."""
+    return max(0.2, world_size / 1000)
+
+
 class StoreLost(Exception):
     """The process that serves the store has gone."""
 
@@ -90,6 +95,9 @@ class Board:
     def read(self, key: str) -> Any:
         """None if nothing was posted."""
         return json.loads(self._call("compare_set", f"post/{key}", "", "null"))
+
+    def disconnect(self) -> None:
+        self._lost = True
 
     def _add_news(self, amount: int) -> News:
         total = self._call("add", "news", amount)

@@ -3,9 +3,10 @@
 import atexit
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NoReturn
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,18 +16,22 @@ from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in, worst_first
 from d2_ddp_guard.core.reporter import Reporter
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core.unchecked import check_broke
 from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
 from d2_ddp_guard.ddp.exits import GRACE, Exit, wait_until
 from d2_ddp_guard.ddp.progress import Phase, Progress
 from d2_ddp_guard.ddp.ranks import Ranks
-from d2_ddp_guard.ddp.roll_call import RollCall
+from d2_ddp_guard.ddp.roll_call import RollCall, ranks_past
 from d2_ddp_guard.ddp.rules import failures
 from d2_ddp_guard.ddp.signals import exception_for, signal_behind
 from d2_ddp_guard.ddp.stop import Stop
 from d2_ddp_guard.ddp.watchdog import Watchdog
 
+T = TypeVar("T")
+
 # A rank that stops still votes if it can, which leaves no collective in flight.
 _SECONDS_FOR_A_LAST_VOTE = 1.0
+_SECONDS_BETWEEN_LOOKS = 2.0
 
 
 class Job:
@@ -38,6 +43,7 @@ class Job:
         self.reporter = Reporter(output_dir, self.ranks.rank)
         self.progress = Progress()
         self.closed = False
+        self._broken: set[str] = set()
         self._pid = os.getpid()
         self._board = Board(self.ranks.new_store()) if self.ranks.size > 1 else None
         self._exit = Exit(self.ranks)
@@ -58,6 +64,23 @@ class Job:
             if finding.severity != "error":
                 self.reporter.report(finding, on_every_rank=on_every_rank)
         return errors_in(judged)
+
+    def check(self, what: str, function: Callable[..., T], *arguments: Any) -> T | None:
+        """Run one of the guard's own checks. If it breaks, it is reported and turned off; training goes on."""
+        if what in self._broken:
+            return None
+        try:
+            return function(*arguments)
+        except GuardError:
+            raise
+        except Exception as error:
+            self._broken.add(what)
+            self.report([check_broke(what, error)])
+            return None
+
+    def agree(self, findings: Sequence[Finding]) -> None:
+        """Collective: report what all ranks have found alike, and stop on every rank if an error remains."""
+        self.vote(self.report_all_but_errors(findings, on_every_rank=True))
 
     def vote(self, errors: Sequence[Finding] = (), ballot: Any = ()) -> NDArray[np.int64]:
         """Collective: stop here on every rank if any has `errors`, or return the tally of `ballot`."""
@@ -80,6 +103,27 @@ class Job:
         if self._stop.ending and self._stop.age >= after:
             raise self._take()
 
+    @contextmanager
+    def unless_overtaken(self, complain: Callable[[list[int]], None]) -> Iterator[None]:
+        """Around a collective that other ranks may have skipped: `complain` gets those that are further on."""
+        board, progress, usual = self._board, self.progress, self.ranks.while_waiting
+        next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+        def look() -> None:
+            nonlocal next_look
+            usual()
+            if board and progress.in_step and time.monotonic() >= next_look and not self.closed:
+                next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+                with suppress(StoreLost):
+                    if ahead := ranks_past(board, self.ranks, [progress.steps, int(progress.phase)]):
+                        complain(ahead)
+
+        self.ranks.while_waiting = look
+        try:
+            yield
+        finally:
+            self.ranks.while_waiting = usual
+
     def fail(self, error: BaseException, images: Sequence[Mapping[str, Any]] = ()) -> BaseException:
         """`error` is ending training on this rank. Tell the others, and return what to raise."""
         if self.closed:
@@ -97,7 +141,8 @@ class Job:
         if self._board and failures.is_symptom(error) and wait_until(self._stop.look, 1.0):
             return self._take()
         progress = self.progress
-        finding = failures.raised(error, self.ranks.rank, progress.phase_name, progress.iteration, images)
+        phase = None if progress.phase is Phase.IDLE else progress.phase_name
+        finding = failures.raised(error, self.ranks.rank, phase, progress.iteration, images)
         self._stop.propose(Ending([finding]))
         # The user's own exception stays what it was: their code may be waiting to catch it.
         return self._take(error)

@@ -2,7 +2,9 @@
 
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from d2_ddp_guard.ddp.flag import flag_works
 from d2_ddp_guard.ddp.job import Job
 from d2_ddp_guard.ddp.ranks import Ranks, Vote
 from d2_ddp_guard.ddp.rules import parameters as rules
+from d2_ddp_guard.ddp.rules.agreement import compare, trainable_on_some_ranks
 from d2_ddp_guard.ddp.usage import Skips, Usage
 
 STEPS_BEFORE_MOSTLY_UNUSED = 3
@@ -36,8 +39,9 @@ class Keeper:
         self._job: Job | None = None
         self._vote: Vote | None = None
         self._flag_works: bool | None = None
-        self._static_unused: set[int] | None = None
-        self._named = dict(ddp.module.named_parameters())
+        self._named = {
+            name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
+        }
         self._want_flag = mode == "always" or ddp.find_unused_parameters
         self._follow_reducer()
         self._set_flag()
@@ -53,7 +57,7 @@ class Keeper:
         self._set_flag()
 
     @property
-    def rides_along(self) -> bool:
+    def _rides_along(self) -> bool:
         job = self._job
         return job is not None and not job.closed and job.ranks is self.ranks and job.progress.in_step
 
@@ -66,31 +70,30 @@ class Keeper:
             self._follow_trainable_set()
         self._set_flag()
 
-    def settle(self, tally: NDArray[np.int64]) -> None:
-        """Collective, with the tally of every rank's `usage.ballot()`."""
+    def ballot(self) -> NDArray[np.int64]:
+        return self.usage.ballot()
+
+    def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
+        """Collective, with the tally of every rank's ballot. It reports by itself, since it may have no job."""
         self._vote = None
         steps_before = self.usage.steps
         if skips := self.usage.settle(tally, self.ranks):
             self._report([self._explain(skips)])
         if steps_before < self.usage.steps == STEPS_BEFORE_MOSTLY_UNUSED:
-            sizes = {name: self._named[name].numel() for name in self.usage.names}
+            sizes = {name: each.numel() for name, each in self.usage.parameters.items()}
             self._report(rules.mostly_unused(sizes, self.usage.never_used(), self.usage.steps))
+        return []
 
     def _on_pass_end(self, finished: Pass) -> None:
         self.usage.add(finished)
-        if not self.rides_along:
+        if not self._rides_along:
             self._vote = self.ranks.vote(self.usage.ballot())
             if self.usage.has_placeholders:  # the other ranks need not wait within the step
                 self.usage.clear_placeholders(self._vote.result())
 
-    def _on_own_gradients(self, current: Pass) -> None:
-        """Before the reducer finishes, which under `static_graph` it never would if the graph changed."""
-        if self._ddp.static_graph:
-            if self._static_unused is None:
-                self._static_unused = current.unused
-            if changed := self._static_unused ^ current.unused:
-                names = self.usage.names
-                self._refuse(rules.static_graph_changed({names[index] for index in changed}, names))
+    def _on_static_change(self, changed: set[int]) -> None:
+        names = self.usage.names
+        self._refuse(rules.static_graph_changed({names[index] for index in changed}, names))
 
     def _explain(self, skips: Skips) -> Finding:
         if self.mode == "never":
@@ -126,13 +129,22 @@ class Keeper:
             self._rebuild()
 
     def _follow_trainable_set(self) -> None:
-        before = self.usage.names
+        before = [name for name, was in zip(self._named, self._trainable, strict=True) if was]
         if not torch_private.can_rebuild_reducer(self._ddp):
             what = "freezing or unfreezing parameters under static_graph, mixed_precision or a built-in comm hook"
             self._refuse(rules.unsupported(what, "wrap the model again after changing requires_grad"))
+        after = [name for name, each in self._named.items() if each.requires_grad]
+        change = rules.trainable_set_changed(before, after, list(self._named))
+        facts = {f"trainable {name}": str(each.requires_grad) for name, each in self._named.items()}
+        # A rank that made no change never joins this comparison: it waits for us in backward.
+        with self._job.unless_overtaken(partial(self._changed_alone, change)) if self._job else nullcontext():
+            for finding in compare(self.ranks.camps(facts)):
+                self._refuse(finding)
         self._rebuild()
-        finding = rules.trainable_set_changed(before, self.usage.names, list(self._named))
-        self._report([replace(finding, iteration=self._iteration())], recurring=True)
+        self._report([replace(change, iteration=self._iteration())], recurring=True)
+
+    def _changed_alone(self, change: Finding, others: list[int]) -> None:
+        self._refuse(trainable_on_some_ranks(change, self.ranks.rank, others))
 
     def _rebuild(self) -> None:
         history = self.usage
@@ -143,7 +155,7 @@ class Keeper:
 
     def _follow_reducer(self) -> None:
         parameters, sparse = torch_private.reduced_parameters(self._ddp)
-        name_of = {id(parameter): name for name, parameter in self._named.items()}
+        name_of = {id(parameter): name for name, parameter in self._ddp.module.named_parameters()}
         self._trainable = [each.requires_grad for each in self._named.values()]
         self.usage = Usage({name_of[id(parameter)]: parameter for parameter in parameters})
         self.watch = BackwardWatch(
@@ -152,7 +164,7 @@ class Keeper:
             sparse={index for index, is_sparse in enumerate(sparse) if is_sparse},
             flag_on=self._ddp.find_unused_parameters,
             static=self._ddp.static_graph,
-            on_own_gradients=self._on_own_gradients,
+            on_static_change=self._on_static_change,
             on_end=self._on_pass_end,
             on_twice=lambda index: self._refuse(rules.reduced_twice(self.usage.names[index])),
         )

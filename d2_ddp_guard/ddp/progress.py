@@ -59,11 +59,19 @@ class Progress:
         self.patient = False
         self._thread = threading.get_ident()
         self._moves = self._moves_seen = 0
+        self._entered = dict.fromkeys(Phase, 0.0)
         self._cpu_seen = self._cpu_time()
 
     def enter(self, phase: Phase) -> None:
+        if phase is not self.phase:
+            self._entered[phase] = time.perf_counter()
         self.phase = phase
         self._moves += 1
+
+    def seconds_until(self, own_end: float) -> tuple[float, float]:
+        """This step's data time, and its compute time up to `own_end`, or else up to the start of backward."""
+        data, forward, backward = (self._entered[phase] for phase in (Phase.DATA, Phase.FORWARD, Phase.BACKWARD))
+        return (forward - data, max(own_end, backward, forward) - forward) if forward > data else (0.0, 0.0)
 
     def begin_step(self, iteration: int | None = None) -> None:
         following = 0 if self.iteration is None else self.iteration + 1

@@ -110,6 +110,16 @@ class Ranks:
         self.wait(self.group.allgather([everyone], [mine]))
         return [json.loads(each.numpy().tobytes()) for each in everyone]
 
+    def camps(self, value: Any) -> list[tuple[list[int], Any]]:
+        """Collective: each distinct JSON `value`, with the ranks that hold it. One vote if there is only one."""
+        if self.all_equal(value):
+            return [(self.members, value)]
+        holders: dict[int, list[int]] = {}
+        for rank, each in zip(self.members, self.gather(digest(value)), strict=True):
+            holders.setdefault(each, []).append(rank)
+        values = self.gather(value if holders[digest(value)][0] == self.rank else None)
+        return [(ranks, values[self.members.index(ranks[0])]) for ranks in holders.values()]
+
     def wait(self, work: Any) -> None:
         """In slices, so that signals and a stop on another rank get through."""
         while True:

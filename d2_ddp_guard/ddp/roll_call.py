@@ -14,6 +14,13 @@ _ANSWER_WITHIN = 2.0
 _MOST_SECONDS_BETWEEN_CALLS = 30.0
 
 
+def ranks_past(board: Board, ranks: Ranks, position: list[int]) -> list[int]:
+    """The ranks that have said they are beyond `position`. Asks them again, for the next call."""
+    answers = {rank: board.read(f"status/{rank}") for rank in ranks.members}
+    board.call_roll()
+    return [rank for rank, answer in answers.items() if answer and answer[1]["position"] > position]
+
+
 class RollCall:
     """Used by the watchdog alone."""
 

@@ -5,13 +5,13 @@ import time
 from contextlib import suppress
 
 from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
+from d2_ddp_guard.ddp.board import Board, Ending, StoreLost, poll_seconds
 from d2_ddp_guard.ddp.exits import wait_until
 from d2_ddp_guard.ddp.progress import Progress
 from d2_ddp_guard.ddp.ranks import Ranks
 from d2_ddp_guard.ddp.rules import failures
 
-_LINGER = 2.5
+_LONGEST_LINGER = 2.5
 
 
 class Stop:
@@ -22,6 +22,7 @@ class Stop:
         self.taken = False
         """The main thread has raised it, so the watchdog need not end the process."""
         self._since = 0.0
+        self._leaver: tuple[int, int] | None = None
         self._ranks, self._board, self._reporter, self._progress = ranks, board, reporter, progress
         self._lock = threading.Lock()
 
@@ -47,7 +48,7 @@ class Stop:
                 if news.left:
                     return self.look_for_leaver()
             except StoreLost:
-                return self.blame_store_host()
+                return self.look_for_leaver() if self._leaver else self.blame_store_host()
             if gone:
                 return self.propose(Ending([failures.died(gone, self._progress.iteration)], absent=gone))
         return self.ending
@@ -55,7 +56,7 @@ class Stop:
     def look_for_leaver(self) -> Ending | None:
         """After some rank has finished: is this one in a step that the other will never join?"""
         assert self._board
-        rank, steps = self._board.first_to_leave()
+        rank, steps = self._leaver = self._leaver or self._board.first_to_leave()
         if not self._progress.needs_ranks_after(steps):
             return None
         return self.propose(Ending([failures.left_early(rank, steps, self._progress.iteration)], absent=[rank]))
@@ -80,10 +81,14 @@ class Stop:
         return ending
 
     def linger(self) -> None:
-        """Stay until every rank has logged the cause: this one may serve the store, and its exit may
-        make a launcher kill the rest."""
-        board = self._board
-        if board and self.ending:
+        """Stay until every rank has logged the cause: this one's exit may make a launcher kill the rest."""
+        board, is_host = self._board, self._ranks.rank == self._ranks.members[0]
+        if not board or not self.ending:
+            return
+        # Only the store's host can poll it safely now. For the others, two of the watchdogs' polls must do.
+        if is_host:
             expected = self._ranks.size - len(self.ending.absent)
             with suppress(StoreLost):
-                wait_until(lambda: board.count("confirmed") >= expected, _LINGER - self.age)
+                wait_until(lambda: board.count("confirmed") >= expected, _LONGEST_LINGER - self.age)
+        else:
+            time.sleep(max(0.0, 2.5 * poll_seconds(self._ranks.size) - self.age))

@@ -69,6 +69,12 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
         ddp.register_comm_hook(state, hook)
 
 
+def arm_again(reducer: Any) -> None:
+    """What a forward would do between two backward passes."""
+    reducer._rebuild_buckets()
+    reducer.prepare_for_backward([])
+
+
 def bypasses_reducer(ddp: DistributedDataParallel) -> bool:
     return bool(getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "_delay_all_reduce_params", None))
 

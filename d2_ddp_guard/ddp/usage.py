@@ -24,6 +24,7 @@ class Usage:
     """Keeps the passes since the last forward, and the history that all ranks agree on."""
 
     def __init__(self, named_parameters: dict[str, torch.nn.Parameter]) -> None:
+        self.parameters = named_parameters
         self.names = list(named_parameters)
         self.steps = 0
         self.open = False
@@ -33,10 +34,6 @@ class Usage:
         self._empty: set[int] = set()
         self._ever_used = np.zeros(len(self.names), dtype=bool)
         self._ever_skipped = np.zeros(len(self.names), dtype=bool)
-
-    @property
-    def ballot_size(self) -> int:
-        return 3 * len(self.names)
 
     @property
     def has_placeholders(self) -> bool:

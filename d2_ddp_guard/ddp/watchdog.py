@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.unchecked import check_broke
-from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
+from d2_ddp_guard.ddp.board import Board, Ending, StoreLost, poll_seconds
 from d2_ddp_guard.ddp.exits import GRACE, Exit
 from d2_ddp_guard.ddp.progress import Progress
 from d2_ddp_guard.ddp.ranks import Ranks
@@ -16,8 +16,6 @@ from d2_ddp_guard.ddp.signals import Signals
 from d2_ddp_guard.ddp.stop import Stop
 
 _TICK = 0.2
-_STORE_REQUESTS_A_SECOND = 1000
-"""For the whole job: large jobs poll less often."""
 _PROBE_AFTER = 1.0
 _STORE_SILENT_AFTER = 5.0
 
@@ -37,7 +35,7 @@ class Watchdog:
         self._last_tick = self._last_probe = time.monotonic()
         self._threads = [self._every(_TICK, self._keep_time)]
         if board:
-            self._threads.append(self._every(max(_TICK, ranks.size / _STORE_REQUESTS_A_SECOND), self._listen))
+            self._threads.append(self._every(poll_seconds(ranks.size), self._listen))
 
     @property
     def signal_handled(self) -> int | None:
@@ -105,6 +103,7 @@ class Watchdog:
             return
         elif news.host_left:
             self._hang_up()
+            board.disconnect()
         elif ending := self._roll_call.poll(board, news):
             self._stop.propose(ending)
         elif not news.left and self._next_rank_is_gone():

@@ -1,17 +1,20 @@
 """`DistributedDataParallel` that sets `find_unused_parameters` by itself."""
 
+import inspect
 from functools import cache
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.ddp.keeper import Keeper
 from d2_ddp_guard.ddp.rules.parameters import unsupported
+from d2_ddp_guard.ddp.start_checks import check_replicas
 
 
 class GuardedDDP(DistributedDataParallel):
@@ -32,6 +35,13 @@ class GuardedDDP(DistributedDataParallel):
         # The keeper turns the flag on once it has seen that this build of torch can bear it.
         if kwargs.pop("find_unused_parameters", False) and mode == "auto":
             mode = "always"
+        given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
+        mesh = given.get("device_mesh")
+        group = given.get("process_group") if mesh is None else mesh.get_group(mesh_dim=0)
+        # Before the stock constructor, which would crash or hang on these faults.
+        if errors := check_replicas(module, given.get("device_ids"), group):
+            terminal.install_excepthook()
+            raise GuardError(errors)
         super().__init__(module, *args, **kwargs)
         self._start_keeping(mode)
 

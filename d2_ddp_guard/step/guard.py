@@ -6,18 +6,18 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.core.unchecked import check_broke
 from d2_ddp_guard.ddp.job import Job
 from d2_ddp_guard.ddp.keeper import Keeper
 from d2_ddp_guard.ddp.progress import Phase
+from d2_ddp_guard.ddp.start_checks import check_replicas
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
+from d2_ddp_guard.step.peers import Peers
 from d2_ddp_guard.step.probes import Probes
 
 T = TypeVar("T")
@@ -45,15 +45,17 @@ class Guard:
     ) -> None:
         self.settings = Settings().updated(settings)
         self.job = Job(self.settings, output_dir)
+        self.check = self.job.check
         self.probes = Probes()
+        self.peers = Peers(self.job)
+        self.pixels = 0
         self.images: list[dict[str, Any]] = []
         """The `file_name` and `image_id` of this step's images, if you fill them in. Findings name them."""
         self._model: torch.nn.Module | None = None
         self._keeper: Keeper | None = None
         self._hooks: list[Any] = []
         self._model_losses: dict[str, torch.Tensor] = {}
-        self._voted = False
-        self._broken: set[str] = set()
+        self._voted = self._in_forward = False
         self.job.progress.enter(Phase.IDLE)
         if model is not None:
             self.attach(model)
@@ -65,11 +67,13 @@ class Guard:
 
     def attach(self, model: torch.nn.Module) -> None:
         """On all ranks: guard `model`, for a guard that was built without one."""
-        self._model = model
+        self._model, self._keeper = model, None
         wrapper = getattr(model, "_orig_mod", model)  # under torch.compile
         if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
+            self.job.agree(check_replicas(wrapper.module, wrapper.device_ids, wrapper.process_group))
             self._keeper = GuardedDDP.adopt(wrapper).keeper
             self._keeper.serve(self.job)
+        self.peers.follow(self._keeper)
 
     def steps(self, batches: Iterable[T], *, start: int | None = None) -> Iterator[T]:
         """Yields `batches`, one guarded step each. Iterations count on from the last call, or from `start`."""
@@ -95,22 +99,23 @@ class Guard:
         self.job.obey()
         self._unhook()
         self.job.progress.begin_step(iteration)
-        self.images, self._model_losses, self._voted = [], {}, False
+        self.images, self.pixels, self._model_losses, self._voted = [], 0, {}, False
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))
         if self._model is not None:
             self.hook_this_step(self._model.register_forward_pre_hook(only_for(self._model, self._before_forward)))
             self.hook_this_step(self._model.register_forward_hook(only_for(self._model, self._after_forward)))
 
-    def after_backward(self, losses: Any = None) -> None:
+    def after_backward(self, losses: Any = None, *, logged_as: Iterable[str] = ()) -> None:
         """On all ranks, between backward and the update: the step's checks, and its one vote.
 
-        `losses` is a tensor or a dict of them; the default is what the model returned. If any rank has
-        found an error, every rank raises `GuardError` here.
+        `losses` is a tensor or a dict of them; the default is what the model returned. `logged_as` gives
+        the names to compare across ranks, if they are not those of `losses`. If any rank has found an error,
+        every rank raises `GuardError` here.
         """
         if not self.job.progress.in_step:
             self.begin_step()
-            self.after_backward(losses)
+            self.after_backward(losses, logged_as=logged_as)
             self.end_step()
             self.job.progress.enter(Phase.IDLE)
             return
@@ -120,15 +125,14 @@ class Guard:
         self._model_losses = {}
         self.check("losses", self.probes.add_losses, named)
         errors = self._report_all_but_errors(self._read_probes())
-        keeper = self._keeper if self._keeper and self._keeper.rides_along else None
-        tally = self.job.vote(errors, keeper.usage.ballot() if keeper else np.zeros(0))
-        if keeper:
-            keeper.settle(tally)
+        self.peers.loss_names.declare(logged_as or (losses if isinstance(losses, Mapping) else ()))
+        self.peers.vote(errors, self.pixels)
         self.job.progress.enter(Phase.UPDATE)
 
     def end_step(self) -> None:
         """After the update."""
-        if not self._voted:
+        self._in_forward = False
+        if self.vote_is_due:
             self.after_backward()
         self._unhook()
         self.images = []
@@ -160,21 +164,14 @@ class Guard:
 
     # For adapters.
 
+    @property
+    def vote_is_due(self) -> bool:
+        """Once a step, and again after any later backward. The same on every rank."""
+        unsettled = self._keeper is not None and self._keeper.usage.open
+        return self.job.progress.in_step and not self._in_forward and (unsettled or not self._voted)
+
     def hook_this_step(self, handle: Any) -> None:
         self._hooks.append(handle)
-
-    def check(self, what: str, function: Callable[..., T], *arguments: Any) -> T | None:
-        """Run one of the guard's own checks. If it breaks, it is reported and turned off; training goes on."""
-        if what in self._broken:
-            return None
-        try:
-            return function(*arguments)
-        except GuardError:
-            raise
-        except Exception as error:
-            self._broken.add(what)
-            self.job.report([check_broke(what, error)])
-            return None
 
     def report(self, findings: Sequence[Finding]) -> None:
         """Report what this rank found in this step. An error stops the job from here."""
@@ -211,9 +208,11 @@ class Guard:
             return []
 
     def _before_forward(self, *_: Any) -> None:
+        self._in_forward = True
         self.job.progress.enter(Phase.FORWARD)
 
     def _after_forward(self, _inputs: Any, output: Any) -> None:
+        self._in_forward = False
         self.job.progress.enter(Phase.BACKWARD)
         for name, value in (output if isinstance(output, Mapping) else {"loss": output}).items():
             if isinstance(value, torch.Tensor) and value.requires_grad and value.numel() == 1:
@@ -221,8 +220,7 @@ class Guard:
 
     def _before_update(self, *_: Any) -> None:
         """The last chance to vote, for a loop that did not call `after_backward` after its backward."""
-        unsettled = self._keeper is not None and self._keeper.usage.open
-        if unsettled or (not self._voted and self.job.progress.phase is Phase.BACKWARD):
+        if self.vote_is_due:
             self.after_backward()
 
     def _unhook(self) -> None:

@@ -1,8 +1,11 @@
-"""Is each rank on a device of its own? Pure functions of plain facts, so they are tested without a GPU."""
+"""Is each rank on a sound device of its own? Pure functions of plain facts, so they are tested without a GPU."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.core.words import counted, listed, ranks_named
 
 DEVICE_MISMATCH = Rule(
     "device-mismatch",
@@ -10,6 +13,18 @@ DEVICE_MISMATCH = Rule(
     cause="Parameters are not on the rank's device, two NCCL ranks share a GPU, or there are more ranks than GPUs.",
     unguarded="`all tensors must be on devices[0]`, `Duplicate GPU detected`, `invalid device ordinal`, or "
     "GPU 0 runs out of memory.",
+)
+COLLECTIVE_CORRUPT = Rule(
+    "collective-corrupt",
+    "error",
+    cause="A known pattern comes back wrong from a broadcast or an all-reduce. Peer-to-peer transfers between GPUs "
+    "under an IOMMU are the usual cause.",
+    unguarded="Random crashes: negative anchor widths, negative IoU, `an illegal memory access was encountered`.",
+)
+
+_FIX = (
+    "call torch.cuda.set_device(local_rank) first, move the whole model there, and then wrap it with "
+    "device_ids=[local_rank]"
 )
 
 
@@ -20,5 +35,71 @@ def check_gpu_count(ranks: int, gpus: int) -> list[Finding]:
         DEVICE_MISMATCH.finding(
             f"{counted(ranks, 'rank')} would run on this machine, but it shows {counted(gpus, 'GPU')}",
             fix=f"start at most {counted(gpus, 'rank')} here (--num-gpus), or check CUDA_VISIBLE_DEVICES",
+        )
+    ]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where one rank's model is."""
+
+    rank: int
+    host: str
+    backend: str
+    devices: Mapping[str, str]
+    """Each device that holds parameters, such as "cuda:0", with the first of them."""
+    wrapped_for: str | None = None
+    """The device that `device_ids` names."""
+    gpu_uuid: str | None = None
+
+
+def check_placements(placements: Sequence[Placement]) -> list[Finding]:
+    misplaced = [finding for placement in placements if (finding := _misplaced(placement))]
+    if misplaced:
+        return [replace(misplaced[0], count=len(misplaced))]
+    sharing: dict[tuple[str, str], list[int]] = {}
+    for each in placements:
+        if each.backend == "nccl" and each.gpu_uuid:
+            sharing.setdefault((each.host, each.gpu_uuid), []).append(each.rank)
+    return [
+        DEVICE_MISMATCH.finding(
+            f"{ranks_named(ranks)} use the same GPU on {host}, which NCCL does not allow", count=len(ranks), fix=_FIX
+        )
+        for (host, _), ranks in sharing.items()
+        if len(ranks) > 1
+    ][:1]
+
+
+def _misplaced(placement: Placement) -> Finding | None:
+    devices, fix = placement.devices, _FIX
+    if placement.wrapped_for and set(devices) == {"cpu"}:
+        problem, fix = "device_ids is set, but the model is on the CPU", f"pass device_ids=None, or {_FIX}"
+    elif placement.wrapped_for and set(devices) != {placement.wrapped_for}:
+        problem = f"device_ids names {placement.wrapped_for}, but parameters are on {listed(list(devices))}"
+    elif placement.backend == "nccl" and "cpu" in devices:
+        problem, fix = "parameters are on the CPU, which NCCL cannot reach", f"use the gloo backend, or {_FIX}"
+    elif len({device.partition(":")[0] for device in devices}) > 1:
+        problem = f"parameters are on different kinds of device: {listed(list(devices))}"
+    else:
+        return None
+    examples = [{"module": name, "device": device} for device, name in devices.items()]
+    return DEVICE_MISMATCH.finding(
+        f"on rank {placement.rank}, {problem}", rank=placement.rank, examples=examples, fix=fix
+    )
+
+
+def corrupt_collectives(wrong: Mapping[int, Sequence[str]], backend: str) -> list[Finding]:
+    """`wrong` says, for each rank, which operations of the self-test gave it wrong values."""
+    guilty = [rank for rank, operations in wrong.items() if operations]
+    if not guilty:
+        return []
+    return [
+        COLLECTIVE_CORRUPT.finding(
+            f"a known pattern sent over {backend} arrived wrong on {ranks_named(guilty)}",
+            count=len(guilty),
+            rank=guilty[0] if len(guilty) == 1 else None,
+            evidence=[f"rank {rank}: {operation}" for rank in guilty for operation in wrong[rank]][:8],
+            fix="this is the machine, not your code or data: try NCCL_P2P_DISABLE=1; if that helps, turn off "
+            "IOMMU (VT-d) and PCIe ACS in the BIOS, then check again with `d2-guard doctor`",
         )
     ]

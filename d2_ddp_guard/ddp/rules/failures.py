@@ -33,7 +33,7 @@ def is_symptom(error: BaseException) -> bool:
 
 
 def raised(
-    error: BaseException, rank: int, phase: str, iteration: int | None, images: Sequence[Mapping[str, Any]]
+    error: BaseException, rank: int, phase: str | None, iteration: int | None, images: Sequence[Mapping[str, Any]]
 ) -> Finding:
     text = str(error).strip()
     # A loader worker's exception arrives as its whole traceback, which ends with the cause.
@@ -49,7 +49,7 @@ def raised(
     else:
         fix = "correct the cause at the end of this stack; other ranks stopped only because this one did"
     return RANK_FAILED.finding(
-        f"rank {rank} failed during {phase}: {cause[:300]}",
+        f"rank {rank} failed{f' during {phase}' if phase else ''}: {cause[:300]}",
         rank=rank,
         iteration=iteration,
         examples=images,

@@ -1,0 +1,98 @@
+"""`d2-guard doctor`: is this machine fit to train on?"""
+
+import argparse
+import os
+import platform
+import socket
+from importlib import import_module, metadata
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.requirements import hint_if_missing
+
+HELP = "print versions and devices, try detectron2's compiled ops, and test the links between ranks"
+_PACKAGES = ("torch", "torchvision", "detectron2", "numpy", "cv2", "PIL")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks",
+        "--num-gpus",
+        type=int,
+        metavar="N",
+        help="local ranks for the self-test; the default is one for each GPU, or 2 on a CPU; 1 skips it. "
+        "Across machines, use: torchrun --nnodes ... -m d2_ddp_guard doctor",
+    )
+    parser.add_argument("--backend", choices=("nccl", "gloo"), help="the default is nccl where CUDA is available")
+
+
+def run(args: argparse.Namespace) -> int:
+    speaks = os.environ.get("LOCAL_RANK", "0") == "0"
+    lines = [*_versions(), *_devices_and_ops()] if speaks else []
+    if lines:
+        print("\n".join(f"{state:7} {text}" for state, text in lines), flush=True)
+    healthy = all(state != "FAILED" for state, _ in lines)
+    with hint_if_missing("the self-test"):
+        import torch
+
+        from d2_ddp_guard.ddp import launch, rehearsal
+
+    on_gpus = torch.cuda.is_available() and args.backend != "gloo"
+    ranks = args.ranks or (torch.cuda.device_count() if on_gpus else 2)
+    alone = int(os.environ["WORLD_SIZE"]) == 1 if launch.under_torchrun() else ranks <= 1
+    if alone:
+        print("skipped broadcast and all-reduce: there is only one rank")
+        return 0 if healthy else 1
+    try:
+        launch.run_on_ranks(rehearsal.rehearse, ranks, timeout=rehearsal.TIMEOUT, backend=args.backend)
+    except GuardError as stop:
+        terminal.say_last_words(stop)
+        return 1
+    return 0 if healthy else 1
+
+
+def _versions() -> list[tuple[str, str]]:
+    lines = [("", f"{socket.gethostname()}: {platform.platform()}, Python {platform.python_version()}")]
+    try:
+        lines.append(("ok", f"d2_ddp_guard {metadata.version('d2_ddp_guard')}"))
+    except metadata.PackageNotFoundError:
+        lines.append(("ok", "d2_ddp_guard, not installed: run from its source"))
+    for name in _PACKAGES:
+        try:
+            lines.append(("ok", f"{name} {import_module(name).__version__}"))
+        except Exception as error:
+            absent = isinstance(error, ModuleNotFoundError) and error.name == name
+            lines.append(("absent", name) if absent else ("FAILED", f"{name} does not import: {error}"))
+    return lines
+
+
+def _devices_and_ops() -> list[tuple[str, str]]:
+    try:
+        import torch
+    except ImportError:
+        return []
+    lines = [
+        ("", f"{os.cpu_count()} CPU cores, {torch.cuda.device_count()} GPUs, CUDA {torch.version.cuda or 'absent'}")
+    ]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for gpu in gpus:
+        about = torch.cuda.get_device_properties(gpu)
+        lines.append(("", f"{gpu}: {about.name}, {about.total_memory >> 30} GiB, sm_{about.major}{about.minor}"))
+    lines += [
+        ("", f"{name}={value}") for name, value in sorted(os.environ.items()) if name.startswith(("NCCL_", "GLOO_"))
+    ]
+    rebuild = "build detectron2 and torchvision again for this torch and GPU"
+    try:
+        from d2_ddp_guard.d2.ops import try_compiled_ops
+
+        for device in ["cpu", *gpus]:
+            for name, fault in try_compiled_ops(device).items():
+                lines.append(
+                    ("FAILED", f"{name} on {device}: {fault}; {rebuild}") if fault else ("ok", f"{name} on {device}")
+                )
+    except Exception as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "detectron2"
+        lines.append(
+            ("skipped", "compiled ops: no detectron2") if absent else ("FAILED", f"compiled ops: {error}; {rebuild}")
+        )
+    return lines

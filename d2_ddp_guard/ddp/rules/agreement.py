@@ -1,0 +1,161 @@
+"""What must be the same on every rank."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.words import counted, listed, ranks_named
+
+RANKS_DISAGREE = Rule(
+    "ranks-disagree",
+    "error",
+    cause="Ranks differ in config, class order, dataset order, parameters, buffers, anchors, resume iteration or "
+    "the order of shared hooks. A note when each rank has a shard of its own.",
+    unguarded="A hang, `params not equal across processes`, or a model that is silently wrong.",
+)
+REPLICAS_DRIFTED = Rule(
+    "replicas-drifted",
+    "error",
+    cause="Trainable parameters differ between ranks, as when the loss comes from `model.module`. Buffers, such "
+    "as BatchNorm statistics, differ by design and are not compared.",
+    unguarded="Nothing shows. Each rank trains its own model, and rank 0's is saved.",
+)
+LOSS_KEYS_DIFFER = Rule(
+    "loss-keys-differ",
+    "warning",
+    cause="Ranks return different loss names, as after a skipped branch. Missing ones are logged as zero.",
+    unguarded="A bare `KeyError` in `write_metrics` on rank 0, or a term that is never logged.",
+)
+
+Camps = Sequence[tuple[Sequence[int], Any]]
+"""Each distinct value, with the ranks that hold it."""
+
+_MOST_KEYS = 8
+_ABSENT = "(absent)"
+_FIXES = {
+    "resume iteration": "put the same checkpoint on every machine, or use an OUTPUT_DIR that all of them share",
+    "thing_classes": "give every rank the same class list; one made from a set or a folder listing needs sorted()",
+    "hooks": "register the hooks that all ranks share in the same order on each",
+    "trainable": "freeze and unfreeze the same parameters on every rank, at the same step",
+}
+_FIX = "run the same code, config and overrides on every machine"
+
+
+def compare(camps: Camps) -> list[Finding]:
+    """Each camp's value is a dict of facts."""
+    keys = dict.fromkeys(key for _, facts in camps for key in facts)
+    differing = {key: _regroup([(ranks, facts.get(key, _ABSENT)) for ranks, facts in camps]) for key in keys}
+    differing = {key: values for key, values in differing.items() if len(values) > 1 and not _is_the_rank(values)}
+    if not differing:
+        return []
+    shown = list(differing)[:_MOST_KEYS]
+    odd_ones = differing[shown[0]][1:]
+    return [
+        RANKS_DISAGREE.finding(
+            f"the ranks differ in {listed(list(differing), 3)}",
+            count=len(differing),
+            rank=odd_ones[0][0][0] if len(odd_ones) == 1 and len(odd_ones[0][0]) == 1 else None,
+            examples=[{"key": key, **_side_by_side(differing[key])} for key in shown],
+            fix=next((fix for start, fix in _FIXES.items() if shown[0].startswith(start)), _FIX),
+        )
+    ]
+
+
+def compare_hooks(camps: Camps) -> list[Finding]:
+    """Each camp's value lists its hooks. Those that only some ranks have are left out."""
+    shared = {name for name in camps[0][1] if len({names.count(name) for _, names in camps}) == 1}
+    return compare([(ranks, {"hooks": [name for name in names if name in shared]}) for ranks, names in camps])
+
+
+def compare_records(camps: Camps) -> list[Finding]:
+    """Each camp's value has a `count`, digests of the `order` and the `content`, and a `sketch` of record digests."""
+    if len(camps) == 1:
+        return []
+    evidence = [
+        f"{ranks_named(ranks)}: {counted(data['count'], 'image')}, from {data['first']}" for ranks, data in camps
+    ]
+    sketches = [set(data["sketch"]) for _, data in camps]
+    if len({data["content"] for _, data in camps}) == 1:
+        message = "the ranks hold the same training images in a different dataset order"
+        fix = "return the records in one order, such as sorted by file name, and leave shuffling to the sampler: "
+        fix += "it splits by index, so some images are now trained twice in an epoch and others not at all"
+    elif all(2 * len(sketches[0] & other) <= min(len(sketches[0]), len(other)) for other in sketches[1:]):
+        message = "each rank has a training set of its own, which is right if you shard the data yourself"
+        return [RANKS_DISAGREE.finding(message, severity="note", evidence=evidence[:_MOST_KEYS])]
+    else:
+        message = "the ranks hold different versions of the training dataset"
+        fix = "copy the same annotations to every machine, and use a fixed seed for any random split"
+    return [RANKS_DISAGREE.finding(message, evidence=evidence[:_MOST_KEYS], fix=fix)]
+
+
+def trainable_on_some_ranks(change: Finding, rank: int, others: Sequence[int]) -> Finding:
+    return RANKS_DISAGREE.finding(
+        f"rank {rank} froze or unfroze parameters, but {ranks_named(others)} did not",
+        evidence=[change.message.partition(", so ")[0]],
+        fix=_FIXES["trainable"],
+    )
+
+
+def replicas_drifted(
+    spreads: Mapping[str, float], differing: int, total: int, camps: Camps, since: int | None
+) -> Finding:
+    """`spreads` has the largest difference in some of the `differing` parameters; `since`, the last equal iteration."""
+    if since is None:
+        fix = "load or initialise the weights before the model is wrapped, or load the same file on every rank"
+    else:
+        fix = (
+            "compute the loss by calling the wrapper, not model.module, and outside no_sync() before each update; "
+            "change weights, learning rates and the optimizer's state alike on every rank"
+        )
+    camps = _regroup(camps)
+    return REPLICAS_DRIFTED.finding(
+        f"{differing} of {total} parameters differ between the ranks",
+        count=differing,
+        rank=camps[1][0][0] if len(camps) == 2 and len(camps[1][0]) == 1 < len(camps[0][0]) else None,
+        evidence=[
+            f"equal among themselves: {listed([f'({ranks_named(ranks)})' for ranks, _ in camps])}",
+            "they differed before the first update" if since is None else f"they were equal at iteration {since}",
+        ],
+        examples=[{"module": name, "differs_by": float(f"{spread:.3g}")} for name, spread in spreads.items()],
+        fix=fix,
+    )
+
+
+def loss_keys_differ(missing_on: Mapping[str, Sequence[int]]) -> Finding:
+    guilty = {rank for ranks in missing_on.values() for rank in ranks}
+    return LOSS_KEYS_DIFFER.finding(
+        f"only some ranks return {listed(list(missing_on))}",
+        count=len(missing_on),
+        rank=guilty.pop() if len(guilty) == 1 else None,
+        evidence=[
+            f"{name} is missing on {ranks_named(ranks)}, and counts as zero there" for name, ranks in missing_on.items()
+        ],
+        fix="return every loss name in every step, with a zero for a branch that was skipped",
+    )
+
+
+def _regroup(camps: Camps) -> list[tuple[list[int], Any]]:
+    """The largest camp first."""
+    merged: dict[str, tuple[list[int], Any]] = {}
+    for ranks, value in camps:
+        merged.setdefault(repr(value), ([], value))[0].extend(ranks)
+    return sorted(
+        ((sorted(ranks), value) for ranks, value in merged.values()), key=lambda camp: (-len(camp[0]), camp[0])
+    )
+
+
+def _is_the_rank(camps: Camps) -> bool:
+    """People keep the rank in their config."""
+    return all(type(value) is int and list(ranks) == [value] for ranks, value in camps)
+
+
+def _side_by_side(camps: Camps) -> dict[str, str]:
+    """Long lists are shown from where they first differ."""
+    values = [value for _, value in camps]
+    start = 0
+    if all(isinstance(value, list) for value in values) and max(map(len, values)) > 6:
+        shortest = min(map(len, values))
+        start = next((at for at in range(shortest) if any(each[at] != values[0][at] for each in values)), shortest)
+        values = [f"from index {start}: {value[start : start + 3]}" for value in values]
+    return {f"{ranks_named(ranks)}:": str(value)[:200] for (ranks, _), value in zip(camps[:4], values, strict=False)}

@@ -1,0 +1,88 @@
+"""Is one rank steadily slower, or larger, than the rest?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import Finding
+
+RANKS_UNBALANCED = Rule(
+    "ranks-unbalanced",
+    "note",
+    cause="One rank is steadily slower than the others, which then wait for it, or uses much more memory.",
+    unguarded="Training is slow, or one GPU fills up, with no explanation.",
+)
+
+_RATIO = 1.5
+_FEWEST_SECONDS = 0.02
+_FEWEST_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Load:
+    """One rank's recent steps. Time spent waiting for other ranks is left out."""
+
+    data: float
+    compute: float
+    """Median seconds."""
+    quartiles: Sequence[float]
+    """Of their sum: the lower and the upper."""
+    memory: int
+    """Peak bytes on the device, or in the process for a CPU rank."""
+    work: float = 0.0
+    """The median size of a batch, in pixels; 0 if unknown."""
+
+
+def check_speed(loads: Mapping[int, Load]) -> list[Finding]:
+    rank = max(loads, key=lambda each: loads[each].quartiles[0])
+    slow, typical = loads[rank], _typical(loads, rank)
+    if slow.quartiles[0] < max(_RATIO * typical.quartiles[1], typical.quartiles[1] + _FEWEST_SECONDS):
+        return []
+    if slow.data - typical.data > slow.compute - typical.compute:
+        cause, fix = "it waits for data", "check that machine's disk and free cores, or give it more loader workers"
+    elif _has_more_work(slow, typical):
+        cause, fix = "its images are larger", "share large and small images evenly between the ranks"
+    else:
+        cause, fix = (
+            "its compute is slower",
+            "look for another process on its device, throttling, or a slower model of GPU",
+        )
+    evidence = [
+        f"data loading: {slow.data:.3f} s a step, against {typical.data:.3f} s on the others",
+        f"forward and backward: {slow.compute:.3f} s, against {typical.compute:.3f} s",
+    ]
+    return [RANKS_UNBALANCED.finding(f"rank {rank} is steadily slower: {cause}", rank=rank, evidence=evidence, fix=fix)]
+
+
+def check_memory(loads: Mapping[int, Load]) -> list[Finding]:
+    rank = max(loads, key=lambda each: loads[each].memory)
+    large, typical = loads[rank], _typical(loads, rank)
+    if large.memory < max(_RATIO * typical.memory, typical.memory + _FEWEST_BYTES):
+        return []
+    if _has_more_work(large, typical):
+        cause, fix = "its images are larger", "share large and small images evenly between the ranks"
+    else:
+        cause, fix = (
+            "its usual batch does not explain it",
+            "look for one crowded image, or for tensors that only it keeps",
+        )
+    message = (
+        f"rank {rank} peaked at {large.memory >> 20:,} MiB of memory, against {typical.memory >> 20:,} MiB: {cause}"
+    )
+    return [RANKS_UNBALANCED.finding(message, rank=rank, fix=fix)]
+
+
+def _has_more_work(load: Load, typical: Load) -> bool:
+    return load.work > 1.25 * typical.work > 0
+
+
+def _typical(loads: Mapping[int, Load], but: int) -> Load:
+    others = [load for rank, load in loads.items() if rank != but]
+    return Load(
+        data=median(load.data for load in others),
+        compute=median(load.compute for load in others),
+        quartiles=[median(load.quartiles[which] for load in others) for which in (0, 1)],
+        memory=int(median(load.memory for load in others)),
+        work=median(load.work for load in others),
+    )

@@ -1,0 +1,59 @@
+"""Everything that ranks compare in a step, carried by one vote."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.ddp.job import Job
+from d2_ddp_guard.ddp.keeper import Keeper
+from d2_ddp_guard.ddp.rules.agreement import compare
+from d2_ddp_guard.step.balance import Balance
+from d2_ddp_guard.step.drift import DriftCheck
+from d2_ddp_guard.step.loss_names import LossNames
+
+
+class Rider(Protocol):
+    """A part of the vote. Its ballot has the same length on every rank, and it settles on all alike."""
+
+    def ballot(self) -> NDArray[np.int64]: ...
+
+    def settle(self, tally: NDArray[np.int64]) -> list[Finding]: ...
+
+
+class Peers:
+    def __init__(self, job: Job) -> None:
+        self.loss_names = LossNames(job.ranks)
+        self._job = job
+        self._balance = Balance(job.ranks)
+        self._riders: list[Rider] = [self.loss_names]
+        self._keeper: Keeper | None = None
+        self._voted_before = False
+
+    def follow(self, keeper: Keeper | None) -> None:
+        """A wrapper on another group of ranks votes there, by itself."""
+        self._keeper = keeper
+        self._riders = [self.loss_names]
+        if keeper and keeper.ranks is self._job.ranks:
+            self._riders += [keeper, DriftCheck(lambda: keeper.usage.parameters, self._job)]
+
+    def vote(self, errors: Sequence[Finding], pixels: float) -> None:
+        """Collective, after backward. Raises on every rank if any has `errors`, or if they differ gravely."""
+        job, progress = self._job, self._job.progress
+        ballots = [rider.ballot() for rider in self._riders]
+        tally = job.vote(errors, np.concatenate(ballots))
+        findings, start = [], 0
+        for rider, ballot in zip(self._riders, ballots, strict=True):
+            findings += rider.settle(tally[start : start + len(ballot)])
+            start += len(ballot)
+        if not self._voted_before:
+            self._voted_before = True
+            findings += compare(job.ranks.camps({"resume iteration": str(progress.iteration)}))
+        # What follows a rank's own gradients is waiting for the others'.
+        own_end = self._keeper.watch.own_gradients_at if self._keeper else 0.0
+        findings += self._balance.add(*progress.seconds_until(own_end), pixels)
+        if findings:
+            job.report([replace(each, iteration=progress.iteration) for each in findings], on_every_rank=True)

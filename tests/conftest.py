@@ -1,0 +1,45 @@
+import itertools
+import runpy
+
+import pytest
+from hypothesis import settings
+
+from tests.support.jobs import ROOT, Zygote
+
+settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zygote():
+    zygote = Zygote()
+    yield zygote
+    zygote.close()
+
+
+@pytest.fixture
+def ranks(zygote, tmp_path):
+    """ranks(function, ..., size=2) runs it on real ranks in a new folder, and returns the `Job`."""
+    numbers = itertools.count()
+
+    def run(function, *arguments, **options):
+        folder = tmp_path / f"job{next(numbers)}"
+        folder.mkdir()
+        return zygote.run(folder, function, *arguments, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """The annotation file of a small generated dataset, beside its images/ folder."""
+    generate = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))["generate"]
+    return generate(tmp_path_factory.mktemp("shapes"), images=12)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public datasets are not beside the checkout")
+    return folder

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from d2_ddp_guard import check_dataset
+from tests.support.records import XYWH, XYXY, objects, rewrite, rules, scatter
+
+FORMATS = {
+    "XYXY": lambda x, y, w, h: (x, y, x + w, y + h),
+    "centre-based": lambda x, y, w, h: (x + w / 2, y + h / 2, w, h),
+    "YXYX": lambda x, y, w, h: (y, x, y + h, x + w),
+    "YXHW": lambda x, y, w, h: (y, x, h, w),
+    "XXYY": lambda x, y, w, h: (x, x + w, y, y + h),
+    "XYXY with swapped corners": lambda x, y, w, h: (x + w, y + h, x, y),
+    "XYWH": lambda *box: box,
+}
+
+
+@pytest.mark.parametrize("masks", [True, False])
+@pytest.mark.parametrize(("mode", "declared"), [(XYWH, "XYWH"), (XYXY, "XYXY")])
+@pytest.mark.parametrize("actual", FORMATS)
+def test_every_format_is_told_from_the_declared_one(masks, mode, declared, actual):
+    findings = check_dataset(rewrite(scatter(400, masks=masks), FORMATS[actual], bbox_mode=mode)).findings
+    if actual == declared:
+        assert findings == []
+    else:
+        (finding,) = findings
+        assert finding.message == f"the boxes of the records are {actual}, but are read as {declared}"
+        assert (finding.severity, finding.count) == ("error", 400)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 200), st.booleans(), st.sampled_from([20, 200, 470]))
+def test_sound_boxes_never_raise_an_alarm(seed, count, masks, largest):
+    assert rules(scatter(count, seed=seed, masks=masks, largest=largest)) == []
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.integers(8, 200), st.sampled_from([0.1, 0.3, 1.0]), st.booleans())
+def test_boxes_of_objects_that_leave_the_image_are_not_a_format_fault(seed, count, share, clamped):
+    records = scatter(count, seed=seed)
+    for number, each in enumerate(objects(records)[: int(share * count)]):
+        x, y, width, height = each["bbox"]
+        x = 640 - 0.7 * width if number % 2 else 0 if clamped else -0.3 * width
+        each["bbox"] = [x, y, width, height]
+    assert set(rules(records)) <= {"box-outside-image"}
+
+
+def test_masks_convict_where_nothing_overflows():
+    records = scatter(masks=True, size=(300, 300), largest=60)
+    for record in records:
+        record.update(width=2000, height=2000)
+    assert rules(rewrite(records, FORMATS["XYXY"])) == ["bbox-mode-mismatch"]
+
+
+def test_areas_convict_where_nothing_overflows():
+    records = scatter(size=(300, 300), largest=60)
+    for record in records:
+        record.update(width=2000, height=2000)
+    for each in objects(records):
+        each["area"] = each["bbox"][2] * each["bbox"][3]
+    assert rules(records) == [] and rules(rewrite(records, FORMATS["XYXY"])) == ["bbox-mode-mismatch"]
+
+
+def test_loose_boxes_and_swapped_image_sizes_are_not_a_format_fault():
+    loose = rewrite(
+        scatter(masks=True, size=(500, 400)), lambda x, y, w, h: (max(x - 35, 0), max(y - 35, 0), w + 70, h + 70)
+    )
+    for record in loose:
+        record.update(width=640, height=480)
+    swapped = [{**record, "width": 480, "height": 640} for record in scatter(masks=True)]
+    assert rules(loose) == [] and rules(swapped) == ["box-outside-image"]
+
+
+def test_a_merged_dataset_with_one_part_in_the_other_format():
+    records = scatter(masks=True) + rewrite(scatter(60, seed=1, masks=True), FORMATS["XYXY"])
+    (finding,) = check_dataset(records).findings
+    assert finding.message.startswith("some boxes") and 50 <= finding.count <= 60
+
+
+def test_records_may_declare_different_modes():
+    assert rules(scatter() + rewrite(scatter(seed=1), FORMATS["XYXY"], bbox_mode=XYXY)) == []
+
+
+REAL = [
+    "coco-val2014-100",
+    "coco-keypoints",
+    "lvis-val-100",
+    "publaynet",
+    "cvat-potato",
+    "roboflow-dogs",
+    "fruits-nuts",
+]
+
+
+@pytest.mark.parametrize("name", [*REAL, "coco-panoptic-as-det", "taco", "via2coco"])
+def test_real_files_pass_and_their_rewritten_copies_do_not(real_data, tmp_path, name):
+    (path,) = (real_data / name).glob("*.json")
+    assert rules(path) == (["box-outside-image"] if name in ("taco", "via2coco") else [])
+    for actual in ("XYXY", "centre-based"):
+        coco = json.loads(path.read_text())
+        for each in coco["annotations"]:
+            each["bbox"] = FORMATS[actual](*each["bbox"])
+        (tmp_path / "copy.json").write_text(json.dumps(coco))
+        assert f"are {actual}, but" in check_dataset(tmp_path / "copy.json").findings[0].message

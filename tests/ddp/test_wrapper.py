@@ -1,0 +1,242 @@
+"""GuardedDDP against gradients averaged by hand, with momentum and weight decay."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from d2_ddp_guard import Guard, GuardedDDP
+from tests.support import toys
+
+HEALTHY = [
+    "plain", "shared", "twice", "tuple", "dataclass", "instances", "hidden", "in_place views", "outside",
+    "accumulate", "accumulate_synced", "keep_zeros", "autocast", "bucket_view", "fp16_hook", "reentrant",
+    "reentrant_later", "quiet_reentrant", "nonreentrant", "collective", "two_passes", "penalty", "sparse",
+    "evaluate", "norm precise_bn", "validation_loss", "copy", "resume",
+]  # fmt: skip
+UNUSED = ["never", "skip_one", "skip_first", "skip_all", "skip_until", "skip_often", "no_gradient", "left_out"]
+UNUSED += [
+    "left_out_once",
+    "empty_batch skip_one skip_all",
+    "accumulate skip_last_micro",
+    "reentrant_branch skip_until",
+]
+UNUSED += ["freeze never", "unfreeze skip_one", "left_out instances", "left_out dataclass", "left_out hidden"]
+UNUSED += ["never empty_batch skip_one", "accumulate_synced skip_last_micro", "skip_often small_buckets collective"]
+UNUSED += [f"{healthy} skip_one skip_all never" for healthy in HEALTHY[1:]]
+REBUILT = ["freeze", "unfreeze", "freeze unfreeze fp16_hook"]
+
+
+def wrap(kind, features, **options):
+    options |= {"gradient_as_bucket_view": "bucket_view" in features, "broadcast_buffers": False}
+    if "small_buckets" in features:
+        options["bucket_cap_mb"] = 1e-4
+    model = kind(toys.Toy(features), **options)
+    if "fp16_hook" in features:
+        model.register_comm_hook(None, fp16_compress_hook)
+    return model
+
+
+def train_cases(rank, cases, how):
+    results = {}
+    for case in cases:
+        print("case:", case, flush=True)
+        features = case.split()
+        by_hand = toys.train(toys.Toy(features), features, rank, by_hand=True)
+        if how == "adopted":
+            model = wrap(DistributedDataParallel, features)
+            with Guard(model) as guard:
+                weights = toys.train(model, features, rank, guard=guard)
+        else:
+            model = wrap(GuardedDDP, features, find_unused="always" if how == "always" else "auto")
+            weights = toys.train(model, features, rank)
+        stock = toys.train(wrap(DistributedDataParallel, features), features, rank) if case in HEALTHY else None
+        rules = {finding.rule for finding in model.findings}
+        results[case] = weights, by_hand, stock, model.find_unused_parameters, rules
+    return results
+
+
+@pytest.fixture(scope="module", params=["alone", "adopted", "always"])
+def trained(request, zygote, tmp_path_factory):
+    job = zygote.run(
+        tmp_path_factory.mktemp("cases"), train_cases, HEALTHY + UNUSED + REBUILT, request.param, deadline=180
+    )
+    return request.param, job.results
+
+
+def assert_same(weights, expected, *, exactly):
+    torch.testing.assert_close(weights, expected, **({"rtol": 0, "atol": 0} if exactly else {}))
+
+
+@pytest.mark.xdist_group("wrapper")
+@pytest.mark.parametrize("case", HEALTHY + UNUSED + REBUILT)
+def test_gradients_are_the_average_and_the_flag_is_on_only_when_needed(trained, case):
+    how, results = trained
+    for weights, by_hand, stock, flag, rules in (result[case] for result in results):
+        # Averaging each part, or a sparse sum, rounds differently from averaging the total.
+        assert_same(weights, by_hand, exactly="accumulate_synced" not in case and "sparse" not in case)
+        assert_same(weights, results[0][case][0], exactly=True)
+        if stock is not None:
+            assert_same(weights, stock, exactly=True)
+        assert ("unused-parameters" in rules) == (case in UNUSED)
+        assert ("trainable-set-changed" in rules) == ("freeze" in case)
+        if how == "always":
+            assert flag
+        elif case not in UNUSED:
+            assert not flag
+        elif "reentrant" not in case:
+            assert flag
+
+
+def train_one(rank, kind, case, **options):
+    model = wrap(kind, case.split(), **options)
+    weights = toys.train(model, case.split(), rank)
+    return weights, getattr(model, "findings", None), model.find_unused_parameters
+
+
+@pytest.mark.parametrize("case", ["never", "skip_one", "skip_all", "left_out", "freeze"])
+def test_stock_ddp_fails_on_these(ranks, case):
+    job = ranks(train_one, DistributedDataParallel, case)
+    assert job.crashed_with("Expected to have finished reduction"), job.outputs
+
+
+def test_stock_ddp_lets_replicas_drift_after_unfreezing(ranks):
+    first, second = (result[0] for result in ranks(train_one, DistributedDataParallel, "unfreeze").results)
+    assert not torch.equal(first["first.weight"], second["first.weight"])
+
+
+@pytest.mark.parametrize("case", ["never", "skip_one", "skip_all no_gradient"])
+def test_equals_stock_with_the_flag_on(ranks, case):
+    stock = ranks(train_one, DistributedDataParallel, case, find_unused_parameters=True).results
+    assert_same(ranks(train_one, GuardedDDP, case).results[0][0], stock[0][0], exactly=True)
+
+
+def test_three_ranks(ranks):
+    for weights, by_hand, *_ in ranks(train_cases, ["never skip_often skip_all"], "alone", size=3).results[2].values():
+        assert_same(weights, by_hand, exactly=False)
+
+
+def test_the_finding_names_modules_ranks_iteration_and_what_to_do(ranks):
+    job = ranks(train_one, GuardedDDP, "never skip_one")
+    never, sometimes = job.results[0][1]
+    assert never.examples == ({"module": "spare", "used": "never so far", "skipped_on": "all ranks", "parameters": 4},)
+    assert (never.iteration, never.rank, never.severity) == (0, None, "warning")
+    assert "spare" in never.fix and "freeze" in never.fix
+    assert sometimes.examples == ({"module": "branch", "used": "sometimes", "skipped_on": "rank 1", "parameters": 2},)
+    assert (sometimes.iteration, sometimes.rank) == (2, 1)
+    assert job.output(0).count("warning[") == 2 and "warning[" not in job.output(1)
+
+
+def test_never_stops_every_rank_and_names_the_module(ranks):
+    job = ranks(train_one, GuardedDDP, "skip_one", find_unused="never")
+    assert job.codes == [1, 1]
+    assert all(
+        "error[unused-parameters]: 2 parameters got no gradient, in branch" in job.output(rank) for rank in (0, 1)
+    )
+
+
+def test_a_stray_detach_is_named(ranks):
+    findings = ranks(train_one, GuardedDDP, "detach").results[0][1]
+    mostly = next(finding for finding in findings if finding.rule == "model-mostly-unused")
+    assert [example["module"] for example in mostly.examples] == ["first", "middle", "branch"]
+
+
+def train_where_the_flag_asserts(rank, where, **options):
+    """Stands in for a vendor's torch, which this machine cannot install."""
+    stock = getattr(DistributedDataParallel, where)
+
+    def asserting(self, *arguments, **keywords):
+        assert not self.find_unused_parameters, "INTERNAL ASSERT FAILED"
+        return stock(self, *arguments, **keywords)
+
+    setattr(DistributedDataParallel, where, asserting)
+    features = ["never", "skip_one"]
+    return *train_one(rank, GuardedDDP, "never skip_one", **options), toys.train(
+        toys.Toy(features), features, rank, by_hand=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "options"), [("_ddp_init_helper", {}), ("forward", {"find_unused_parameters": True})]
+)
+def test_trains_without_the_flag_where_it_asserts(ranks, where, options):
+    weights, findings, flag, by_hand = ranks(train_where_the_flag_asserts, where, **options).results[0]
+    assert_same(weights, by_hand, exactly=True)
+    assert not flag and "correctly without it" in findings[0].evidence[0]
+
+
+def train_under_guard(rank, case, **options):
+    model = wrap(GuardedDDP, case.split(), **options)
+    with Guard(model, output_dir="out") as guard:
+        weights = toys.train(model, case.split(), rank, guard=guard)
+    return weights, toys.train(toys.Toy(case.split()), case.split(), rank, by_hand=True)
+
+
+@pytest.mark.parametrize("case", ["plain", "never", "reentrant checkpointed_twice"])
+def test_static_graph_works_while_the_graph_is_static(ranks, case):
+    weights, by_hand = ranks(train_under_guard, case, static_graph=True).results[0]
+    assert_same(weights, by_hand, exactly=False)
+
+
+@pytest.mark.parametrize(
+    ("case", "options", "named"),
+    [
+        ("skip_one", {"static_graph": True}, "static_graph is on, but the graph changed: branch"),
+        ("skip_until", {"static_graph": True}, "static_graph is on, but the graph changed: branch"),
+        ("skip_first", {"static_graph": True}, "static_graph is on, but the graph changed: branch"),
+        ("freeze", {"static_graph": True}, "freezing or unfreezing"),
+        ("reentrant checkpointed_twice", {}, "gets a gradient twice"),
+    ],
+)
+def test_refuses_by_name(ranks, case, options, named):
+    assert named in ranks(train_under_guard, case, **options).stopped_by("wrapper-unsupported").message
+
+
+def join(rank):
+    with GuardedDDP(toys.Toy([])).join():
+        pass
+
+
+def test_refuses_join(ranks):
+    assert ranks(join).crashed_with("error[wrapper-unsupported]: GuardedDDP does not support join()")
+
+
+def look_like_stock(rank):
+    stock, guarded = DistributedDataParallel(toys.Toy(["norm"])), GuardedDDP(toys.Toy(["norm", "never"]))
+    state = torch.get_rng_state()
+    toys.train(guarded, [], rank)
+    unmoved = torch.equal(state, torch.get_rng_state())
+    keys = [key for key in guarded.state_dict() if "spare" not in key]
+    return isinstance(guarded, DistributedDataParallel), keys == list(stock.state_dict()), unmoved
+
+
+def test_has_stock_type_and_keys_and_leaves_the_random_state_alone(ranks):
+    assert ranks(look_like_stock).results == [(True, True, True)] * 2
+
+
+def train_in_subgroup(rank):
+    group = dist.new_group([1, 2])
+    if rank:
+        return train_one(rank, GuardedDDP, "skip_one", process_group=group)
+
+
+def test_a_subgroup_needs_nothing_from_other_ranks(ranks):
+    _, first, second = ranks(train_in_subgroup, size=3).results
+    assert_same(first[0], second[0], exactly=True)
+    assert first[1][0].rank == 1
+
+
+def train_compiled(rank, outside):
+    features = ["never", "skip_one"]
+    toy = toys.Toy(features)
+    if not outside:
+        toy.forward = torch.compile(toy.forward, backend="aot_eager")
+    model = GuardedDDP(toy)
+    weights = toys.train(torch.compile(model, backend="aot_eager") if outside else model, features, rank)
+    return weights, toys.train(toys.Toy(features), features, rank, by_hand=True)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_torch_compile(ranks, outside):
+    assert_same(*ranks(train_compiled, outside).results[0], exactly=False)
