@@ -12,6 +12,9 @@ from d2_ddp_guard.core.text import render
 
 _LAST_WORDS = "_d2_guard_last_words"
 
+uncaught_handlers: list[Callable[[BaseException], BaseException]] = []
+"""One for each open job: it takes an exception that nothing caught, and returns the one to end with."""
+
 
 def flush() -> None:
     for stream in (sys.stdout, sys.stderr):
@@ -32,6 +35,10 @@ def set_last_words(error: BaseException, say: Callable[[], None]) -> None:
     """If `error` ends the process, call `say` in place of printing a traceback."""
     install_excepthook()
     setattr(error, _LAST_WORDS, _LastWords(say))
+
+
+def explain_uncaught(error: BaseException) -> BaseException:
+    return uncaught_handlers[-1](error) if uncaught_handlers else error
 
 
 def has_last_words(error: BaseException) -> bool:
@@ -69,5 +76,5 @@ class _Excepthook:
         self._previous = previous
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not say_last_words(error):
+        if not say_last_words(error if hasattr(sys, "ps1") else explain_uncaught(error)):
             self._previous(kind, error, trace)

@@ -52,6 +52,9 @@ class Job:
         self._watchdog = Watchdog(self.ranks, self._board, self._stop, self.progress, roll_call, self._exit)
         self.ranks.while_waiting = lambda: self.obey(after=_SECONDS_FOR_A_LAST_VOTE)
         atexit.register(self._at_exit)
+        if self._board:
+            terminal.install_excepthook()
+            terminal.uncaught_handlers.append(self.fail)
 
     def report(self, findings: Sequence[Finding], *, on_every_rank: bool = False) -> None:
         """Apply the user's policy, report, and stop the job if an error remains."""
@@ -194,12 +197,14 @@ class Job:
         self.closed = True
         self.ranks.while_waiting = lambda: None
         atexit.unregister(self._at_exit)
+        if self.fail in terminal.uncaught_handlers:
+            terminal.uncaught_handlers.remove(self.fail)
         self._watchdog.close()
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        # Python keeps an uncaught exception here. One that came through `fail` has closed the job.
+        # Python keeps an uncaught exception here, even if another library has taken our excepthook.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         if number := self._watchdog.signal_handled:
             uncaught = exception_for(number)

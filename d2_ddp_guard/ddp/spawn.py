@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -58,7 +59,7 @@ def spawn(worker: Callable[..., None], ranks: range, arguments: tuple[Any, ...])
         if isinstance(interrupt, Terminated):  # Ctrl-C reaches the whole process group by itself
             for child in children:
                 child.process.terminate()
-        _listen(children, words, seconds=_SECONDS_TO_FOLLOW if isinstance(interrupt, Terminated) else exits.GRACE)
+        _listen(children, words, seconds=_SECONDS_TO_FOLLOW)
         if not _findings_in(words):
             terminal.set_last_words(interrupt, lambda: None)
             raise
@@ -161,7 +162,8 @@ def _run_rank(worker: Callable[..., None], local_rank: int, arguments: tuple[Any
     threading.Thread(target=end_with_parent, name="d2-guard-lifeline", daemon=True).start()
     try:
         worker(local_rank, *arguments)
-    except BaseException as error:
+    except BaseException as uncaught:
+        error = terminal.explain_uncaught(uncaught)
         if terminal.has_last_words(error):
             terminal.say_last_words(error)
         if isinstance(error, SystemExit) and not signal_behind(error):
@@ -171,4 +173,4 @@ def _run_rank(worker: Callable[..., None], local_rank: int, arguments: tuple[Any
             tell("ended", ending.encode())
             exits.exit_now(ending.exit_code)
         tell("raised", traceback.format_exc())
-        exits.exit_now(1)
+        sys.exit(1)

@@ -35,17 +35,13 @@ def test_the_flag_or_the_key_turns_the_guard_on(words, enabled):
     assert script.load_config(args).GUARD.ENABLED is enabled
 
 
-def test_seconds_may_be_whole_numbers():
-    args = parse_arguments(default_argument_parser(), ["--config-file", str(TINY), "GUARD.WATCHDOG.ABORT_AFTER", "600"])
-    assert script.load_config(args).GUARD.WATCHDOG.ABORT_AFTER == 600
-
-
 @pytest.mark.parametrize(
     ("words", "said"),
     [
         (["--config-file", "none.yaml"], "none.yaml: no such file"),
         (["MODEL.ROI_HEADS.NUM_CLASS", "3"], "did you mean MODEL.ROI_HEADS.NUM_CLASSES?"),
         (["DATASETS.TRAIN", '("a")'], "with its comma"),
+        (["GUARD.WATCHDOG.ABORT_AFTER", "600"], "float, like 1200.0"),
         (["SEED"], "KEY VALUE pairs"),
         (["SEED", "1", "--resume"], "--resume must come before"),
         (["GUARD.IGNORE", "['nope']"], "unknown rule nope"),

@@ -5,6 +5,7 @@ atexit and the interpreter's shutdown. No launcher watches over it.
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -78,4 +79,5 @@ def become(job, rank):
         dist.destroy_process_group()
 
 
+gc.freeze()  # or each rank's collector would copy every page of the imports
 become(*serve())
