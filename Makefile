@@ -1,7 +1,7 @@
 # `make env` picks the Python: PYTHON=... if given, else the active one if it has detectron2, else .conda/.
 PY = "$$(cat .make/python)"
 
-.PHONY: demo test test-slow test-gpu lint env
+.PHONY: demo test test-slow test-gpu lint docs bench-check bench-wrapper env
 
 demo: env
 	$(PY) tools/demo.py
@@ -20,6 +20,15 @@ lint: env
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 	$(PY) -c "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports())"
+
+docs: env
+	$(PY) -m d2_ddp_guard explain --markdown > docs/rules.md
+
+bench-check: env
+	$(PY) benchmarks/check.py
+
+bench-wrapper: env
+	$(PY) benchmarks/wrapper.py
 
 env:
 	@mkdir -p .make

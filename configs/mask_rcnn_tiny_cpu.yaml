@@ -53,7 +53,7 @@ DATALOADER:
   NUM_WORKERS: 0
 SOLVER:
   IMS_PER_BATCH: 4  # BatchNorm wants at least two images on a rank
-  BASE_LR: 0.02
+  BASE_LR: 0.024
   WARMUP_ITERS: 50
   LR_SCHEDULER_NAME: WarmupCosineLR
   STEPS: []
@@ -62,6 +62,4 @@ SOLVER:
     ENABLED: True
     CLIP_TYPE: norm
     CLIP_VALUE: 1.0
-TEST:
-  DETECTIONS_PER_IMAGE: 30
 OUTPUT_DIR: output/tiny

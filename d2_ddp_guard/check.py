@@ -1,15 +1,17 @@
 """`check_dataset`: the pre-flight's checks, as a function."""
 
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import worst_first
 from d2_ddp_guard.core.requirements import hint_if_missing
-from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.data.checks import DatasetReport, find_faults
-from d2_ddp_guard.data.coco import read_coco
+from d2_ddp_guard.data.checks import DatasetReport, examine_for_coco_evaluation, examine_training_data
+from d2_ddp_guard.data.paths import read_path
+from d2_ddp_guard.data.probing import Probing
+from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.records import is_record, table_from_records
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.data.rules.sources import unreadable
@@ -17,51 +19,91 @@ from d2_ddp_guard.data.table import Table
 
 
 def check_dataset(
-    source: str | os.PathLike[str] | Iterable[Any],
+    source: str | os.PathLike[str] | Iterable[Any] | None,
     *,
-    images: str | os.PathLike[str] | None = None,
-    num_classes: int | None = None,
+    images: str | os.PathLike[str] | bool | None = None,
+    num_classes: int | Head | None = None,
     cfg: Any = None,
+    decode: bool = False,
+    test_set: bool = False,
+    ranks: int = 1,
 ) -> DatasetReport:
-    """Check the boxes and classes of a dataset. A file or a list of records needs neither torch nor detectron2.
+    """Will this data train and score? Without `cfg`, a path or a list of records needs neither torch nor detectron2.
 
     Args:
-        source: a COCO file, the name of a registered dataset, or detectron2 records.
-        images: the image folder of a COCO file.
+        source: a COCO, LVIS or panoptic file, a Pascal VOC folder, a registered name, or detectron2 records.
+            With `cfg` it stands in for DATASETS.TRAIN, unless it is None or one of the config's own datasets.
+        images: open the image files too. The folder that a file's names are relative to, or True.
         num_classes: the model's class count. It wins over that of `cfg`.
-        cfg: a detectron2 config, for its class count and its GUARD policy.
+        cfg: a detectron2 config. Its model is built on the CPU, and its test sets and GUARD policy count too.
+        decode: decode every image, not only its header.
+        test_set: also check `source` as COCO evaluation would read it.
+        ranks: how many will train with `cfg`.
 
     Raises:
         GuardError: `source` cannot be read as a dataset.
     """
-    table = _read(source, images)
-    head, settings = None, Settings()
+    folder = None if isinstance(images, bool) else images
+    if folder is not None and not os.path.isdir(folder):
+        raise GuardError([unreadable(os.fspath(folder), "there is no such image folder")])
+    probing = Probing(decode=decode, progress=True) if images or decode else None
+    head = Head(num_classes) if isinstance(num_classes, int) else num_classes
+    is_configured = cfg is not None and isinstance(source, str) and source in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
+    table = None if source is None or is_configured else _read(source, folder)
     if cfg is not None:
-        from d2_ddp_guard.d2.config import guard_node
-        from d2_ddp_guard.d2.heads import head_of_config
+        from d2_ddp_guard.d2.dry_run import dry_run
 
-        head, settings = head_of_config(cfg), settings.updated(guard_node(cfg) or {})
-    if num_classes is not None:
-        head = Head(num_classes)
-    findings = settings.apply_policy([fault.finding for fault in find_faults([table], head)])
-    not_checked = ["image files", "masks and keypoints"]
-    if head is None:
-        not_checked.append("class ids against the model: no class count is known")
-    summary = {"images": len(table.file_names), "annotations": len(table) + table.crowds}
-    return DatasetReport(worst_first(findings), summary, not_checked)
+        report = dry_run(cfg, table, head=head, probing=probing, ranks=ranks)
+    elif table is None:
+        raise ValueError("check_dataset needs a source or a cfg")
+    else:
+        report = _check_alone(table, Recipe(head=head), probing)
+    if test_set and table is not None:
+        report.findings += [fault.finding for fault in examine_for_coco_evaluation(table, Recipe())]
+    elif cfg is None:
+        report.not_checked.append("COCO evaluation on it, as a test set")
+    distinct = [finding for index, finding in enumerate(report.findings) if finding not in report.findings[:index]]
+    return DatasetReport(worst_first(distinct), report.summary, list(dict.fromkeys(report.not_checked)))
+
+
+def _check_alone(table: Table, recipe: Recipe, probing: Probing | None) -> DatasetReport:
+    examined = examine_training_data([table], recipe, probing)
+    not_checked = [*examined.not_checked, "masks, keypoints and anchors against a config"]
+    if recipe.head is None:
+        not_checked.append("class ids against a model's class count")
+    if table.kind == "panoptic":
+        not_checked.append("the panoptic PNG files and the stuff segments")
+    return DatasetReport(
+        [fault.finding for fault in examined.faults], {**examined.summary, "format": table.kind}, not_checked
+    )
 
 
 def _read(source: Any, images: Any) -> Table:
     if not isinstance(source, (str, os.PathLike)):
-        records = list(source)
-        for index, record in enumerate(records):
-            if not is_record(record):
-                reason = f'record {index} is not a dict whose "annotations" are a list of dicts'
-                raise GuardError([unreadable("the records", reason)])
-        return table_from_records(records, name="the records")
-    looks_like_a_path = isinstance(source, os.PathLike) or source.lower().endswith(".json")
-    if looks_like_a_path or os.path.isfile(source):
-        return read_coco(source, images=images)
-    with hint_if_missing(f'"{source}" is not a file, and a registered dataset'):
+        return _read_records(list(source), images)
+    looks_like_a_path = isinstance(source, os.PathLike) or os.path.splitext(source)[1] or os.sep in source
+    if os.path.lexists(source) or (looks_like_a_path and not _is_registered(source)):
+        return read_path(source, images)
+    with hint_if_missing(f'"{source}" is no file or folder, and a registered dataset'):
         from d2_ddp_guard.d2 import datasets
-    return datasets.read_table(str(source), datasets.load(str(source))[0])
+    found = datasets.read_registered(str(source))
+    if found is None:
+        raise GuardError([unreadable(f'"{source}"', "it is not a list of records")])
+    return found.table
+
+
+def _is_registered(name: Any) -> bool:
+    """Without importing detectron2: nothing is registered unless it has been imported already."""
+    catalog = sys.modules.get("detectron2.data.catalog")
+    return catalog is not None and name in catalog.DatasetCatalog
+
+
+def _read_records(records: list[Any], images: Any) -> Table:
+    for index, record in enumerate(records):
+        if not is_record(record):
+            reason = f'record {index} is not a dict whose "annotations" are a list of dicts'
+            raise GuardError([unreadable("the records", reason)])
+    table = table_from_records(records, name="the records", image_folder=images and os.fspath(images))
+    if images:
+        table.file_names = [name and os.path.join(images, name) for name in table.file_names]
+    return table

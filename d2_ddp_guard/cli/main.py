@@ -1,23 +1,36 @@
-"""The `d2-guard` command."""
+"""The `d2-guard` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
-from d2_ddp_guard.cli import doctor
+from d2_ddp_guard.cli import check, doctor, explain, fix
+from d2_ddp_guard.core.error import GuardError, UsageError
+from d2_ddp_guard.core.settings import SettingsError
+from d2_ddp_guard.core.text import printable
 
-_COMMANDS = {"doctor": doctor}
+_COMMANDS = {"check": check, "fix": fix, "explain": explain, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """0 with no error, 1 with an error finding, 2 on wrong use."""
+    """0 with no error, 1 with an error finding, 2 on wrong use or a file that is not a dataset."""
     parser = argparse.ArgumentParser(prog="d2-guard", description="Find out why a detector will not train.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {}
     for name, command in _COMMANDS.items():
-        command.add_arguments(commands.add_parser(name, help=command.HELP, description=command.HELP))
-    args = parser.parse_args(argv)
+        parsers[name] = commands.add_parser(name, help=command.HELP, description=command.HELP)
+        command.add_arguments(parsers[name])
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = words[0] if words and words[0] in parsers else parser.parse_args(words).command
+    args = parsers[name].parse_intermixed_args(words[1:])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name in any script, on a terminal of any encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(_COMMANDS[args.command].run(args))
-    except ModuleNotFoundError as missing:
-        print(f"d2-guard: {missing}", file=sys.stderr)
-        return 2
+        return int(_COMMANDS[name].run(args))
+    except GuardError as refusal:
+        lines = [finding.message for finding in refusal.findings]
+    except (UsageError, SettingsError, ModuleNotFoundError) as error:
+        lines = str(error).split("\n")
+    print("d2-guard: " + "\n".join(map(printable, lines)), file=sys.stderr)
+    return 2

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from d2_ddp_guard.cli.usage import UsageError, add_coco_flag
 from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.core.settings import SettingsError
 
@@ -27,9 +28,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = script.default_argument_parser(epilog=_EXAMPLE)
     args = parse_arguments(parser, sys.argv[1:] if argv is None else argv)
     try:
-        cfg = script.load_config(args)
-        script.register_datasets(args)
-    except (script.UsageError, SettingsError) as error:
+        cfg = script.load_config(args.config_file, [*args.opts, *(["GUARD.ENABLED", "True"] if args.guard else [])])
+        script.register_datasets(args.coco)
+    except (UsageError, SettingsError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     backend = "gloo" if cfg.MODEL.DEVICE == "cpu" else None
     launch(script.run, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args, cfg), backend=backend)
@@ -40,14 +41,7 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> arg
     ours = argparse.ArgumentParser(prog=parser.prog, add_help=False, allow_abbrev=False)
     for each in (ours, parser):
         each.add_argument("--guard", action="store_true", help="guard this run; the same as GUARD.ENABLED True")
-        each.add_argument(
-            "--coco",
-            nargs=3,
-            action="append",
-            default=[],
-            metavar=("NAME", "ANNOTATIONS", "IMAGES"),
-            help="register a COCO file and its image folder as the dataset NAME; may be repeated",
-        )
+        add_coco_flag(each)
     stock_url = parser.get_default("dist_url")
     parser.set_defaults(dist_url=None)
     known, rest = ours.parse_known_args(argv)

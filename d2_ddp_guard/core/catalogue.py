@@ -21,6 +21,7 @@ class Rule:
     cause: str
     unguarded: str
     """What happens without the guard, with the stock error text that people search for."""
+    remedy: str
 
     def __post_init__(self) -> None:
         if _RULES.setdefault(self.id, self) != self:
@@ -32,6 +33,7 @@ class Rule:
 
 @cache
 def all_rules() -> dict[str, Rule]:
+    import_module("d2_ddp_guard.core.unchecked")
     for name in _RULE_PACKAGES:
         for module in pkgutil.iter_modules(import_module(name).__path__):
             import_module(f"{name}.{module.name}")

@@ -1,10 +1,14 @@
-"""The exception that a stop raises."""
+"""The exceptions that the guard raises."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.text import headlines_in, render
+
+
+class UsageError(ValueError):
+    """The command line or the config file is wrong. The message is all that the user needs."""
 
 
 class GuardError(RuntimeError):

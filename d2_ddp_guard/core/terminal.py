@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import TracebackType
+from typing import TextIO
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
@@ -22,12 +23,15 @@ def flush() -> None:
             stream.flush()
 
 
+def has_colour(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR")
+
+
 def show(findings: Sequence[Finding]) -> None:
     """Print in one write, so that ranks which share a terminal do not interleave."""
     flush()
     with suppress(OSError, ValueError, AttributeError):
-        colour = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
-        sys.stderr.write(f"\n{render(findings, colour=colour)}\n")
+        sys.stderr.write(f"\n{render(findings, colour=has_colour(sys.stderr))}\n")
         sys.stderr.flush()
 
 

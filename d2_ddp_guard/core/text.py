@@ -35,10 +35,10 @@ def _render_one(finding: Finding, colour: bool) -> str:
         "stack": finding.stack.splitlines(),
         "fix": [finding.fix] if finding.fix else [],
     }
-    lines = [f"{label}: {_printable(finding.message)}"]
+    lines = [f"{label}: {printable(finding.message)}"]
     for title, entries in sections.items():
         for position, entry in enumerate(entries):
-            lines.append((_INDENT if position else f"  {title}:".ljust(len(_INDENT))) + _printable(entry))
+            lines.append((_INDENT if position else f"  {title}:".ljust(len(_INDENT))) + printable(entry))
     return "\n".join(lines)
 
 
@@ -66,5 +66,5 @@ def _value(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)

@@ -10,6 +10,7 @@ NOT_CHECKED = Rule(
     "note",
     cause="A check cannot run on this model, loader or version. A warning when the check itself broke.",
     unguarded="Nothing: training is not affected.",
+    remedy="Follow the finding's advice, if it has any. Please report a check that broke.",
 )
 
 

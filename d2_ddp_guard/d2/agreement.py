@@ -52,7 +52,7 @@ def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
 
 
 def _trainer_facts(trainer: Any, anchor_generators: Mapping[str, Any]) -> dict[str, Any]:
-    names = [name for name in datasets.training_names(getattr(trainer, "cfg", None)) if name in MetadataCatalog]
+    names = [name for name in datasets.names_in(getattr(trainer, "cfg", None)) if name in MetadataCatalog]
     facts: dict[str, Any] = {"resume iteration": str(trainer.start_iter), "last iteration": str(trainer.max_iter)}
     for key in ("thing_classes", "stuff_classes"):
         facts[key] = next(filter(None, (plain(MetadataCatalog.get(name).get(key)) for name in names)), None)

@@ -15,8 +15,9 @@ from d2_ddp_guard.step.guard import Guard
 
 
 class BatchScreen:
-    def __init__(self, guard: Guard, head: Head | None) -> None:
-        self._guard, self._head = guard, head
+    def __init__(self, guard: Guard, head: Head | None, *, familiar: bool) -> None:
+        """A model that is not `familiar` may well bear an empty box."""
+        self._guard, self._head, self._familiar = guard, head, familiar
         self._budget = DropBudget()
         self._spare: Any = None
 
@@ -46,7 +47,7 @@ class BatchScreen:
         self._budget.seen += _object_count(sample) + sum(finding.count for finding in remarks.dropped)
         faults = samples.check_sample(sample, self._head)
         may_act_on = self._guard.settings.may_act_on
-        unsafe = [fault for fault in faults if samples.is_unsafe(fault) and may_act_on(fault.finding)]
+        unsafe = [fault for fault in faults if samples.is_unsafe(fault, self._familiar) and may_act_on(fault.finding)]
         dropped = [*remarks.dropped, *(fault.finding for fault in unsafe)]
         kept = [*remarks.kept, *(fault.finding for fault in faults if fault.finding not in dropped)]
         self._report([*self._guard.settings.apply_policy(kept), *map(self._absorb, dropped)])

@@ -1,5 +1,7 @@
 """detectron2's clipping by value crashes on a parameter with no gradient, so the optimizer is not shown those."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from d2_ddp_guard.d2.config import value_at
@@ -10,26 +12,14 @@ def clips_by_value(cfg: Any) -> bool:
     return bool(clipping.get("ENABLED")) and clipping.get("CLIP_TYPE") == "value"
 
 
-class UnusedHidden:
-    """Lasts for one step. Optimizers skip such parameters anyway, so the update is the same."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._hidden: list[tuple[dict[str, Any], list[Any]]] = []
-        self._hooks = [optimizer.register_step_pre_hook(self._hide), optimizer.register_step_post_hook(self._show)]
-
-    def remove(self) -> None:
-        self._show()
-        for hook in self._hooks:
-            hook.remove()
-
-    def _hide(self, optimizer: Any, *_: Any) -> None:
-        for group in optimizer.param_groups:
-            used = [parameter for parameter in group["params"] if parameter.grad is not None]
-            if len(used) < len(group["params"]):
-                self._hidden.append((group, group["params"]))
-                group["params"] = used
-
-    def _show(self, *_: Any) -> None:
-        while self._hidden:
-            group, parameters = self._hidden.pop()
+@contextmanager
+def unused_hidden(optimizer: Any) -> Iterator[None]:
+    """Optimizers skip such parameters anyway, so the update is the same."""
+    groups = [(group, group["params"]) for group in optimizer.param_groups]
+    for group, parameters in groups:
+        group["params"] = [parameter for parameter in parameters if parameter.grad is not None]
+    try:
+        yield
+    finally:
+        for group, parameters in groups:
             group["params"] = parameters

@@ -5,7 +5,7 @@ Each function answers True (the fault comes through), False (the mapper mends it
 
 import copy
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,14 @@ from d2_ddp_guard.d2 import samples
 from d2_ddp_guard.d2.randomness import random_state_kept
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.geometry import XYWH, XYXY, Floats, Mask
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.rules.account import OBJECTS_DROPPED
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED
-from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, NUM_CLASSES_TOO_LARGE, NUM_CLASSES_TOO_SMALL, Head
-from d2_ddp_guard.data.table import XYWH, XYXY, Floats, Mask
+from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, NUM_CLASSES_TOO_LARGE, NUM_CLASSES_TOO_SMALL
+from d2_ddp_guard.data.rules.images import SEMANTIC_LABEL_INVALID
+from d2_ddp_guard.data.rules.keypoints import KEYPOINTS_INVALID
+from d2_ddp_guard.data.rules.masks import MASKS_MISSING
 
 Mapper = Callable[[Any], Any]
 
@@ -29,34 +34,52 @@ _CRASHED = object()
 _TINY_SHARE_OF_IMAGE = 0.02
 
 
-def confirm(fault: Fault, records: Sequence[Any], mapper: Mapper, head: Head | None) -> bool | None:
-    """`records` are those behind the fault's table, in its order."""
+def confirm(fault: Fault, records: Any, mapper: Mapper, recipe: Recipe) -> bool | None:
+    """`records[i]` is the record of the table's image i, or None."""
     if fault.verdict:
         return confirm_format(fault, records, mapper)
-    rule = fault.finding.rule
-    answers: list[bool | None] = []
-    for image in _images_with(fault.rows, fault):
-        sample = _try(mapper, records[image])
-        if sample is _CRASHED:
-            # The fault is the cause only if the record maps without the faulty objects.
-            answers.append(_try(mapper, _only(records[image], fault, image, ~fault.rows)) is not _CRASHED or None)
-        elif (instances := samples.instances_in(sample)) is None:
-            answers.append(None)
-        elif rule == BBOX_NORMALIZED.id:
-            answers.append(bool((_relative_sides(instances) < _TINY_SHARE_OF_IMAGE).all(axis=1).any()))
-        elif rule in (NUM_CLASSES_TOO_SMALL.id, CATEGORY_INVALID.id):
-            answers.append(rule in [each.finding.rule for each in samples.check_sample(sample, head)])
-        elif rule == NUM_CLASSES_TOO_LARGE.id:
-            went_in = fault.table.categories[fault.table.image == image]
-            if not np.isin(samples.sample_table(sample, instances).categories, went_in).all():
-                return False
+    answers = []
+    for image in fault.images[:_MOST_RECORDS_TRIED] or _images_with(fault.rows, fault):
+        if (record := records[image]) is None:
+            continue
+        sample = _try(mapper, record)
+        if sample is not _CRASHED:
+            answers.append(_shows_in(sample, fault, image, recipe))
+        elif fault.images:
             answers.append(True)
-        else:
-            answers.append(False)
+        else:  # the fault is the cause only if the record maps without the faulty objects
+            rest = _only(record, fault, image, ~fault.rows)
+            answers.append(not rest["annotations"] or _try(mapper, rest) is not _CRASHED or None)
+    if fault.finding.rule == NUM_CLASSES_TOO_LARGE.id and False in answers:
+        return False
     return True if True in answers else False if False in answers else None
 
 
-def confirm_format(fault: Fault, records: Sequence[Any], mapper: Mapper) -> bool | None:
+def _shows_in(sample: Any, fault: Fault, image: int, recipe: Recipe) -> bool | None:
+    rule, instances = fault.finding.rule, samples.instances_in(sample)
+    if fault.images:
+        labels = sample.get("sem_seg") if isinstance(sample, dict) else None
+        if rule != SEMANTIC_LABEL_INVALID.id or not isinstance(labels, torch.Tensor) or recipe.semantic_head is None:
+            return None if sample is None else False
+        return bool(((labels >= recipe.semantic_head.count) & (labels != recipe.semantic_ignore)).any())
+    if instances is None:
+        return None
+    went_in = fault.table.candidates & (fault.table.image == image)
+    if rule == BBOX_NORMALIZED.id:
+        return bool((_relative_sides(instances) < _TINY_SHARE_OF_IMAGE).all(axis=1).any())
+    if rule in (NUM_CLASSES_TOO_SMALL.id, CATEGORY_INVALID.id):
+        return rule in [each.finding.rule for each in samples.check_sample(sample, recipe.head)]
+    if rule == NUM_CLASSES_TOO_LARGE.id:
+        return bool(np.isin(samples.sample_table(sample, instances).categories, fault.table.categories[went_in]).all())
+    if rule == MASKS_MISSING.id:
+        return len(instances) > 0 and not instances.has("gt_masks")
+    if rule == KEYPOINTS_INVALID.id:
+        points = instances.gt_keypoints.tensor.shape[1] if instances.has("gt_keypoints") else 0
+        return len(instances) > 0 and points != recipe.keypoints
+    return rule == OBJECTS_DROPPED.id and len(instances) < went_in.sum()
+
+
+def confirm_format(fault: Fault, records: Any, mapper: Mapper) -> bool | None:
     answers = []
     for image in _images_with(fault.verdict.telling, fault):
         instances = samples.instances_in(_try(mapper, records[image]))
@@ -78,7 +101,7 @@ def _images_with(rows: Mask, fault: Fault) -> Iterator[int]:
 
 
 def _only(record: Any, fault: Fault, image: int, rows: Mask) -> Any:
-    positions = fault.table.position[rows & (fault.table.image == image)]
+    positions = fault.table.position[rows & ~fault.table.unloaded & (fault.table.image == image)]
     return {**record, "annotations": [record["annotations"][position] for position in positions]}
 
 

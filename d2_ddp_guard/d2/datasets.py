@@ -1,11 +1,11 @@
 """Reads registered datasets, and a loader's records, into tables."""
 
-import mmap
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,14 @@ from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.stacks import format_frames
 from d2_ddp_guard.d2.randomness import random_state_kept
-from d2_ddp_guard.data.checks import find_faults
+from d2_ddp_guard.data.checks import examine_test_data
 from d2_ddp_guard.data.coco import read_coco
+from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.records import is_record, table_from_records
 from d2_ddp_guard.data.rules import sources
-from d2_ddp_guard.data.table import MODE_MISSING, XYWH, Table
+from d2_ddp_guard.data.table import Table
 
-# Reading a COCO file a second time is worth it for annotation ids only while that is quick.
-_MOST_BYTES_READ_AGAIN = 32 << 20
+_RECORDS_COMPARED = 64
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,39 @@ class Slice(Sequence[Any]):
         return self.records[self.indices[index]]
 
 
-def training_names(cfg: Any) -> list[str]:
-    names = getattr(getattr(cfg, "DATASETS", None), "TRAIN", ())
-    return [names] if isinstance(names, str) else list(names)
+@dataclass
+class Source:
+    """A table, and the records behind it, for trying a mapper on."""
+
+    table: Table
+    records: Sequence[Any] = ()
+
+    def __getitem__(self, image: int) -> Any:
+        """The record of the table's `image`, or None if there is none."""
+        if not self.table.is_coco:
+            return self.records[image]
+        index = self._index_of.get(self.table.image_ids[image])
+        return None if index is None else self.records[index]
+
+    @cached_property
+    def _index_of(self) -> dict[Any, int]:
+        return {record.get("image_id"): index for index, record in enumerate(self.records)}
+
+
+def names_in(cfg: Any, split: str = "TRAIN") -> list[str]:
+    names = getattr(getattr(cfg, "DATASETS", None), split, ())
+    return list(filter(None, [names])) if isinstance(names, str) else list(names)
+
+
+def metadata(name: str | None, key: str) -> Any:
+    return MetadataCatalog.get(name).get(key) if name in MetadataCatalog else None
+
+
+def stock_coco_file(name: str | None) -> str | None:
+    """The local file of a dataset that `register_coco_instances` registered. It shows more than its records do."""
+    path = metadata(name, "json_file")
+    is_stock = getattr(DatasetCatalog.data.get(name), "__qualname__", "").startswith("register_coco_instances.")
+    return os.fspath(path) if is_stock and path and "://" not in os.fspath(path) else None
 
 
 def load(name: str) -> tuple[Any, bool]:
@@ -59,22 +89,70 @@ def load(name: str) -> tuple[Any, bool]:
 
 
 def _why_unreadable(name: str, error: Exception) -> list[Finding]:
-    frames = traceback.extract_tb(error.__traceback__)
-    json_file = _metadata(name, "json_file")
+    frames, json_file = traceback.extract_tb(error.__traceback__), metadata(name, "json_file")
     if json_file and any(frame.name == "load_coco_json" for frame in frames):
         try:
-            table = read_coco(json_file, name=f'"{name}"', images=_metadata(name, "image_root"))
+            faults = examine_test_data(_read_file(name, json_file), [], Recipe(), None).faults
         except GuardError as refusal:
             return refusal.findings
-        if errors := errors_in([fault.finding for fault in find_faults([table], None)]):
+        if errors := errors_in([fault.finding for fault in faults]):
             return errors
     source = f'"{name}" ({json_file})' if json_file else f'"{name}"'
-    stack = format_frames(frames)
-    return [sources.unreadable(source, f"{type(error).__name__}: {error}", stack=stack)]
+    return [sources.unreadable(source, f"{type(error).__name__}: {error}", stack=format_frames(frames))]
 
 
 def are_records(records: Any) -> bool:
     return isinstance(records, Sequence) and len(records) > 0 and is_record(records[0])
+
+
+def read_registered(name: str, records: Any = None) -> Source | None:
+    """None for a dataset that is not a list of records. Give `records` if they are already loaded."""
+    if path := stock_coco_file(name):
+        return Source(_read_file(name, path))
+    records = load(name)[0] if records is None else records
+    return _read_records(name, records) if are_records(records) else None
+
+
+def read_loaded(name: str | None, records: Sequence[Any]) -> Source:
+    """For records that a loader holds: their file if they are all of it, unchanged, and otherwise the records."""
+    if name and (path := stock_coco_file(name)):
+        with suppress(GuardError):
+            if _are_all_of(table := _read_file(name, path), records):
+                return Source(table, records)
+    return _read_records(name, records)
+
+
+def _read_file(name: str, path: Any) -> Table:
+    table = read_coco(path, name=f'"{name}"', images=metadata(name, "image_root"))
+    table.keypoint_names = metadata(name, "keypoint_names") or table.keypoint_names
+    table.keypoint_flip_map = metadata(name, "keypoint_flip_map")
+    if not table.file_names:
+        raise GuardError([sources.unreadable(f'"{name}" ({path})', "it has no images")])
+    return table
+
+
+def _read_records(name: str | None, records: Sequence[Any]) -> Source:
+    about = {key: metadata(name, key) for key in ("keypoint_names", "keypoint_flip_map")}
+    title = f'"{name}"' if name else "the training set"
+    return Source(
+        table_from_records(records, name=title, class_names=metadata(name, "thing_classes"), **about), records
+    )
+
+
+def _are_all_of(table: Table, records: Sequence[Any]) -> bool:
+    if len(records) not in (len(set(table.image_ids)), len(np.unique(table.image[table.candidates]))):
+        return False
+    image_of = {identity: row for row, identity in enumerate(table.image_ids)}
+    sample = Slice(records, range(0, len(records), 1 + len(records) // _RECORDS_COMPARED))
+    seen = table_from_records(sample, name="")
+    images = [image_of.get(identity, -1) for identity in seen.image_ids]
+    if -1 in images or [table.file_names[image] for image in images] != list(seen.file_names):
+        return False
+    rows = np.concatenate([np.flatnonzero((table.image == image) & ~table.unloaded) for image in images])
+    assert table.masks and seen.masks
+    pairs = [(getattr(table, key)[rows], getattr(seen, key)) for key in ("boxes", "modes", "categories", "crowd")]
+    pairs += [(table.sizes[images], seen.sizes), (table.masks.kind[rows] > 0, seen.masks.kind > 0)]
+    return all(np.array_equal(stored, loaded, equal_nan=True) for stored, loaded in pairs)
 
 
 def split_by_dataset(records: Any, names: Sequence[str]) -> list[tuple[str | None, Slice]]:
@@ -97,46 +175,3 @@ def split_by_dataset(records: Any, names: Sequence[str]) -> list[tuple[str | Non
 
 def _key(record: Any) -> str:
     return f"{record.get('file_name')} {record.get('image_id')} {len(record.get('annotations') or ())}"
-
-
-def read_table(name: str | None, records: Sequence[Any]) -> Table:
-    table = table_from_records(
-        records, name=f'"{name}"' if name else "the training set", class_names=_metadata(name, "thing_classes")
-    )
-    json_file = _metadata(name, "json_file")
-    if json_file and os.path.isfile(json_file) and (table.modes == XYWH).all():
-        table.json_file = os.fspath(json_file)
-        if os.path.getsize(json_file) <= _MOST_BYTES_READ_AGAIN or _mentions_bbox_mode(json_file):
-            with suppress(GuardError):
-                _add_what_the_loader_drops(table, read_coco(json_file))
-    return table
-
-
-def _metadata(name: str | None, key: str) -> Any:
-    return MetadataCatalog.get(name).get(key) if name in MetadataCatalog else None
-
-
-def _mentions_bbox_mode(path: str) -> bool:
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(b'"bbox_mode"') >= 0
-
-
-def _add_what_the_loader_drops(table: Table, stored: Table) -> None:
-    """Annotation ids, areas and `bbox_mode` keys, for the objects that reached the records unchanged."""
-    stored_rows: dict[Any, list[int]] = {}
-    for row, key in reversed(list(enumerate(_object_keys(stored)))):
-        stored_rows.setdefault(key, []).append(row)
-    rows = np.array([(stored_rows.get(key) or [-1]).pop() for key in _object_keys(table)], dtype=np.int64)
-    found = rows >= 0
-    if not found.any():  # the records do not come from this file
-        table.json_file = None
-        return
-    assert stored.annotation_ids is not None and stored.areas is not None and stored.ignored_modes is not None
-    table.annotation_ids = [stored.annotation_ids[row] if row >= 0 else None for row in rows]
-    table.areas = np.where(found, stored.areas[rows], np.nan)
-    table.ignored_modes = np.where(found, stored.ignored_modes[rows], MODE_MISSING)
-    table.declared_ids = stored.declared_ids
-
-
-def _object_keys(table: Table) -> Iterator[Any]:
-    return ((str(table.image_ids[image]), box.tobytes()) for image, box in zip(table.image, table.boxes, strict=True))

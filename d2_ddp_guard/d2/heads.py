@@ -6,6 +6,7 @@ import torch
 from detectron2 import modeling
 from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, RetinaNet, ROIHeads
 from detectron2.modeling.meta_arch.fcos import FCOS
+from detectron2.modeling.proposal_generator import RPN
 
 from d2_ddp_guard.d2.config import value_at
 from d2_ddp_guard.data.rules.classes import Head
@@ -17,6 +18,10 @@ _DEFAULT_COUNT = 80
 def uses_no_object_classes(model: torch.nn.Module) -> bool:
     kinds = (modeling.ProposalNetwork, modeling.SemanticSegmentor)
     return any(isinstance(module, kinds) for module in model.modules())
+
+
+def has_stock_detection_part(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, (RPN, ROIHeads, RetinaNet, FCOS)) for module in model.modules())
 
 
 def head_of_model(model: torch.nn.Module, cfg: Any) -> Head | None:

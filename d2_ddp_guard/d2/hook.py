@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from detectron2.engine import HookBase
@@ -10,7 +12,7 @@ from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.d2 import private
 from d2_ddp_guard.d2.config import guard_node
 from d2_ddp_guard.d2.preflight import Preflight
-from d2_ddp_guard.d2.session import Session
+from d2_ddp_guard.d2.session import Session, wrap_method
 from d2_ddp_guard.step.guard import Guard
 
 
@@ -28,6 +30,10 @@ class GuardHook(HookBase):
         Settings().updated(settings)  # a typo should fail on the line that holds it
         self._output_dir, self._keywords = output_dir, settings
         self._prepared: tuple[Guard, Preflight] | None = None
+        self._trainer: Any = None
+        self._session: Session | None = None
+        self._opened = self._is_the_trainers = False
+        self._undo = ExitStack()
         self.guard: Guard | None = None
         """The guard of the current or last training; its `findings` are all that this rank reported."""
 
@@ -35,16 +41,42 @@ class GuardHook(HookBase):
     def continuing(cls, guard: Guard, preflight: Preflight) -> "GuardHook":
         """For a trainer whose guard has been at work since its constructor."""
         hook = cls()
-        hook._prepared = guard, preflight
+        hook._prepared, hook._is_the_trainers = (guard, preflight), True
         return hook
 
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        """Set on registration. From here the hook gets ahead of the hooks that were registered before it."""
+        self._trainer = trainer
+        if trainer is not None:
+            wrap_method(trainer, "before_train", self._before_all_hooks, self._undo)
+
     def before_train(self) -> None:
-        prepared, self._prepared = self._prepared, None
-        last = [hook for hook in private.hooks_of(self.trainer) if isinstance(hook, GuardHook)][-1:]
-        if last and last[0] is not self:  # the user's own hook wins over GuardedTrainer's
-            if prepared:
-                prepared[0].close()
+        if not self._opened:  # training has been started a second time
+            self._open()
+        session, self._session, self._opened = self._session, None, False
+        if session:
+            session.start()
+
+    def _before_all_hooks(self, before_train: Callable[[], None]) -> None:
+        self._undo.close()
+        self._open()
+        self._session.run_guarded(before_train) if self._session else before_train()
+
+    def _open(self) -> None:
+        self._opened = True
+        hooks = [hook for hook in private.hooks_of(self.trainer) if isinstance(hook, GuardHook)]
+        hooks.sort(key=lambda hook: not hook._is_the_trainers)
+        if hooks and hooks[-1] is not self:  # the user's own hook wins over GuardedTrainer's
             return
+        for other in hooks[:-1]:
+            if other._prepared:
+                other._prepared[0].close()
+        prepared, self._prepared = self._prepared, None
         cfg = getattr(self.trainer, "cfg", None)
         settings = Settings(enabled=True).updated(guard_node(cfg) or {}).updated(self._keywords)
         if not settings.enabled:
@@ -55,4 +87,5 @@ class GuardHook(HookBase):
         else:
             self.guard = Guard(output_dir=self._output_dir or getattr(cfg, "OUTPUT_DIR", None), **vars(settings))
             preflight = Preflight(self.guard)
-        Session(self.trainer, self.guard, preflight).start()
+        self._session = Session(self.trainer, self.guard, preflight)
+        self._session.open()

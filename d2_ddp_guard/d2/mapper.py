@@ -154,7 +154,7 @@ class GuardedMapper:
     def _check_record(self, record: Any) -> list[Fault]:
         if not is_record(record) or not record.get("annotations"):
             return []
-        return find_faults([table_from_records([record], masks=False, name="a record")], self._head, whole=False)
+        return find_faults(table_from_records([record], masks=False, name="a record"), self._head)
 
     def _judge_pool(self, record: Any) -> list[Finding]:
         if self._pool is None or not is_record(record) or not record.get("annotations"):

@@ -1,34 +1,32 @@
-"""Checks the whole training set before the first step."""
+"""Checks the data before the first step. One rank does the work, and all get the result."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import reduce
+from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
+import torch
+from detectron2.utils import comm
+
 from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.d2 import agreement, datasets, private
+from d2_ddp_guard.d2 import agreement, datasets, private, rehearsal
 from d2_ddp_guard.d2.confirm import confirm
+from d2_ddp_guard.d2.inspection import Inspection, unconfirmed
 from d2_ddp_guard.d2.mapper import is_stock, unwrapped
-from d2_ddp_guard.data.checks import find_faults
+from d2_ddp_guard.data.checks import account_in_words, examine_training_data
 from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
-from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
-from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, Head
+from d2_ddp_guard.data.probing import Probing
+from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.step.guard import Guard
 
+IMAGE_SECONDS = 5.0
+"""For the training images, and again for the test images. The mapper meets the rest."""
+
 _logger = logging.getLogger("detectron2.guard")
-
-
-@dataclass
-class Outcome:
-    findings: list[Finding] = field(default_factory=list)
-    settled: set[str] = field(default_factory=set)
-    """Rules that were reported or dismissed, and that the mapper need not raise again."""
 
 
 class Preflight:
@@ -36,96 +34,144 @@ class Preflight:
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self._ranks = guard, guard.job.ranks
-        self._tables: list[Table] | None = None
+        self._is_first = self._ranks.rank == self._ranks.members[0]
+        self._tables: list[Table] = []
+        self._early: tuple[Recipe, Inspection] | None = None
         self._records_read: Any = None
 
-    def before_building(self, names: Sequence[str], head: Head | None) -> dict[str, Any]:
+    def before_building(self, names: Sequence[str], recipe: Recipe) -> dict[str, Any]:
         """For a trainer that will use detectron2's own loader and mapper on the datasets `names`.
         Returns those that the loader may take as they are, in place of loading them again."""
-        loaded, errors = {}, []
-        try:
-            loaded = {name: datasets.load(name) for name in names}
-        except GuardError as refusal:
-            errors = refusal.findings
-        self._guard.job.vote(errors)
+        loaded = self._load_everywhere(names)
 
-        def check() -> Outcome:
-            self._tables = [datasets.read_table(name, records) for name, (records, _) in loaded.items()]
-            return _judge(self._tables, head, lambda _: True)
+        def inspect() -> Inspection:
+            inspection = Inspection()
+            sources = [datasets.read_registered(name, loaded.get(name, [None])[0]) for name in names]
+            if sources and all(sources):
+                self._tables = [source.table for source in sources if source]
+                inspection.add_training_data(self._tables, recipe, Probing(seconds=IMAGE_SECONDS))
+                self._early = recipe, inspection
+            return inspection
 
-        is_first = self._ranks.rank == self._ranks.members[0]
-        readable = all(datasets.are_records(records) for records, _ in loaded.values())
-        self._share(self._guard.check("the training set", check) if is_first and readable else None)
+        self._share("the training set", inspect if self._is_first else None)
         return {name: records for name, (records, is_random) in loaded.items() if not is_random}
 
-    def on_loader(self, parts: private.LoaderParts, names: Sequence[str], head: Head | None) -> frozenset[str] | None:
+    def was_for(self, loader: Any) -> None:
+        """Not collective. `loader` holds what `before_building` checked, so that need not be read again."""
+        self._records_read = private.take_apart(loader).records
+
+    def on_loader(
+        self, parts: private.LoaderParts, names: Sequence[str], model: torch.nn.Module, recipe: Recipe
+    ) -> frozenset[str] | None:
         """Returns the rules that are settled, or None if the records could not be checked."""
         records = None if parts.records is None else datasets.Slice(parts.records, range(len(parts.records)))
         if self._ranks.vote([not datasets.are_records(records)]).result()[0]:
-            self._share(self._guard.check("the training set", self._check_registered, names, head))
+            self._share("the training set", partial(self._inspect_registered, names, recipe))
             return None
-        # Of the ranks that hold the same records, one does the work.
         checksums = self._ranks.gather(private.checksum_of(parts.records))
         if None in checksums or len(set(checksums)) > 1:
             agreement.agree_on_records(self._guard, records)
+        # Of the ranks that hold the same records, one does the work.
         position = self._ranks.members.index(self._ranks.rank)
         does_the_work = checksums[position] is None or checksums.index(checksums[position]) == position
+        mappers = [unwrapped(mapper) for mapper in parts.mappers]
+        if parts.records is not self._records_read or not _is_stock_alone(mappers):
+            self._early = None
         # A dataset's function may hold a collective, so if it must run again, it runs everywhere.
-        mappers, sources, outcome = [unwrapped(mapper) for mapper in parts.mappers], None, None
-        if not self._reuses_tables(parts.records, mappers):
-            sources = self._guard.check("the training set", datasets.split_by_dataset, parts.records, names)
-        if does_the_work:
-            outcome = self._guard.check("the training set", self._check_records, sources, records, mappers, head)
-        return self._share(outcome)
+        slices = None
+        if not self._ranks.vote([self._early is not None]).result()[0]:
+            slices = self._guard.check("the training set", datasets.split_by_dataset, parts.records, names)
+        inspect = partial(self._inspect_loaded, slices or [(None, records)], mappers, model, recipe)
+        return self._share("the training set", inspect if does_the_work else None, announce=True)
 
-    def was_for(self, loader: Any) -> None:
-        """Not collective. `loader` holds what `before_building` read, so that need not be read again."""
-        self._records_read = private.take_apart(loader).records
+    def on_test_sets(self, names: Sequence[str], build_evaluator: Callable[[str], Any], recipe: Recipe) -> None:
+        loaded = self._load_everywhere(names)
+        # As at the end of training, every rank builds them: a constructor may hold a collective.
+        evaluators = {name: rehearsal.try_building(partial(build_evaluator, name)) for name in names}
 
-    def _reuses_tables(self, records: Any, mappers: list[Any]) -> bool:
-        if records is not self._records_read or not _is_stock_alone(mappers):
-            self._tables = None
-        return bool(self._ranks.vote([self._tables is not None]).result()[0])
+        def inspect() -> Inspection:
+            inspection, probing = Inspection(), Probing(seconds=IMAGE_SECONDS / len(names))
+            for name in names:
+                if source := datasets.read_registered(name, loaded.get(name, [None])[0]):
+                    findings, left = rehearsal.examine_test_set(
+                        name, source.table, self._tables, evaluators[name], recipe, probing, comm.get_world_size()
+                    )
+                    inspection.findings += findings
+                    inspection.not_checked += left
+            return inspection
 
-    def _check_records(self, sources: Any, records: Any, mappers: list[Any], head: Head | None) -> Outcome:
-        sources = sources or [(None, records)]
-        tables, self._tables = self._tables or [datasets.read_table(*source) for source in sources], None
+        self._share("the test sets", inspect if self._is_first else None, announce=True)
 
-        def comes_through(fault: Fault) -> bool | None:
-            if _is_stock_alone(mappers):
-                return True
-            source = next(each for table, (_, each) in zip(tables, sources, strict=True) if table is fault.table)
-            return confirm(fault, source, _Chain(mappers), head)
+    def forget(self) -> None:
+        """Not collective. Frees the tables."""
+        self._tables, self._early, self._records_read = [], None, None
 
-        outcome = _judge(tables, head, comes_through)
-        objects, images = sum(map(len, tables)), sum(len(table.file_names) for table in tables)
-        names = listed([table.name for table in tables])
-        _logger.info(f"Checked {counted(objects, 'object')} in {counted(images, 'image')} of {names}.")
-        return outcome
+    def _load_everywhere(self, names: Sequence[str]) -> dict[str, tuple[Any, bool]]:
+        """All but COCO files, which the first rank reads as they are stored."""
+        loaded, findings = {}, []
+        for name in names:
+            try:
+                if not datasets.stock_coco_file(name):
+                    loaded[name] = datasets.load(name)
+            except GuardError as refusal:
+                findings += refusal.findings
+        self._guard.job.agree(findings)
+        return loaded
 
-    def _check_registered(self, names: Sequence[str], head: Head | None) -> Outcome:
+    def _inspect_loaded(self, slices: Any, mappers: list[Any], model: torch.nn.Module, recipe: Recipe) -> Inspection:
+        early, self._early = self._early, None
+        if early and _asks_of(early[0]) == _asks_of(recipe):
+            inspection = early[1]
+        else:
+            sources = [] if early else [datasets.read_loaded(name, records) for name, records in slices]
+            self._tables = self._tables if early else [source.table for source in sources]
+
+            def comes_through(fault: Fault) -> bool | None:
+                if _is_stock_alone(mappers):
+                    return True
+                return confirm(
+                    fault, next(each for each in sources if each.table is fault.table), _Chain(mappers), recipe
+                )
+
+            inspection = Inspection()
+            inspection.add_training_data(self._tables, recipe, Probing(seconds=IMAGE_SECONDS), comes_through)
+        inspection.add_anchor_fit(model, mappers[0] if len(mappers) == 1 else None, self._tables)
+        return inspection
+
+    def _inspect_registered(self, names: Sequence[str], recipe: Recipe) -> Inspection:
         """The loader's own records are out of reach, so what the config names is only a hint."""
         tables = []
         for name in names:
             try:
-                records = datasets.load(name)[0]
+                source = (
+                    datasets.read_registered(name) if self._is_first or not datasets.stock_coco_file(name) else None
+                )
             except GuardError:
                 continue
-            if datasets.are_records(records) and self._ranks.rank == self._ranks.members[0]:
-                tables.append(datasets.read_table(name, records))
+            tables += [source.table] if source and self._is_first else []
         why = "this loader does not hold its records in a list; each batch is still checked"
-        hints = [_unconfirmed(fault.finding, "loader") for fault in find_faults(tables, head)]
-        return Outcome([not_checked("the training set as a whole", why), *hints])
+        faults = examine_training_data(tables, recipe, None).faults
+        hints = [unconfirmed(finding, "loader") for finding in errors_in([fault.finding for fault in faults])]
+        return Inspection([not_checked("the training set as a whole", why), *hints])
 
-    def _share(self, outcome: Outcome | None) -> frozenset[str] | None:
-        mine = outcome and [[finding.to_json() for finding in outcome.findings], sorted(outcome.settled)]
-        outcomes = [each for each in self._ranks.gather(mine) if each]
+    def _share(
+        self, what: str, inspect: Callable[[], Inspection] | None, *, announce: bool = False
+    ) -> frozenset[str] | None:
+        try:
+            mine = inspect and self._guard.check(what, inspect)
+        except GuardError as refusal:
+            if self._guard.job.closed:
+                raise
+            mine = Inspection(refusal.findings)
+        if mine and announce:
+            _announce(mine)
+        results = self._ranks.gather(mine and [[each.to_json() for each in mine.findings], sorted(mine.settled)])
         findings: list[Finding] = []
-        for stored, _ in outcomes:  # ranks with different shards may repeat a rule
+        for stored, _ in filter(None, results):  # ranks with different shards may repeat a rule
             seen = {finding.rule for finding in findings}
             findings += [Finding.from_json(each) for each in stored if each["rule"] not in seen]
         self._guard.job.agree(findings)
-        return frozenset(rule for _, settled in outcomes for rule in settled) if outcomes else None
+        return frozenset(rule for _, rules in filter(None, results) for rule in rules) if any(results) else None
 
 
 @dataclass(frozen=True)
@@ -136,24 +182,16 @@ class _Chain:
         return reduce(lambda value, mapper: mapper(value), self.mappers, record)
 
 
+def _asks_of(recipe: Recipe) -> tuple[Any, ...]:
+    return recipe.head, bool(recipe.masks), recipe.keypoints, recipe.semantic_head
+
+
 def _is_stock_alone(mappers: Sequence[Any]) -> bool:
     return len(mappers) == 1 and is_stock(mappers[0])
 
 
-def _judge(tables: Sequence[Table], head: Head | None, comes_through: Callable[[Fault], bool | None]) -> Outcome:
-    outcome = Outcome()
-    for fault in find_faults(tables, head):
-        finding = fault.finding
-        outcome.settled.add(finding.rule)
-        if finding.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id):
-            outcome.settled |= GEOMETRY_RULES
-        mendable = fault.rows.any() and (finding.severity == "error" or finding.rule == NUM_CLASSES_TOO_LARGE.id)
-        answer = comes_through(fault) if mendable else True
-        if answer is not False:
-            outcome.findings.append(finding if answer else _unconfirmed(finding, "mapper"))
-    return outcome
-
-
-def _unconfirmed(finding: Finding, part: str) -> Finding:
-    doubt = f"your own {part} may correct this; the guard could not tell from its output"
-    return replace(finding, severity="note", evidence=[*finding.evidence, doubt])
+def _announce(inspection: Inspection) -> None:
+    if inspection.summary:
+        _logger.info("Checked " + " ".join(account_in_words(inspection.summary)))
+    if inspection.not_checked:
+        _logger.info(f"Not checked: {'; '.join(dict.fromkeys(inspection.not_checked))}.")

@@ -1,10 +1,11 @@
 """Every use of detectron2's private parts. v0.6 and main share a version number, so features are detected."""
 
+import copy
 import inspect
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from detectron2.utils import comm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
+from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.ddp import torch_private
 
 _MAPS = (common.MapDataset, getattr(common, "_MapIterableDataset", common.MapDataset))
@@ -141,3 +143,42 @@ def create_local_group(ranks_per_machine: int) -> None:
     """Collective. `comm.get_local_rank` needs it."""
     if comm._LOCAL_PROCESS_GROUP is None:
         comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(ranks_per_machine)
+
+
+def evaluators_in(evaluators: Any) -> list[Any]:
+    return list(evaluators._evaluators)
+
+
+def gathers(evaluator: Any) -> bool:
+    return bool(evaluator._distributed)
+
+
+def recipe_of_evaluator(evaluator: Any, recipe: Recipe) -> Recipe:
+    """`recipe`, limited to what this COCOEvaluator scores."""
+    tasks, cap = evaluator._tasks, evaluator._max_dets_per_image[-1]
+    if cap < recipe.most_detections:
+        recipe = replace(recipe, most_detections=cap, detections_key="COCOEvaluator's max_dets_per_image")
+    return replace(
+        recipe,
+        masks=recipe.masks and (not tasks or "segm" in tasks),
+        keypoints=recipe.keypoints if not tasks or "keypoints" in tasks else 0,
+        oks_sigmas=len(getattr(evaluator, "_kpt_oks_sigmas", ())) or Recipe.oks_sigmas,
+    )
+
+
+def score_alone(evaluator: Any, inputs: list[Any], outputs: list[Any]) -> None:
+    """Run a copy of a COCOEvaluator on these images, on this rank only, and write no file."""
+    evaluator = copy.copy(evaluator)
+    evaluator._distributed, evaluator._output_dir = False, None
+    evaluator.reset()
+    evaluator.process(inputs, outputs)
+    evaluator.evaluate(img_ids=[each["image_id"] for each in inputs])
+
+
+def load_noting_shapes(checkpointer: Any, weights: str, *, resume: bool) -> list[tuple[str, Any, Any]]:
+    """`resume_or_load`, which returns the tensors that it skipped for their shape."""
+    skipped: list[Any] = []
+    log = checkpointer._log_incompatible_keys
+    checkpointer._log_incompatible_keys = lambda keys: (skipped.extend(keys.incorrect_shapes), log(keys))  # type: ignore[func-returns-value]
+    checkpointer.resume_or_load(weights, resume=resume)
+    return skipped

@@ -17,27 +17,33 @@ from d2_ddp_guard.step.probes import Probes
 from d2_ddp_guard.step.rules.regions import check_anchors, check_proposals
 
 
+def check_cell_anchors(model: torch.nn.Module) -> list[Finding]:
+    findings = []
+    for name, generator in _anchor_generators(model).items():
+        cells = [each.float().cpu().numpy() for each in getattr(generator, "cell_anchors", ())]
+        findings += check_anchors(name, cells, were_valid=False)
+    return findings
+
+
+def _anchor_generators(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    stock = (DefaultAnchorGenerator, RotatedAnchorGenerator)
+    return {
+        name: each
+        for name, each in model.named_modules()
+        if name.endswith("anchor_generator") or isinstance(each, stock)
+    }
+
+
 class RegionWatch:
     def __init__(self, guard: Guard, model: torch.nn.Module) -> None:
         self._guard = guard
         modules = dict(model.named_modules())
-        self.anchor_generators = {
-            name: module
-            for name, module in modules.items()
-            if name.endswith("anchor_generator") or isinstance(module, (DefaultAnchorGenerator, RotatedAnchorGenerator))
-        }
+        self.anchor_generators = _anchor_generators(model)
         self._proposal_generators = {
             name: module
             for name, module in modules.items()
             if name.endswith("proposal_generator") or isinstance(module, RPN)
         }
-
-    def check_cell_anchors(self) -> list[Finding]:
-        findings = []
-        for name, generator in self.anchor_generators.items():
-            cells = [each.float().cpu().numpy() for each in getattr(generator, "cell_anchors", ())]
-            findings += check_anchors(name, cells, were_valid=False)
-        return findings
 
     def hook_this_step(self) -> None:
         watched = (

@@ -8,10 +8,10 @@ from detectron2.structures import Boxes, Instances, RotatedBoxes
 
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.geometry import ROUNDING_PIXELS
-from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE
+from d2_ddp_guard.data.geometry import ROUNDING_PIXELS, XYWHA, XYXY
+from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.data.rules.classes import Head
-from d2_ddp_guard.data.table import XYWHA, XYXY, Table
+from d2_ddp_guard.data.table import Table
 
 
 def instances_in(sample: Any) -> Instances | None:
@@ -26,7 +26,7 @@ def sample_table(sample: Mapping[str, Any], instances: Instances) -> Table:
     count = len(boxes)
     return Table(
         name="a mapped sample",
-        mapped=True,
+        kind="sample",
         file_names=[sample.get("file_name")],
         image_ids=[sample.get("image_id")],
         sizes=np.array([[float(side) for side in reversed(instances.image_size)]]),
@@ -35,6 +35,7 @@ def sample_table(sample: Mapping[str, Any], instances: Instances) -> Table:
         boxes=np.where(np.isfinite(boxes[:, 4:]).all(axis=1, keepdims=True), boxes[:, :4], np.nan).astype(float),
         modes=np.full(count, XYWHA if isinstance(instances.gt_boxes, RotatedBoxes) else XYXY),
         categories=classes.astype(float),
+        crowd=np.zeros(count, dtype=bool),
     )
 
 
@@ -42,14 +43,14 @@ def check_sample(sample: Any, head: Head | None) -> list[Fault]:
     instances = instances_in(sample)
     if instances is None or _plainly_sound(instances, head):
         return []
-    faults = find_faults([sample_table(sample, instances)], head, whole=False)
+    faults = find_faults(sample_table(sample, instances), head)
     # Without a known head, any number may be a class.
     return [fault for fault in faults if head is not None or fault.finding.rule.startswith(("box", "bbox"))]
 
 
-def is_unsafe(fault: Fault) -> bool:
+def is_unsafe(fault: Fault, familiar_model: bool = True) -> bool:
     """Whether the model would crash on these objects, give NaN, or train them as background."""
-    return fault.finding.rule != BOX_OUTSIDE_IMAGE.id
+    return fault.finding.rule != BOX_OUTSIDE_IMAGE.id and (familiar_model or fault.finding.rule != BOX_DEGENERATE.id)
 
 
 def without_objects(sample: Mapping[str, Any], faults: Sequence[Fault]) -> dict[str, Any]:

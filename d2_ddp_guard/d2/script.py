@@ -2,6 +2,9 @@
 
 import argparse
 import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import yaml
@@ -13,18 +16,18 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import default_argument_parser, default_setup
 from detectron2.utils import comm
 
+from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import Settings, flatten
 from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.d2 import private, recipes
 from d2_ddp_guard.d2.config import add_guard_config, without_guard
+from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.d2.trainer import GuardedTrainer
+from d2_ddp_guard.data.rules.config import head_discarded
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.step.guard import Guard
 
-__all__ = ["UsageError", "default_argument_parser", "load_config", "register_datasets", "run"]
-
-
-class UsageError(ValueError):
-    """The command line or the config file is wrong. The message is all that the user needs."""
+__all__ = ["default_argument_parser", "load_config", "register_datasets", "run"]
 
 
 class Trainer(GuardedTrainer):
@@ -48,28 +51,38 @@ class Trainer(GuardedTrainer):
         return evaluation.DatasetEvaluators([build() for build in builders[kind]])
 
 
-def load_config(args: argparse.Namespace) -> CfgNode:
+def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]] = ()) -> CfgNode:
+    """`modules` are the globals of the user's code, whose `add_*_config` functions add its keys."""
     cfg = get_cfg()
     add_guard_config(cfg)
+    for name, function in (each for module in modules for each in module.items()):
+        if re.fullmatch(r"add_\w+_config", name) and callable(function):
+            function(cfg)
     known = dict(flatten(cfg))
-    if not os.path.isfile(args.config_file):
-        raise UsageError(
-            f"--config-file {args.config_file}: no such file" if args.config_file else "--config-file is needed"
-        )
+    if not os.path.isfile(path):
+        raise UsageError(f"--config-file {path}: no such file" if path else "--config-file is needed")
     try:
-        cfg.merge_from_file(args.config_file)
-    except (KeyError, ValueError, AssertionError, AttributeError, TypeError, OSError, yaml.YAMLError) as error:
-        raise UsageError(f"cannot use {args.config_file}: {_reason(error, known)}") from None
-    if flags := [word for word in args.opts if word.startswith("--")]:
+        cfg.merge_from_file(path)
+    except (
+        KeyError,
+        ValueError,
+        AssertionError,
+        AttributeError,
+        TypeError,
+        OSError,
+        RecursionError,
+        yaml.YAMLError,
+    ) as error:
+        raise UsageError(f"cannot use {path}: {_reason(error, known)}") from None
+    if flags := [word for word in overrides if word.startswith("--")]:
         raise UsageError(f"{flags[0]} must come before the KEY VALUE overrides")
-    if len(args.opts) % 2:
-        raise UsageError(f"the overrides must be KEY VALUE pairs, but they are: {' '.join(args.opts)}")
-    for key, value in zip(args.opts[::2], args.opts[1::2], strict=True):
+    if len(overrides) % 2:
+        raise UsageError(f"the overrides must be KEY VALUE pairs, but they are: {' '.join(overrides)}")
+    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         try:
             cfg.merge_from_list([key, value])
         except (KeyError, ValueError, AssertionError) as error:
             raise UsageError(f"cannot set {key} to {value}: {_reason(error, known, key)}") from None
-    cfg.GUARD.ENABLED = cfg.GUARD.ENABLED or args.guard
     Settings().updated(cfg.GUARD)
     cfg.freeze()
     return cfg
@@ -88,8 +101,8 @@ def _reason(error: Exception, known: dict[str, Any], key: str = "") -> str:
     return text
 
 
-def register_datasets(args: argparse.Namespace) -> None:
-    for name, annotations, images in args.coco:
+def register_datasets(files: Sequence[Sequence[str]]) -> None:
+    for name, annotations, images in files:
         if name in DatasetCatalog:
             raise UsageError(f"--coco {name}: a dataset of that name is already registered")
         if not os.path.isfile(annotations):
@@ -103,7 +116,7 @@ def run(args: argparse.Namespace, cfg: CfgNode) -> None:
     if comm.get_world_size() > 1:  # a spawned rank has none of its parent's datasets
         for name, _, _ in args.coco:
             DatasetCatalog.pop(name, None)
-        register_datasets(args)
+        register_datasets(args.coco)
     # The config.yaml that this saves is what people give to stock tools for inference.
     default_setup(without_guard(cfg), args)
     if not args.eval_only:
@@ -113,14 +126,20 @@ def run(args: argparse.Namespace, cfg: CfgNode) -> None:
     elif cfg.GUARD.ENABLED:
         with Guard(output_dir=cfg.OUTPUT_DIR, **cfg.GUARD) as guard:
             guard.job.progress.enter(Phase.BETWEEN_STEPS)
-            _evaluate(cfg, args.resume)
+            _evaluate(cfg, args.resume, guard)
     else:
         _evaluate(cfg, args.resume)
 
 
-def _evaluate(cfg: CfgNode, resume: bool) -> None:
+def _evaluate(cfg: CfgNode, resume: bool, guard: Guard | None = None) -> None:
     model = Trainer.build_model(cfg)
-    DetectionCheckpointer(model, save_dir=cfg.OUTPUT_DIR).resume_or_load(cfg.MODEL.WEIGHTS, resume=resume)
+    checkpointer = DetectionCheckpointer(model, save_dir=cfg.OUTPUT_DIR)
+    skipped = private.load_noting_shapes(checkpointer, cfg.MODEL.WEIGHTS, resume=resume)
+    if guard:
+        weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else cfg.MODEL.WEIGHTS
+        guard.job.agree([head_discarded(skipped, weights)] if skipped else [])
+        recipe = recipes.recipe_of_model(model, None, cfg)
+        Preflight(guard).on_test_sets(list(cfg.DATASETS.TEST), partial(Trainer.build_evaluator, cfg), recipe)
     results = Trainer.test(cfg, model)
     if comm.is_main_process():
         evaluation.verify_results(cfg, results)

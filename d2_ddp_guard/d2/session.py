@@ -13,11 +13,9 @@ from detectron2.engine.hooks import EvalHook
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.d2 import agreement, clipping, crashes, datasets, heads, private
+from d2_ddp_guard.d2 import agreement, clipping, crashes, heads, private, start_up
 from d2_ddp_guard.d2.batches import BatchScreen
-from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper
 from d2_ddp_guard.d2.preflight import Preflight
-from d2_ddp_guard.d2.reading import FilesBeingRead
 from d2_ddp_guard.d2.regions import RegionWatch
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.ddp.progress import Phase
@@ -40,50 +38,39 @@ class Session:
         self._model: Any = None
         self._head: Head | None = None
 
-    def start(self) -> None:
+    def open(self) -> None:
+        """Before any hook's `before_train`, so that a failure there stops every rank too."""
         self._guard.job.progress.enter(Phase.BETWEEN_STEPS)
+        self._guard.job.progress.steps_are_only_training = True
         _LOOP_LOGGER.addFilter(self._is_news)
         self._undo.callback(_LOOP_LOGGER.removeFilter, self._is_news)
-        self._wrap(self._trainer, "after_train", self._after_train)
-        self._wrap(self._trainer, "run_step", self._run_step)
-        for name in ("before_step", "after_step"):
-            self._wrap(self._trainer, name, self._run_hooks)
+        wrappers = [(self._trainer, "after_train", self._after_train), (self._trainer, "run_step", self._run_step)]
+        wrappers += [(self._trainer, name, self._run_hooks) for name in ("before_step", "after_step")]
+        for owner, name, wrapper in wrappers:
+            wrap_method(owner, name, wrapper, self._undo)
         for owner, name in private.methods_after_backward(self._trainer):
-            self._wrap(owner, name, self._after_backward)
+            wrap_method(owner, name, self._after_backward, self._undo)
+
+    def run_guarded(self, function: Callable[[], None]) -> None:
+        with self._one_stop():
+            function()
+
+    def start(self) -> None:
         with self._one_stop():
             agreement.agree_on_config(self._guard, self._cfg)
             self._follow_model()
-            self._check_before_training()
+            start_up.check_before_training(self._trainer, self._guard, self._preflight, self._inner, self._regions)
 
     def _follow_model(self) -> None:
         self._model = model = self._trainer.model
         self._guard.attach(model)
-        inner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        self._inner = inner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
         self._head = self._guard.check("class ids", heads.head_of_model, inner, self._cfg)
-        self._screen, self._regions = BatchScreen(self._guard, self._head), RegionWatch(self._guard, inner)
+        self._screen = BatchScreen(self._guard, self._head, familiar=heads.has_stock_detection_part(inner))
+        self._regions = RegionWatch(self._guard, inner)
         if self._head is None and not heads.uses_no_object_classes(inner):
             why = f"{type(inner).__name__} does not have exactly one class count that the guard knows"
             self._guard.job.report([not_checked("class ids", why)], on_every_rank=True)
-
-    def _check_before_training(self) -> None:
-        guard, job = self._guard, self._guard.job
-        job.agree(guard.check("anchors", self._regions.check_cell_anchors) or [])
-        agreement.agree_on_trainer(guard, self._trainer, self._regions.anchor_generators)
-        loader = getattr(self._trainer, "data_loader", None)
-        parts = guard.check("the loader", private.take_apart, loader) or private.LoaderParts()
-        settled = self._preflight.on_loader(parts, datasets.training_names(self._cfg), self._head)
-        if not guard.check("records", self._install_mapper, parts, settled):
-            why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
-            fix = "wrap your mapper in GuardedMapper where you build the loader"
-            if not any(isinstance(mapper, GuardedMapper) for mapper in parts.mappers):
-                job.report([not_checked("each record before it is mapped", why, fix)], on_every_rank=True)
-
-    def _install_mapper(self, parts: private.LoaderParts, settled: frozenset[str] | None) -> bool:
-        if not parts.maps:
-            return False
-        files = self._guard.job.progress.files_being_read = FilesBeingRead()
-        briefing = Briefing(self._guard.settings, self._head, files.slate, settled)
-        return private.replace_mapper(self._trainer, parts, GuardedMapper(parts.mappers[0]).brief(briefing))
 
     def _run_step(self, run_step: Callable[[], Any]) -> Any:
         guard = self._guard
@@ -95,11 +82,18 @@ class Session:
                 checked = only_for(self._model, partial(guard.check, what, hook))
                 guard.hook_this_step(self._model.register_forward_pre_hook(checked))
             self._regions.hook_this_step()
-            if clipping.clips_by_value(self._cfg) and isinstance(self._trainer.optimizer, torch.optim.Optimizer):
-                guard.hook_this_step(clipping.UnusedHidden(self._trainer.optimizer))
-            result = run_step()
+            with ExitStack() as undo:
+                if clipping.clips_by_value(self._cfg) and isinstance(self._trainer.optimizer, torch.optim.Optimizer):
+                    wrap_method(self._trainer.optimizer, "step", self._update_used_only, undo)
+                result = run_step()
             guard.end_step()
         return result
+
+    def _update_used_only(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._guard.vote_is_due:
+            self._guard.after_backward()
+        with clipping.unused_hidden(self._trainer.optimizer):
+            return step(*arguments, **keywords)
 
     def _after_backward(self, write_metrics: Any, *arguments: Any, **keywords: Any) -> Any:
         metrics = arguments[0] if arguments and isinstance(arguments[0], Mapping) else None
@@ -112,8 +106,8 @@ class Session:
         return write_metrics(*arguments, **keywords)
 
     def _run_hooks(self, run_hooks: Callable[[], None]) -> None:
-        with self._one_stop():
-            run_hooks()
+        self._guard.job.progress.iteration = self._trainer.iter
+        self.run_guarded(run_hooks)
 
     def _after_train(self, after_train: Callable[[], None]) -> None:
         error = sys.exc_info()[1]
@@ -125,7 +119,7 @@ class Session:
                 return
             stop = self._stop or self._fail(error)
             # After a failure, an evaluation would wait for ranks that are gone, and no hook may hide the cause.
-            with private.hooks_without(self._trainer, EvalHook), suppress(Exception):
+            with private.hooks_without(self._trainer, EvalHook), self._guard.job.brief_farewell(), suppress(Exception):
                 after_train()
             if stop is not error:
                 raise stop from None
@@ -153,10 +147,12 @@ class Session:
             record.exc_info and (record.exc_info[1] is self._stop or isinstance(record.exc_info[1], GuardError))
         )
 
-    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        own = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, partial(wrapper, getattr(owner, name)))
-        if own is _ABSENT:
-            self._undo.callback(vars(owner).pop, name, None)
-        else:
-            self._undo.callback(setattr, owner, name, own)
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
+    """On the instance, until `undo` closes. `wrapper` gets the original first."""
+    own = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, partial(wrapper, getattr(owner, name)))
+    if own is _ABSENT:
+        undo.callback(vars(owner).pop, name, None)
+    else:
+        undo.callback(setattr, owner, name, own)

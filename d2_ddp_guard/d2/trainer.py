@@ -1,19 +1,23 @@
 """A `DefaultTrainer` that can also explain a fault in its own constructor."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
+from detectron2.utils import comm
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.d2 import agreement, crashes, datasets, heads, private
+from d2_ddp_guard.d2 import agreement, config_checks, crashes, datasets, heads, private, recipes
 from d2_ddp_guard.d2.config import guard_node
 from d2_ddp_guard.d2.hook import GuardHook
 from d2_ddp_guard.d2.preflight import Preflight
+from d2_ddp_guard.d2.start_up import inherits
+from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.classes import check_classes
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.step.guard import Guard
@@ -35,11 +39,9 @@ class GuardedTrainer(DefaultTrainer):
         preflight = Preflight(self.guard)
         with self._guarded(cfg):
             agreement.agree_on_config(self.guard, cfg)
-            loaded = {}
-            # Another loader may mend the records, and with crops and masks, stock recomputes the boxes.
-            if self._inherits("build_train_loader") and not (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
-                head = heads.head_of_config(cfg) if self._inherits("build_model") else None
-                loaded = preflight.before_building(datasets.training_names(cfg), head)
+            loaded = self._check_before_building(
+                self.auto_scale_workers(cfg, comm.get_world_size()), self.guard, preflight
+            )
             with private.cpu_ranks_allowed(), private.datasets_served_from(loaded):
                 super().__init__(cfg)
             preflight.was_for(self.data_loader)
@@ -49,8 +51,24 @@ class GuardedTrainer(DefaultTrainer):
         with self._guarded(self.cfg):
             return super().resume_or_load(resume)
 
-    def _inherits(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is getattr(DefaultTrainer, method).__func__
+    def _check_before_building(self, cfg: CfgNode, guard: Guard, preflight: Preflight) -> dict[str, Any]:
+        """Only what detectron2's own builders will meet: a subclass may read the config, or mend the records."""
+        checks: dict[str, Callable[[], list[Finding]]] = {
+            "build_model": partial(config_checks.check_stock_model, cfg),
+            "build_train_loader": partial(config_checks.check_stock_loader, cfg, comm.get_world_size()),
+            "build_lr_scheduler": partial(config_checks.check_stock_scheduler, cfg),
+        }
+        findings = guard.check("the config", config_checks.check_config, cfg) or []
+        for builder, check in checks.items():
+            findings += (inherits(self, builder) and guard.check("the config", check)) or []
+        guard.job.agree(findings)
+        # With crops and masks, stock recomputes the boxes.
+        if not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
+            return {}
+        recipe = recipes.recipe_of_config(cfg)
+        if not inherits(self, "build_model"):
+            recipe = Recipe(masks=False, keypoints=0, skips_empty_images=recipe.skips_empty_images)
+        return preflight.before_building(datasets.names_in(cfg), recipe)
 
     @contextmanager
     def _guarded(self, cfg: CfgNode) -> Iterator[None]:
@@ -75,10 +93,13 @@ def _explain(error: BaseException, cfg: CfgNode) -> list[Finding]:
         return crashes.explain_building(error, cfg)
     with suppress(Exception):  # explaining must not hide the error itself
         try:
-            tables = [datasets.read_table(name, datasets.load(name)[0]) for name in datasets.training_names(cfg)]
+            sources = [datasets.read_registered(name, datasets.load(name)[0]) for name in datasets.names_in(cfg)]
         except GuardError as refusal:
             return refusal.findings
         # detectron2's constructor reads only the classes, so other faults did not cause this.
         if "category_id" in str(error):
-            return [fault.finding for fault in check_classes(tables, heads.head_of_config(cfg))]
+            return [
+                fault.finding
+                for fault in check_classes([each.table for each in sources if each], heads.head_of_config(cfg))
+            ]
     return []

@@ -1,24 +1,149 @@
-"""Runs the annotation rules over tables."""
+"""Runs the annotation rules over tables, in an order that leaves one finding for each cause."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
-from d2_ddp_guard.core.finding import Finding
+import numpy as np
+
+from d2_ddp_guard.core.finding import SCHEMA, Finding, errors_in
+from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.rules.boxes import check_boxes
-from d2_ddp_guard.data.rules.classes import Head, check_classes
+from d2_ddp_guard.data.lookalikes import Lookalikes
+from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.rules.account import check_account, check_crowds, take_account
+from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
+from d2_ddp_guard.data.rules.classes import Head, check_class_order, check_classes
+from d2_ddp_guard.data.rules.evaluation import check_evaluation
+from d2_ddp_guard.data.rules.fields import check_fields
+from d2_ddp_guard.data.rules.images import check_images, check_labels
+from d2_ddp_guard.data.rules.keypoints import check_keypoints, check_sigmas
+from d2_ddp_guard.data.rules.masks import check_masks
 from d2_ddp_guard.data.table import Table
 
+_MOST_LOOKED_INTO = 200
+_FORMAT_NAMES = {"coco": "COCO", "lvis": "LVIS", "panoptic": "COCO panoptic, things only", "voc": "Pascal VOC"}
 
-@dataclass(frozen=True)
+
+@dataclass
 class DatasetReport:
-    findings: list[Finding]
+    findings: list[Finding] = field(default_factory=list)
     """Errors first."""
-    summary: dict[str, int]
-    not_checked: list[str]
+    summary: dict[str, Any] = field(default_factory=dict)
+    """Of the training data: `images`, `annotations`, `trained_on`, `lost` by reason, and `images_probed`."""
+    not_checked: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        return {"schema": SCHEMA, "summary": self.summary, "findings": findings, "not_checked": self.not_checked}
 
 
-def find_faults(tables: Sequence[Table], head: Head | None, *, whole: bool = True) -> list[Fault]:
-    """`whole` is False for a record or a batch, which cannot show a dataset's format or class count."""
-    boxes = [fault for table in tables for fault in check_boxes(table, judge_format=whole)]
-    return [*boxes, *check_classes(tables, head, whole=whole)]
+@dataclass
+class Examination:
+    faults: list[Fault] = field(default_factory=list)
+    summary: dict[str, Any] = field(default_factory=dict)
+    not_checked: list[str] = field(default_factory=list)
+
+
+def find_faults(table: Table, head: Head | None) -> list[Fault]:
+    """For one record or sample, which can show neither a dataset's format nor its class count."""
+    return [*check_boxes(table, judge_format=False), *check_classes([table], head, whole=False)]
+
+
+def examine_training_data(tables: Sequence[Table], recipe: Recipe, probing: Probing | None) -> Examination:
+    result, lost, trained = Examination(), Counter[str](), 0
+    probed = 0
+    for table in tables:
+        used = np.unique(table.image[table.candidates]) if recipe.skips_empty_images and len(table) else None
+        probed += _probe(table, used, recipe, _share_of(probing, len(tables)), result)
+        boxes = list(check_boxes(table))
+        sound = table.candidates & ~np.any([table.no_rows(), *(fault.rows for fault in boxes)], axis=0)
+        faults = [*check_fields(table), *boxes, *check_masks(table, recipe, sound_boxes=sound)]
+        faults += [*check_keypoints(table, recipe), *check_crowds(table), *check_duplicates(table, sound)]
+        account = take_account(table, recipe)
+        # What an error loses is its symptom.
+        if (
+            not errors_in([fault.finding for fault in faults])
+            and not np.isnan(table.categories[table.candidates]).any()
+        ):
+            faults += check_account(table, account)
+        result.faults += faults
+        lost.update({**account.faults, **account.meant})
+        trained += int(account.trained.sum())
+    result.faults += [*check_classes(tables, recipe.head), *check_class_order(tables, same_list=True)]
+    result.summary = {
+        "images": sum(len(table.file_names) for table in tables),
+        "annotations": trained + sum(lost.values()),
+        "trained_on": trained,
+        "lost": dict(lost),
+        "images_probed": probed,
+    }
+    return result
+
+
+def examine_test_data(table: Table, training: Sequence[Table], recipe: Recipe, probing: Probing | None) -> Examination:
+    """What would break or skew a score under any evaluator. For a test set that is not also trained on."""
+    result = Examination()
+    _probe(table, None, recipe, probing, result)
+    faults = [*check_fields(table), *check_boxes(table), *check_classes([table], None)]
+    faults += check_masks(table, recipe, sound_boxes=table.no_rows(), training=False)
+    result.faults += [
+        fault for fault in faults if fault.finding.severity == "error" or fault.finding.rule == "id-dangling"
+    ]
+    result.faults += check_class_order([*training[:1], table], same_list=False)
+    return result
+
+
+def examine_for_coco_evaluation(table: Table, recipe: Recipe) -> list[Fault]:
+    keypoints = check_keypoints(table, replace(recipe, needs_flip_map=False)) if recipe.keypoints else ()
+    return [*check_evaluation(table, recipe), *keypoints, *check_sigmas(table, recipe)]
+
+
+def account_in_words(summary: dict[str, Any]) -> list[str]:
+    kind = _FORMAT_NAMES.get(summary.get("format", ""))
+    probed = f"; {summary['images_probed']:,} image files opened" if summary["images_probed"] else ""
+    lost = "; ".join(f"{count:,} {reason}" for reason, count in summary["lost"].items())
+    return [
+        f"{counted(summary['annotations'], 'object')} in "
+        f"{counted(summary['images'], 'image')}{f' ({kind})' if kind else ''}{probed}.",
+        f"Will be trained on: {summary['trained_on']:,}." + (f" Of the rest, {lost}." if lost else ""),
+    ]
+
+
+def _share_of(probing: Probing | None, parts: int) -> Probing | None:
+    return replace(probing, seconds=probing.seconds / parts) if probing and probing.seconds else probing
+
+
+def _probe(table: Table, rows: Any, recipe: Recipe, probing: Probing | None, result: Examination) -> int:
+    """Also puts the true sizes into `table`, so that a wrong size is not blamed on the boxes."""
+    if probing is None:
+        result.not_checked.append("the image files")
+        return 0
+    wanted = range(len(table.file_names)) if rows is None else rows.tolist()
+    has_labels = table.label_files is not None and recipe.semantic_head is not None
+    probing = _share_of(probing, 1 + has_labels) or probing
+    probes = probe_all(
+        {row: table.file_names[row] for row in wanted}, partial(probe_image, decode=probing.decode), probing
+    )
+    result.faults += check_images(table, probes, _meant(table, table.file_names, probes))
+    if len(probes) < len(wanted):
+        result.not_checked.append(f"{len(wanted) - len(probes):,} of {len(wanted):,} image files of {table.name}")
+    if not probing.decode and probes:
+        result.not_checked.append("the pixels of images that have a sound header and end")
+    table.correct_sizes({row: probe.size for row, probe in probes.items() if all(probe.size)})
+    if has_labels and table.label_files:
+        labels = probe_all({row: table.label_files[row] for row in wanted}, probe_labels, probing)
+        result.faults += check_images(table, labels, _meant(table, table.label_files, labels), labels=True)
+        result.faults += check_labels(table, labels, recipe)
+        if len(labels) < len(wanted):
+            result.not_checked.append(f"{len(wanted) - len(labels):,} of {len(wanted):,} label images of {table.name}")
+    return len(probes)
+
+
+def _meant(table: Table, names: Sequence[Any], probes: dict[int, Probe]) -> dict[int, tuple[str, str]]:
+    lookalikes = Lookalikes(table.image_folder)
+    missing = [row for row, probe in probes.items() if probe.missing][:_MOST_LOOKED_INTO]
+    return {row: found for row in missing if (found := lookalikes.find(str(names[row])))}

@@ -1,25 +1,37 @@
 """A finding together with the objects behind it, for those who confirm it or drop them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data.table import Mask, Table
+from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.table import Table
 
 
 @dataclass(frozen=True)
 class Fault:
+    """With neither `rows` nor `images`, it lies before the mapper, and no mapper can mend it."""
+
     finding: Finding
     rows: Mask
     table: Table
     verdict: Any = None
     """The `Verdict` behind a box-format finding."""
+    images: Sequence[int] = ()
+
+    @classmethod
+    def of_file(cls, table: Table, finding: Finding, images: Sequence[int] = ()) -> "Fault":
+        return cls(finding, table.no_rows(), table, images=images)
+
+    def before_the_mapper(self) -> "Fault":
+        return replace(self, rows=self.table.no_rows())
 
 
 def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox", **details: Any) -> Fault:
-    """The objects in `rows` have `what`. Examples show their field `of`."""
+    """The objects in `rows` have `what`. Examples show their field `of`, unless `details` gives others."""
     count = int(rows.sum())
     message = f"{count:,} of {len(table):,} objects in {table.name} {'has' if count == 1 else 'have'} {what}"
-    finding = rule.finding(message, count=count, examples=table.examples(rows, of=of), **details)
-    return Fault(finding, rows, table)
+    details.setdefault("examples", table.examples(rows, of=of))
+    return Fault(rule.finding(message, count=count, **details), rows, table)

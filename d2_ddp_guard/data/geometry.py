@@ -2,10 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from d2_ddp_guard.data.table import XYWH, XYWHA, XYXY, Floats, Ints
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# The values of detectron2's BoxMode that it can convert, and two of our own.
+XYXY, XYWH, XYWHA = 0, 1, 4
+MODE_MISSING, MODE_INVALID = -1, -2
+MODES = (XYXY, XYWH, XYWHA)
 
 ROUNDING_PIXELS = 1.0
 """A box may leave its image by this much: annotation tools round."""
@@ -48,13 +58,19 @@ READINGS = (
 
 
 def corners(boxes: Floats, modes: Ints) -> Floats:
-    """XYXY under each box's declared mode; a rotated box is taken unrotated. NaN without a mode."""
     result = np.full_like(boxes, np.nan)
-    for mode, reading in (*READING_OF_MODE.items(), (XYWHA, AS_CENTRED)):
-        rows = modes == mode
-        if rows.any():
+    with np.errstate(invalid="ignore", over="ignore"):
+        for mode, reading in (*READING_OF_MODE.items(), (XYWHA, AS_CENTRED)):
+            rows = modes == mode
+            if rows.all():
+                return reading.to_corners(boxes)
             result[rows] = reading.to_corners(boxes[rows])
     return result
+
+
+def across(combine: np.ufunc, columns: NDArray[Any]) -> NDArray[Any]:
+    """`combine.reduce(columns, axis=1)`, which NumPy does many times slower for so short an axis."""
+    return np.asarray(reduce(combine, columns.T))
 
 
 def sides(xyxy: Floats) -> Floats:
@@ -66,9 +82,13 @@ def overflow(xyxy: Floats, image_sizes: Floats) -> Floats:
     return np.maximum(-xyxy[:, :2], xyxy[:, 2:] - image_sizes)
 
 
+def shared_area(first: Floats, second: Floats) -> Floats:
+    shared = np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])
+    return across(np.multiply, shared.clip(min=0))
+
+
 def paired_iou(first: Floats, second: Floats) -> Floats:
     """IoU row by row. An inverted box overlaps nothing."""
-    shared = np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2])
-    intersection = shared.clip(min=0).prod(axis=1)
-    union = sides(first).clip(min=0).prod(axis=1) + sides(second).clip(min=0).prod(axis=1) - intersection
+    intersection = shared_area(first, second)
+    union = sum(across(np.multiply, sides(each).clip(min=0)) for each in (first, second)) - intersection
     return np.divide(intersection, union, out=np.zeros_like(union), where=union > 0)

@@ -1,35 +1,137 @@
-"""The extent of a mask, as evidence about its box."""
+"""Sums up segmentations, given as Python values, in columns."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from d2_ddp_guard.data.columns import is_number
+from d2_ddp_guard.data.geometry import Floats, Ints
+from d2_ddp_guard.data.table import MISSING, MaskKind, Masks
 
-def mask_extent(segmentation: Any) -> Sequence[float] | None:
-    """The XYXY extent of polygons or of an RLE. None if there is no mask, or it cannot be read."""
-    try:
-        if isinstance(segmentation, Mapping):
-            extent = _rle_extent(segmentation)
-        elif isinstance(segmentation, list) and segmentation:
-            points = np.concatenate([np.asarray(part, dtype=float).reshape(-1, 2) for part in segmentation])
-            extent = [*points.min(axis=0), *points.max(axis=0)]
+FEWEST_NUMBERS = 6
+
+
+def describe_masks(segmentations: Sequence[Any], *, extents_of: Any = None) -> Masks:
+    """`extents_of` may mark the rows whose RLE is worth decoding for its extent; the default is all."""
+    masks = Masks.none(len(segmentations))
+    rows, parts = [], []
+    for row, stored in enumerate(segmentations):
+        if isinstance(stored, Mapping) and stored:
+            _describe_rle(masks, row, stored, extents_of is None or extents_of[row])
+        elif not isinstance(stored, list):
+            is_empty = stored is None or stored is MISSING or (isinstance(stored, (str, dict)) and not stored)
+            masks.kind[row] = MaskKind.NONE if is_empty else MaskKind.ODD
+        elif all(isinstance(part, (list, tuple, np.ndarray)) for part in stored):
+            rows += [row] * len(stored)
+            parts += [part.ravel().tolist() if isinstance(part, np.ndarray) else part for part in stored]
         else:
-            return None
-    except (ValueError, TypeError, KeyError, OverflowError, ImportError):
+            masks.kind[row] = MaskKind.FLAT if all(map(is_number, stored)) else MaskKind.ODD
+    if parts:
+        _describe_polygons(masks, np.array(rows), parts)
+    return masks
+
+
+def _describe_polygons(masks: Masks, rows: Ints, parts: list[Any]) -> None:
+    lengths = np.fromiter(map(len, parts), np.int64, len(parts))
+    usable = (lengths >= FEWEST_NUMBERS) & (lengths % 2 == 0)
+    values = _as_floats(list(chain.from_iterable(part for part, use in zip(parts, usable, strict=True) if use)))
+    odd = np.zeros(len(parts), dtype=bool)
+    if values is None:
+        odd = usable & [_as_floats(list(part)) is None for part in parts]
+        usable &= ~odd
+        values = _as_floats(list(chain.from_iterable(part for part, use in zip(parts, usable, strict=True) if use)))
+    assert values is not None
+    extents = np.full((len(parts), 4), np.nan)
+    if usable.any():
+        starts = (np.cumsum(lengths[usable]) - lengths[usable]) // 2
+        extents[usable] = part_extents(values[0::2], values[1::2], starts)
+    enter_polygons(masks, rows, lengths, extents)
+    masks.kind[rows[odd]] = MaskKind.ODD
+
+
+def _as_floats(values: list[Any]) -> Floats | None:
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError):
         return None
-    has_area = np.isfinite(extent).all() and extent[2] > extent[0] and extent[3] > extent[1]
-    return extent if has_area else None
+    return array.astype(np.float64, copy=False) if array.ndim == 1 and array.dtype.kind in "biuf" else None
 
 
-def _rle_extent(rle: Mapping[str, Any]) -> list[float]:
-    from pycocotools import mask as coco_mask
+def part_extents(xs: Floats, ys: Floats, cuts: Ints) -> Floats:
+    """The XYXY extent of the points from each cut to the next."""
+    return np.stack([extreme.reduceat(axis, cuts) for extreme in (np.minimum, np.maximum) for axis in (xs, ys)], axis=1)
 
-    height, width = rle["size"]
-    if height <= 0 or width <= 0:
-        raise ValueError("pycocotools would divide by zero")
-    encoded: Any = dict(rle)
-    if isinstance(rle["counts"], list):
-        encoded = coco_mask.frPyObjects(encoded, height, width)
-    x, y, box_width, box_height = coco_mask.toBbox(encoded)
-    return [x, y, x + box_width, y + box_height]
+
+def enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) -> None:
+    """Each argument has an entry for each polygon. `rows` ascends, and says whose it is."""
+    good = (lengths >= FEWEST_NUMBERS) & (lengths % 2 == 0)
+    objects, starts = np.unique(rows, return_index=True)
+    finite = np.isfinite(extents).all(axis=1)
+    extents = np.where((good & finite)[:, None], extents, np.nan)
+    masks.kind[objects] = MaskKind.POLYGONS
+    masks.first_part[objects] = lengths[starts]
+    masks.good_parts[objects] = np.add.reduceat(good.astype(np.int64), starts)
+    masks.bad_parts[objects] = np.add.reduceat((~good).astype(np.int64), starts)
+    masks.not_finite[objects] = np.logical_or.reduceat(good & ~finite, starts)
+    masks.extents[objects, :2] = np.fmin.reduceat(extents[:, :2], starts)
+    masks.extents[objects, 2:] = np.fmax.reduceat(extents[:, 2:], starts)
+
+
+def _describe_rle(masks: Masks, row: int, rle: Mapping[str, Any], wants_extent: bool) -> None:
+    try:
+        height, width = (int(side) for side in rle["size"] if is_number(side))
+        counts = rle["counts"]
+        runs = runs_of(counts)
+        if runs.ndim != 1 or not (0 < height < 2**31 and 0 < width < 2**31):
+            raise ValueError
+    except (ValueError, TypeError, KeyError, OverflowError):
+        masks.kind[row] = MaskKind.ODD
+        return
+    masks.kind[row] = MaskKind.UNCOMPRESSED_RLE if isinstance(counts, list) else MaskKind.RLE
+    total = int(runs.sum()) if (runs >= 0).all() else -1
+    masks.rle_shapes[row] = (width, height, total)
+    if wants_extent and total == height * width < 2**32:  # pycocotools misreads any other runs silently
+        from pycocotools import mask as coco_mask
+
+        uncompressed: Any = {"size": [height, width], "counts": runs}
+        x, y, box_width, box_height = coco_mask.toBbox(coco_mask.frPyObjects(uncompressed, height, width))
+        masks.extents[row] = x, y, x + box_width, y + box_height
+
+
+def runs_of(counts: Any) -> Ints:
+    """The runs of an RLE, which pycocotools does not expose. Compressed, they are signed numbers in groups of
+    five bits, each from the fourth on relative to the one two before it."""
+    if isinstance(counts, list):
+        return np.array(counts, dtype=np.int64)
+    if not isinstance(counts, (str, bytes)):
+        raise TypeError
+    codes = np.frombuffer(counts.encode("ascii") if isinstance(counts, str) else counts, np.uint8).astype(np.int64) - 48
+    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] & 32:
+        raise ValueError
+    ends = np.flatnonzero(codes & 32 == 0)
+    starts = np.concatenate([[0], ends[:-1] + 1])
+    groups = ends - starts + 1
+    if groups.max() > 12:
+        raise ValueError
+    runs = np.add.reduceat((codes & 31) << 5 * (np.arange(len(codes)) - np.repeat(starts, groups)), starts)
+    runs -= np.where(codes[ends] & 16, 1 << 5 * groups, 0)
+    runs[1::2], runs[2::2] = np.cumsum(runs[1::2]), np.cumsum(runs[2::2])
+    return np.asarray(runs)
+
+
+def copy_masks(source: Masks, target: Masks, rows: Ints) -> None:
+    """Row i of `source` becomes row `rows[i]` of `target`."""
+    for column in fields(Masks)[:-1]:
+        getattr(target, column.name)[rows] = getattr(source, column.name)
+    target.rle_shapes.update({int(rows[row]): shape for row, shape in source.rle_shapes.items()})
+
+
+def join_masks(parts: Sequence[Masks]) -> Masks:
+    whole, start = Masks.none(sum(len(part.kind) for part in parts)), 0
+    for part in parts:
+        copy_masks(part, whole, np.arange(start, start + len(part.kind)))
+        start += len(part.kind)
+    return whole

@@ -1,74 +1,69 @@
 """Reads detectron2 records into a table, whatever their fields hold."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from numbers import Real
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.data.masks import mask_extent
-from d2_ddp_guard.data.table import MODE_INVALID, MODE_MISSING, MODE_NAMES, XYWHA, Floats, Table
+from d2_ddp_guard.data import columns
+from d2_ddp_guard.data.geometry import XYWHA
+from d2_ddp_guard.data.masks import describe_masks, join_masks
+from d2_ddp_guard.data.table import MISSING, Table
 
-# Masks are evidence for the box format, which a sample settles: the first ones, then ever fewer.
-_ALL_MASKS_UP_TO = 500
-_PLAIN_NUMBERS = {int, float}
-
-
-class _Missing:
-    def __repr__(self) -> str:
-        return "missing"
-
-
-MISSING = _Missing()
+# A loader unpickles records on demand; their polygons are summed up, and freed, this many records at a time.
+_RECORDS_AT_A_TIME = 512
+_FIELDS = ("bbox", "bbox_mode", "category_id", "iscrowd", "id", "area")
 
 
 def table_from_records(records: Iterable[Any], *, masks: bool = True, **about: Any) -> Table:
-    """`about` holds the table's name and other facts that records do not carry."""
-    file_names, image_ids, sizes = [], [], []
-    places, modes, categories, ids, areas = [], [], [], [], []
-    boxes: list[Any] = []
-    extents: dict[int, Sequence[float]] = {}
-    crowds, next_mask = 0, 0 if masks else math.inf
-    for image, record in enumerate(records):
-        file_names.append(record.get("file_name"))
-        image_ids.append(record.get("image_id"))
-        sizes.append((_number(record.get("width")), _number(record.get("height"))))
-        for position, annotation in enumerate(record.get("annotations") or ()):
-            if annotation.get("iscrowd", 0) != 0:
-                crowds += 1
-                continue
-            row = len(boxes)
-            places.append((image, position))
-            boxes.append(annotation.get("bbox", MISSING))
-            modes.append(annotation.get("bbox_mode", MISSING))
-            categories.append(annotation.get("category_id", MISSING))
-            ids.append(annotation.get("id"))
-            areas.append(annotation.get("area", math.nan))
-            if row >= next_mask:
-                next_mask = row + 1 + row // _ALL_MASKS_UP_TO
-                if (extent := mask_extent(annotation.get("segmentation"))) is not None:
-                    extents[row] = extent
+    """`about` holds the table's name and other facts that records do not carry. Keypoints go with `masks`."""
+    images: dict[str, list[Any]] = {
+        key: [] for key in ("file_name", "image_id", "width", "height", "sem_seg_file_name")
+    }
+    stored: dict[str, list[Any]] = {key: [] for key in _FIELDS}
+    counts, mask_parts, keypoint_parts = [], [], []
+    remaining = iter(records)
+    while chunk := list(islice(remaining, _RECORDS_AT_A_TIME)):
+        for key, values in images.items():
+            values += [record.get(key) for record in chunk]
+        counts += [len(record.get("annotations") or ()) for record in chunk]
+        objects = [annotation for record in chunk for annotation in record.get("annotations") or ()]
+        for key, values in stored.items():
+            values += [annotation.get(key, MISSING) for annotation in objects]
+        if masks:
+            mask_parts.append(describe_masks([annotation.get("segmentation") for annotation in objects]))
+            keypoint_parts.append(columns.keypoints([annotation.get("keypoints") for annotation in objects]))
 
-    mode_column, odd_modes = mode_codes(modes)
-    box_column, odd_boxes = _box_column(boxes, mode_column == XYWHA)
-    category_column, odd_categories = _number_column(categories)
-    image_column, position_column = np.array(places, dtype=np.int64).reshape(-1, 2).T
-    size_column = np.array(sizes, dtype=np.float64).reshape(-1, 2)
+    modes, odd_modes = columns.modes(stored["bbox_mode"])
+    boxes, odd_boxes = columns.boxes(stored["bbox"], modes == XYWHA)
+    categories, odd_categories = columns.numbers(stored["category_id"])
+    categories[list(odd_categories)] = np.nan
+    crowd, _, odd_crowds = columns.crowds(stored["iscrowd"])
+    sizes, odd_sizes = columns.sizes(images["width"], images["height"])
+    image = np.repeat(np.arange(len(counts)), np.array(counts, dtype=np.int64))
+    points = np.concatenate(keypoint_parts, axis=1) if keypoint_parts else (None, None)
     return Table(
-        crowds=crowds,
-        file_names=file_names,
-        image_ids=image_ids,
-        sizes=np.where(size_column > 0, size_column, np.nan),
-        image=image_column,
-        position=position_column,
-        boxes=box_column,
-        modes=mode_column,
-        categories=category_column,
-        annotation_ids=ids,
-        areas=_number_column(areas)[0],
-        mask_extents=extents,
-        odd={"bbox": odd_boxes, "bbox_mode": odd_modes, "category_id": odd_categories},
+        file_names=images["file_name"],
+        image_ids=images["image_id"],
+        sizes=sizes,
+        label_files=images["sem_seg_file_name"] if any(images["sem_seg_file_name"]) else None,
+        image=image,
+        position=np.arange(len(image)) - np.searchsorted(image, image),
+        boxes=boxes,
+        modes=modes,
+        categories=categories,
+        crowd=crowd,
+        annotation_ids=stored["id"],
+        areas=columns.numbers(stored["area"])[0] if masks else None,
+        masks=join_masks(mask_parts) if mask_parts else None,
+        keypoint_numbers=points[0],
+        keypoints_visible=points[1],
+        odd={"bbox": odd_boxes, "bbox_mode": odd_modes, "category_id": odd_categories, "iscrowd": odd_crowds},
+        # The mapper fills in a size that a record leaves out.
+        odd_images={
+            key: {row: size for row, size in odd.items() if size is not None} for key, odd in odd_sizes.items()
+        },
         **about,
     )
 
@@ -81,50 +76,3 @@ def is_record(record: Any) -> bool:
     if annotations is None:
         return True
     return isinstance(annotations, (list, tuple)) and all(isinstance(item, Mapping) for item in annotations)
-
-
-def mode_codes(modes: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
-    """The column of box modes, and by row the values that detectron2 cannot convert."""
-    numbers, _ = _number_column(modes)
-    known = (numbers[:, None] == list(MODE_NAMES)).any(axis=1)
-    column = np.where(known, numbers, MODE_INVALID).astype(np.int64)
-    odd = {row: modes[row] for row in np.flatnonzero(~known).tolist()}
-    column[[row for row, mode in odd.items() if mode is MISSING]] = MODE_MISSING
-    return column, odd
-
-
-def _number(value: Any) -> float:
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    try:
-        return float(value) if isinstance(value, Real) else math.nan
-    except OverflowError:
-        return math.inf
-
-
-def _number_column(values: Sequence[Any]) -> tuple[Floats, dict[int, Any]]:
-    if all(issubclass(kind, (int, float)) for kind in set(map(type, values))):
-        try:
-            return np.array(values, dtype=np.float64), {}
-        except OverflowError:
-            pass
-    column = np.array([_number(value) for value in values], dtype=np.float64)
-    return column, {row: values[row] for row in np.flatnonzero(np.isnan(column)).tolist()}
-
-
-def _box_column(boxes: Sequence[Any], rotated: Any) -> tuple[Floats, dict[int, Any]]:
-    """None inside a box is a number that is not finite. Any other shape or type is odd."""
-    flat: list[Any] = []
-    odd = {}
-    for row, (box, has_angle) in enumerate(zip(boxes, rotated.tolist(), strict=True)):
-        numbers = box.tolist() if hasattr(box, "tolist") else box
-        if not isinstance(numbers, (list, tuple)) or len(numbers) != 4 + has_angle:
-            odd[row], numbers = box, [math.nan] * 4
-        elif not _PLAIN_NUMBERS.issuperset(map(type, numbers)):
-            if not all(item is None or isinstance(item, Real) or hasattr(item, "ndim") for item in numbers):
-                odd[row] = box
-            numbers = [_number(item) for item in numbers]
-        if len(numbers) == 5:
-            numbers = numbers[:4] if math.isfinite(_number(numbers[4])) else [math.nan] * 4
-        flat += numbers
-    return _number_column(flat)[0].reshape(-1, 4), odd

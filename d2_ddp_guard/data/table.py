@@ -1,74 +1,169 @@
 """Annotations as columns: what every reader produces and every check consumes."""
 
-from collections.abc import Sequence
+import os
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.geometry import Floats, Ints, Mask
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
+Kind = Literal["records", "sample", "coco", "lvis", "panoptic", "voc"]
 
-# The values of detectron2's BoxMode that it can convert, and two of our own.
-XYXY, XYWH, XYWHA = 0, 1, 4
-MODE_MISSING, MODE_INVALID = -1, -2
-MODE_NAMES = {XYXY: "XYXY", XYWH: "XYWH", XYWHA: "XYWHA"}
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "missing"
+
+
+MISSING = _Missing()
+
+
+class MaskKind(IntEnum):
+    NONE = 0
+    """Absent, null or empty."""
+    POLYGONS = 1
+    RLE = 2
+    UNCOMPRESSED_RLE = 3
+    FLAT = 4
+    """One polygon without the list around it."""
+    ODD = 5
+
+
+@dataclass
+class Masks:
+    """One row per object."""
+
+    kind: Ints
+    good_parts: Ints
+    bad_parts: Ints
+    """Polygons with an odd count of numbers, or under three points."""
+    first_part: Ints
+    """How many numbers the first polygon has."""
+    not_finite: Mask
+    extents: Floats
+    """XYXY; NaN where there is none."""
+    rle_shapes: dict[int, tuple[int, int, int]] = field(default_factory=dict)
+    """By row: width, height and the sum of the runs."""
+
+    @classmethod
+    def none(cls, count: int) -> "Masks":
+        kind, good, bad, first = np.zeros((4, count), dtype=np.int64)
+        return cls(kind, good, bad, first, np.zeros(count, dtype=bool), np.full((count, 4), np.nan))
 
 
 @dataclass(kw_only=True)
 class Table:
-    """One dataset, record or batch. Crowd objects, which detectron2 never trains on, have no row."""
+    """One dataset, record or mapped sample. Columns that a source does not have are None."""
 
     name: str
-    """How messages call it: '"parts_train"', 'the batch'."""
-    mapped: bool = False
-    """True for a mapper's output, which goes to the model with no more clipping or filtering."""
-    crowds: int = 0
-    json_file: str | None = None
+    """How messages call it: '"parts_train"', 'a record'."""
+    kind: Kind = "records"
+    path: str | None = None
+    image_folder: str | None = None
+    encoding: str = "utf-8"
     class_names: Sequence[Any] | None = None
     declared_ids: Sequence[Any] | None = None
-    """The ids under "categories", when the table was read from a COCO file."""
+    """The ids under "categories" in a COCO file."""
+    keypoint_names: Sequence[Any] | None = None
+    keypoint_flip_map: Any = None
 
     # One row per image. An unknown size is NaN.
     file_names: Sequence[Any]
     image_ids: Sequence[Any]
     sizes: Floats
     """Width and height."""
+    label_files: Sequence[Any] | None = None
+    """Of semantic segmentation."""
 
     # One row per object. What is absent or not a number is NaN.
     image: Ints
     position: Ints
-    """The object's index among the annotations of its image."""
+    """The object's index among the annotations of its record."""
     boxes: Floats
     """The first four numbers, as stored."""
     modes: Ints
     categories: Floats
+    crowd: Mask
     annotation_ids: Sequence[Any] | None = None
     areas: Floats | None = None
     ignored_modes: Ints | None = None
     """`bbox_mode` keys of a COCO file, which detectron2's loader does not read."""
+    masks: Masks | None = None
+    keypoint_numbers: Ints | None = None
+    """0 without keypoints, and -1 if they are not a list of finite numbers."""
+    keypoints_visible: Ints | None = None
+    absent: Mapping[str, Mask] = field(default_factory=dict)
+    """By name, the fields that only evaluation needs, and the objects that lack them."""
 
-    # Sparse, by object row.
-    mask_extents: dict[int, Sequence[float]] = field(default_factory=dict)
-    """XYXY extents of a sample of the masks."""
+    # What did not fit its column: by field name and row, the value as it is stored.
     odd: dict[str, dict[int, Any]] = field(default_factory=dict)
-    """By field name, the stored values that did not fit their column."""
+    odd_images: dict[str, dict[int, Any]] = field(default_factory=dict)
+    strays: Sequence[tuple[Any, Any]] = ()
+    """The id and the image id of each annotation that belongs to no image."""
+    unreadable_files: Mapping[str, str] = field(default_factory=dict)
+    """For a source of many files: those that detectron2 cannot read, and why."""
 
     def __len__(self) -> int:
         return len(self.image)
+
+    @property
+    def mapped(self) -> bool:
+        """A mapper's output goes to the model with no more clipping or filtering."""
+        return self.kind == "sample"
+
+    @property
+    def is_coco(self) -> bool:
+        return self.kind in ("coco", "lvis")
+
+    @property
+    def fix_command(self) -> str:
+        """Only for a COCO file."""
+        assert self.path
+        return shlex.join(["d2-guard", "fix", self.path, "-o", f"{os.path.splitext(self.path)[0]}.fixed.json"])
+
+    def advice(self, by_hand: str) -> str:
+        """What to do about a fault that `d2-guard fix` can repair."""
+        return f"{by_hand}; or run: {self.fix_command}" if self.is_coco else by_hand
 
     @cached_property
     def object_sizes(self) -> Floats:
         """The width and height of each object's image."""
         return self.sizes[self.image]
 
+    @cached_property
+    def corners(self) -> Floats:
+        """XYXY under each box's declared mode; a rotated box is taken unrotated. NaN without a mode."""
+        return geometry.corners(self.boxes, self.modes)
+
+    def correct_sizes(self, sizes: Mapping[int, tuple[int, int]]) -> None:
+        if sizes:
+            self.sizes[list(sizes)] = list(sizes.values())
+            vars(self).pop("object_sizes", None)
+
+    @cached_property
+    def unloaded(self) -> Mask:
+        """The objects that the COCO loader leaves out, because none of their polygons is valid."""
+        if not self.is_coco or self.masks is None:
+            return self.no_rows()
+        return np.asarray((self.masks.kind == MaskKind.POLYGONS) & (self.masks.good_parts == 0))
+
+    @cached_property
+    def candidates(self) -> Mask:
+        """The objects whose box and class a mapper will read."""
+        return ~self.crowd & ~self.unloaded
+
+    def no_rows(self) -> Mask:
+        return np.zeros(len(self), dtype=bool)
+
     def is_odd(self, column: str) -> Mask:
-        odd = np.zeros(len(self), dtype=bool)
+        odd = self.no_rows()
         odd[list(self.odd.get(column, ()))] = True
         return odd
 
@@ -76,14 +171,13 @@ class Table:
         """The first few `rows`, with their field `of`, as a finding's examples."""
         return [self._example(row, of) for row in np.flatnonzero(rows)[:MAX_EXAMPLES].tolist()]
 
+    def image_example(self, image: int, **facts: Any) -> dict[str, Any]:
+        return {"file_name": self.file_names[image], "image_id": _shown(self.image_ids[image]), **facts}
+
     def _example(self, row: int, column: str) -> dict[str, Any]:
         image = self.image[row]
-        example = {
-            "file_name": self.file_names[image],
-            "image_id": self.image_ids[image],
-            "annotation_id": None if self.annotation_ids is None else self.annotation_ids[row],
-            "object": self.position[row],
-        }
+        identity = None if self.annotation_ids is None else _shown(self.annotation_ids[row])
+        example = self.image_example(image, annotation_id=identity, object=self.position[row])
         if row in self.odd.get(column, ()):
             example[column] = repr(self.odd[column][row])[:80]
         elif column == "category_id":
@@ -95,5 +189,9 @@ class Table:
         return example
 
 
+def _shown(identity: Any) -> Any:
+    return None if identity is MISSING else identity
+
+
 def _tidy(number: float) -> float:
-    return int(number) if float(number).is_integer() else float(f"{number:.7g}")
+    return int(number) if abs(number) < 1e15 and float(number).is_integer() else float(f"{number:.7g}")

@@ -30,18 +30,20 @@ class Ending:
     signal: int | None = None
     absent: list[int] = field(default_factory=list)
     """Ranks that are dead or frozen: they will neither confirm nor print."""
+    catchable: bool = False
+    """An exception of the user's own, between steps."""
 
     @property
     def exit_code(self) -> int:
         return 1 if self.signal is None else 128 + self.signal
 
     def encode(self) -> str:
-        return json.dumps([[finding.to_json() for finding in self.findings], self.signal, self.absent])
+        return json.dumps([[finding.to_json() for finding in self.findings], self.signal, self.absent, self.catchable])
 
     @classmethod
     def decode(cls, data: str | bytes) -> "Ending":
-        findings, signal, absent = json.loads(data)
-        return cls([Finding.from_json(finding) for finding in findings], signal, absent)
+        findings, *rest = json.loads(data)
+        return cls([Finding.from_json(finding) for finding in findings], *rest)
 
 
 @dataclass(frozen=True)
@@ -71,14 +73,14 @@ class Board:
         """Only after the news said `ended`."""
         return Ending.decode(self._call("get", "ending"))
 
-    def leave(self, rank: int, steps: int) -> None:
-        self._call("compare_set", "first-to-leave", "", json.dumps([rank, steps]))
+    def leave(self, rank: int, steps: int, voted: bool) -> None:
+        self._call("compare_set", "first-to-leave", "", json.dumps([rank, steps, voted]))
         self._add_news(_LEFT)
 
-    def first_to_leave(self) -> tuple[int, int]:
-        """Its rank and the steps it began. Only after the news said `left`."""
-        rank, steps = json.loads(self._call("get", "first-to-leave"))
-        return rank, steps
+    def first_to_leave(self) -> tuple[int, int, bool]:
+        """Its rank, the steps it began, and whether it voted in the last. Only after the news said `left`."""
+        rank, steps, voted = json.loads(self._call("get", "first-to-leave"))
+        return rank, steps, voted
 
     def announce_host_leaves(self) -> None:
         self._add_news(_HOST_LEFT)

@@ -9,8 +9,8 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from d2_ddp_guard.core import terminal
@@ -57,12 +57,21 @@ class Exit:
         if self._ranks.size == 1:
             terminal.show(ending.findings)
             return
-        timer = threading.Timer(GRACE, self.now, [ending])
+        with self.within(GRACE, ending):
+            atexit._run_exitfuncs()
+            _flush_open_files()
+        self.now(ending)
+
+    @contextmanager
+    def within(self, seconds: float, ending: Ending) -> Iterator[None]:
+        """End the process if the block takes longer."""
+        timer = threading.Timer(seconds, self.now, [ending])
         timer.daemon = True
         timer.start()
-        atexit._run_exitfuncs()
-        _flush_open_files()
-        self.now(ending)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def now(self, ending: Ending) -> NoReturn:
         self._once.acquire()

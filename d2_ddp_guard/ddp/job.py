@@ -5,7 +5,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -141,23 +142,31 @@ class Job:
         if isinstance(error, GuardError) and error.findings:
             self._stop.propose(Ending(error.findings))
             return self._take()
-        if self._board and failures.is_symptom(error) and wait_until(self._stop.look, 1.0):
+        if self._board and failures.is_symptom(error) and wait_until(partial(self._stop.look, cut_off=True), 1.0):
             return self._take()
         progress = self.progress
         phase = None if progress.phase is Phase.IDLE else progress.phase_name
         finding = failures.raised(error, self.ranks.rank, phase, progress.iteration, images)
-        self._stop.propose(Ending([finding]))
+        self._stop.propose(Ending([finding], catchable=not progress.in_step))
         # The user's own exception stays what it was: their code may be waiting to catch it.
         return self._take(error)
+
+    @contextmanager
+    def brief_farewell(self) -> Iterator[None]:
+        """Around the user's clean-up after a stop, which may wait for ranks that have gone."""
+        ending = self._stop.ending
+        with self._exit.within(2 * GRACE, ending) if self._board and ending and not ending.catchable else nullcontext():
+            yield
 
     def close(self, *, wait: bool = True) -> None:
         """This rank is done. With `wait` it stays until all are, and shares a failure that comes late."""
         if self.closed:
             return
         self.progress.enter(Phase.IDLE)
+        self.progress.finished = True
         if self._board:
             with suppress(StoreLost):
-                self._board.leave(self.ranks.rank, self.progress.steps)
+                self._board.leave(self.ranks.rank, self.progress.steps, self.progress.voted)
                 if wait:
                     self._wait_for_the_others(self._board)
         if wait:
@@ -190,8 +199,12 @@ class Job:
         if error is None:
             error = GuardError(ending.findings) if ending.signal is None else exception_for(ending.signal)
         if ending.findings or self._board:
-            terminal.set_last_words(error, lambda: self._exit.after_unwinding(ending))
+            terminal.set_last_words(error, partial(self._last_words, ending))
         return error
+
+    def _last_words(self, ending: Ending) -> None:
+        self._stop.announce_uncaught()
+        self._exit.after_unwinding(ending)
 
     def _shut_down(self) -> None:
         self.closed = True

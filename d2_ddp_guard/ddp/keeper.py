@@ -20,7 +20,7 @@ from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
 from d2_ddp_guard.ddp.flag import flag_works
 from d2_ddp_guard.ddp.job import Job
-from d2_ddp_guard.ddp.ranks import Ranks, Vote
+from d2_ddp_guard.ddp.ranks import Ranks
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.ddp.rules.agreement import compare, trainable_on_some_ranks
 from d2_ddp_guard.ddp.usage import Skips, Usage
@@ -37,7 +37,8 @@ class Keeper:
         self.reporter = Reporter(rank=self.ranks.rank)
         self._ddp: Any = weakref.proxy(ddp)
         self._job: Job | None = None
-        self._vote: Vote | None = None
+        self._tally: NDArray[np.int64] | None = None
+        self._passive = False
         self._flag_works: bool | None = None
         self._named = {
             name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
@@ -50,7 +51,7 @@ class Keeper:
         """Collective."""
         self._job, self.reporter = job, job.reporter
         if job.ranks is not self.ranks and job.ranks.members == self.ranks.members:  # ours was retired
-            self.ranks, self._vote = job.ranks, None
+            self.ranks = job.ranks
         if job.settings.find_unused != Settings.find_unused:
             self.mode = job.settings.find_unused
         self._want_flag = self._want_flag or self.mode == "always"
@@ -62,20 +63,27 @@ class Keeper:
         return job is not None and not job.closed and job.ranks is self.ranks and job.progress.in_step
 
     def before_forward(self) -> None:
-        """Collective: every rank is at the start of a forward that records a graph."""
+        """For a forward that records a graph. One rank may run such a forward alone, say to log a loss."""
         self.watch.before_forward()
         if self.usage.open:
-            self.settle((self._vote or self.ranks.vote(self.usage.ballot())).result())
-        if [each.requires_grad for each in self._named.values()] != self._trainable:
-            self._follow_trainable_set()
-        self._set_flag()
+            self.settle(self.ranks.vote(self.usage.ballot()).result() if self._tally is None else self._tally)
+        trainable = [each.requires_grad for each in self._named.values()]
+        # With all of it frozen, as a GAN's discriminator is in turn, there is nothing to reduce.
+        self._passive = not any(trainable)
+        if not self._passive:
+            if trainable != self._trainable:
+                self._follow_trainable_set()
+            self._set_flag()
+
+    def after_forward(self, output: Any, *, syncing: bool) -> None:
+        self.watch.after_forward(output, syncing=syncing and not self._passive)
 
     def ballot(self) -> NDArray[np.int64]:
         return self.usage.ballot()
 
     def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
         """Collective, with the tally of every rank's ballot. It reports by itself, since it may have no job."""
-        self._vote = None
+        self._tally = None
         steps_before = self.usage.steps
         if skips := self.usage.settle(tally, self.ranks):
             self._report([self._explain(skips)])
@@ -87,9 +95,12 @@ class Keeper:
     def _on_pass_end(self, finished: Pass) -> None:
         self.usage.add(finished)
         if not self._rides_along:
-            self._vote = self.ranks.vote(self.usage.ballot())
-            if self.usage.has_placeholders:  # the other ranks need not wait within the step
-                self.usage.clear_placeholders(self._vote.result())
+            # All that is collective happens here, where every rank comes. Another pass may yet use what this one
+            # skipped, so the report waits for the next forward.
+            self._tally = self.ranks.vote(self.usage.ballot()).result()
+            self.usage.clear_placeholders(self._tally)
+            if self.usage.ask_who_skipped(self._tally, self.ranks) and self.mode != "never":
+                self._can_use_flag()
 
     def _on_static_change(self, changed: set[int]) -> None:
         names = self.usage.names

@@ -7,6 +7,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 
+import torch
+
 from d2_ddp_guard.core.stacks import format_frames
 from d2_ddp_guard.ddp.rules.stalls import Status
 
@@ -41,8 +43,15 @@ _PATIENT_FRAMES = (
     ("/detectron2/checkpoint/", "save"),
     ("", "evaluate"),
 )
-_COLLECTIVE_FILES = ("/torch/distributed/", "/torch/autograd/", "/torch/nn/parallel/", "/d2_ddp_guard/ddp/")
+_COLLECTIVE_FILES = (
+    "/torch/distributed/",
+    "/torch/autograd/",
+    "/torch/nn/parallel/",
+    "/d2_ddp_guard/ddp/",
+    "/d2_ddp_guard/step/",
+)
 _BUSY_SHARE = 0.01
+_HELD_UP_AFTER = 2.0
 
 
 class Progress:
@@ -56,7 +65,12 @@ class Progress:
         """Seconds without progress, as of the last `observe`."""
         self.unmoved = 0.0
         """Seconds in the same phase, busy or not."""
-        self.patient = False
+        self.patient = self.waiting = self.finished = False
+        self.voted = True
+        """In the last step begun."""
+        self.steps_are_only_training = False
+        """True under a trainer. The body of a plain loop may also evaluate."""
+        self._place: list[tuple[str, int | None]] = []
         self._thread = threading.get_ident()
         self._moves = self._moves_seen = 0
         self._entered = dict.fromkeys(Phase, 0.0)
@@ -66,6 +80,7 @@ class Progress:
         if phase is not self.phase:
             self._entered[phase] = time.perf_counter()
         self.phase = phase
+        self.voted = phase is Phase.UPDATE or (self.voted and phase is not Phase.DATA)
         self._moves += 1
 
     def seconds_until(self, own_end: float) -> tuple[float, float]:
@@ -81,10 +96,16 @@ class Progress:
     def cancel_step(self) -> None:
         """There was no batch left for it."""
         self.steps, self.iteration = self.steps - 1, (self.iteration - 1 if self.iteration else None)
+        self.voted = True
 
-    def needs_ranks_after(self, steps: int) -> bool:
-        """Whether this rank has gone on to compute a step that a rank which made `steps` will not join."""
-        return (self.steps, self.phase) >= (steps + 1, Phase.FORWARD)
+    def waits_for_one_that_left(self, steps: int, voted: bool) -> bool:
+        """The other rank began `steps`. If it left within the last, this one may be about to leave there too."""
+        held_up = self.waiting and self.unmoved >= _HELD_UP_AFTER and self.phase in (Phase.BACKWARD, Phase.VOTE)
+        return (self.steps, self.phase) >= (steps + 1, Phase.FORWARD) or (self.steps == steps and not voted and held_up)
+
+    def overdue(self, limit: float) -> bool:
+        """Outside the loop a rank may do nothing for ever, unless it waits for the others."""
+        return self.quiet >= limit and not self.finished and (self.phase is not Phase.IDLE or self.waiting)
 
     @property
     def in_step(self) -> bool:
@@ -100,12 +121,15 @@ class Progress:
         cpu_before, self._cpu_seen = self._cpu_seen, self._cpu_time()
         self.unmoved = 0.0 if moved else self.unmoved + elapsed
         frames = [] if moved else self._frames()
-        waiting = _in_collective(frames)
-        self.patient = not waiting and (self.phase is Phase.IDLE or any(map(_is_patient, frames)))
+        self.waiting = _in_collective(frames)
+        self.patient = not self.waiting and any(map(_is_patient, frames))
+        place_before, self._place = self._place, [(frame.filename, frame.lineno) for frame in frames]
+        # A thread that waits for a GPU spins, so there only a changing stack shows work.
+        busy = self._cpu_seen - cpu_before > _BUSY_SHARE * elapsed
+        busy = busy and not self.waiting and (self._place != place_before or not torch.cuda.is_initialized())
         # Compilation in the first step, and evaluation, take any time: there, computing is progress.
-        open_ended = self.steps <= 1 or self.phase >= Phase.BETWEEN_STEPS
-        working = open_ended and not waiting and self._cpu_seen - cpu_before > _BUSY_SHARE * elapsed
-        self.quiet = 0.0 if moved or working or self.patient else self.quiet + elapsed
+        open_ended = self.steps <= 1 or self.phase >= Phase.UPDATE or not self.steps_are_only_training
+        self.quiet = 0.0 if moved or (busy and open_ended) or self.patient else self.quiet + elapsed
 
     def status(self) -> Status:
         frames = self._frames()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from d2_ddp_guard.ddp import torch_private
+from d2_ddp_guard.ddp.orphans import end_forked_workers_with_their_rank
 
 # The watchdog decides when waiting is hopeless, so the group's own limit is far away.
 _NEVER = timedelta(days=7)
@@ -64,6 +65,9 @@ class Ranks:
             _opened_for[tuple(self.members)] += 1
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             prefix = f"d2_ddp_guard/{attempt}/{digest(self.members)}/{_opened_for[tuple(self.members)]}"
+            end_forked_workers_with_their_rank()
+            if dist.get_backend(process_group) == "gloo":  # this fails at once if a rank has died; joining would wait
+                dist.barrier(process_group)
             client = torch_private.own_store_client()
             self._store = dist.PrefixStore(prefix, client)
             self.group: Any = dist.ProcessGroupGloo(

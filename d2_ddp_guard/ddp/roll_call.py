@@ -44,7 +44,7 @@ class RollCall:
             board.post(f"status/{self._ranks.rank}", [self._answered, asdict(status)])
         if self._called:
             return self._collect(board, *self._called)
-        if self._progress.quiet >= self.limit and now - self._answered_at >= self._interval:
+        if self._progress.overdue(self.limit) and now - self._answered_at >= self._interval:
             number = board.call_roll()
             if number == self._answered + 1:  # or another rank was quicker
                 self._called = (number, now)

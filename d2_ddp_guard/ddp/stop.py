@@ -22,7 +22,8 @@ class Stop:
         self.taken = False
         """The main thread has raised it, so the watchdog need not end the process."""
         self._since = 0.0
-        self._leaver: tuple[int, int] | None = None
+        self._leaver: tuple[int, int, bool] | None = None
+        self._uncaught = False
         self._ranks, self._board, self._reporter, self._progress = ranks, board, reporter, progress
         self._lock = threading.Lock()
 
@@ -36,7 +37,7 @@ class Stop:
                 ending = self._board.propose(ending)
         return self.adopt(ending)
 
-    def look(self) -> Ending | None:
+    def look(self, *, cut_off: bool = False) -> Ending | None:
         """Ask the store now, and find a rank that died without a word."""
         if self.ending is None and self._board:
             # Probe first: a rank posts its cause before it exits, never after.
@@ -46,20 +47,38 @@ class Stop:
                 if news.ended:
                     return self.adopt(self._board.ending())
                 if news.left:
-                    return self.look_for_leaver()
+                    return self.look_for_leaver(cut_off=cut_off)
             except StoreLost:
-                return self.look_for_leaver() if self._leaver else self.blame_store_host()
+                return self.look_for_leaver(cut_off=cut_off) if self._leaver else self.blame_store_host()
             if gone:
                 return self.propose(Ending([failures.died(gone, self._progress.iteration)], absent=gone))
         return self.ending
 
-    def look_for_leaver(self) -> Ending | None:
-        """After some rank has finished: is this one in a step that the other will never join?"""
+    def look_for_leaver(self, *, cut_off: bool = False) -> Ending | None:
+        """After some rank has finished: is this one in a step that the other will never join?
+        `cut_off` says that a collective has already failed."""
         assert self._board
-        rank, steps = self._leaver = self._leaver or self._board.first_to_leave()
-        if not self._progress.needs_ranks_after(steps):
+        rank, steps, voted = self._leaver = self._leaver or self._board.first_to_leave()
+        if not (cut_off or self._progress.waits_for_one_that_left(steps, voted)):
             return None
-        return self.propose(Ending([failures.left_early(rank, steps, self._progress.iteration)], absent=[rank]))
+        finding = failures.left_early(rank, steps - (not voted), self._progress.iteration)
+        return self.propose(Ending([finding], absent=[rank]))
+
+    @property
+    def may_be_caught(self) -> bool:
+        return self.ending is not None and self.ending.catchable and not self._uncaught
+
+    def announce_uncaught(self) -> None:
+        """The exception behind a catchable ending has reached the top of this rank."""
+        if self._board and self.may_be_caught and self.ending and self.ending.findings[0].rank == self._ranks.rank:
+            with suppress(StoreLost):
+                self._board.count("uncaught", 1)
+                time.sleep(2.5 * poll_seconds(self._ranks.size))
+
+    def look_for_uncaught(self) -> None:
+        if self._board and self.may_be_caught and not self.taken:
+            with suppress(StoreLost):
+                self._uncaught = self._board.count("uncaught") > 0
 
     def blame_store_host(self) -> Ending:
         host, iteration = self._ranks.members[0], self._progress.iteration

@@ -49,13 +49,15 @@ def reduced_parameters(ddp: DistributedDataParallel) -> tuple[list[torch.nn.Para
 
 
 def can_rebuild_reducer(ddp: DistributedDataParallel) -> bool:
-    needed = ("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_remove_autograd_hooks", "_comm_hooks")
-    if not all(hasattr(ddp, name) for name in needed):
+    if not all(
+        hasattr(ddp, name)
+        for name in ("_build_debug_param_to_name_mapping", "_ddp_init_helper", "_remove_autograd_hooks")
+    ):
         return False
     # These keep state inside the reducer that a new one would lack.
-    builtin_hook = len(ddp._comm_hooks) == 0 and ddp._get_ddp_logging_data().get("comm_hook")
+    unknown_hook = not getattr(ddp, "_comm_hooks", None) and ddp._get_ddp_logging_data().get("comm_hook")
     in_backward = any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters())
-    return not (ddp.static_graph or getattr(ddp, "mixed_precision", None) or builtin_hook or in_backward)
+    return not (ddp.static_graph or getattr(ddp, "mixed_precision", None) or unknown_hook or in_backward)
 
 
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:
@@ -64,9 +66,14 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
     parameters, sparse = ddp._build_params_for_reducer()
     ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), False)
     ddp._has_rebuilt_buckets = False
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
+    hooks, ddp._comm_hooks = getattr(ddp, "_comm_hooks", []), []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
+
+
+def remember_comm_hook(ddp: DistributedDataParallel, state: object, hook: Any) -> None:
+    """Newer torch does so by itself. A reducer takes only one."""
+    ddp._comm_hooks = [(hook, state)]
 
 
 def arm_again(reducer: Any) -> None:

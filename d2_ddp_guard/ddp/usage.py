@@ -32,12 +32,9 @@ class Usage:
         self._parameters = list(named_parameters.values())
         self._unused: set[int] = set()
         self._empty: set[int] = set()
+        self._skipped_on: dict[int, list[int]] = {}
         self._ever_used = np.zeros(len(self.names), dtype=bool)
         self._ever_skipped = np.zeros(len(self.names), dtype=bool)
-
-    @property
-    def has_placeholders(self) -> bool:
-        return bool(self._empty)
 
     def add(self, finished: Pass) -> None:
         self._unused = self._unused & finished.unused if self.open else finished.unused
@@ -62,25 +59,27 @@ class Usage:
                 self._parameters[index].grad = None
         self._empty = set()
 
+    def ask_who_skipped(self, tally: NDArray[np.int64], ranks: Ranks) -> dict[str, list[int]]:
+        """The ranks, for each parameter that is skipped for the first time. Collective if they are not known yet."""
+        new = np.flatnonzero(tally.reshape(3, -1)[_SKIPPED].astype(bool) & ~self._ever_skipped).tolist()
+        if not self._skipped_on.keys() >= set(new):
+            skipped_by = [set(each) for each in ranks.gather(sorted(self._unused.intersection(new)))]
+            for index in new:
+                self._skipped_on[index] = [
+                    rank for rank, each in zip(ranks.members, skipped_by, strict=True) if index in each
+                ]
+        return {self.names[index]: self._skipped_on[index] for index in new}
+
     def settle(self, tally: NDArray[np.int64], ranks: Ranks) -> Skips | None:
-        """Collective. Enter `tally` in the history."""
+        """Enter `tally` in the history."""
         self.clear_placeholders(tally)
+        new = self.ask_who_skipped(tally, ranks)
         skipped, used, _ = tally.reshape(3, -1).astype(bool)
         self.steps += bool(skipped.any() or used.any())
         self._ever_used |= used
-        new = np.flatnonzero(skipped & ~self._ever_skipped).tolist()
         self._ever_skipped |= skipped
-        mine, self._unused, self.open = self._unused, set(), False
-        if not new:
-            return None
-        skipped_by = [set(each) for each in ranks.gather(sorted(mine.intersection(new)))]
-        return Skips(
-            {
-                self.names[index]: [rank for rank, each in zip(ranks.members, skipped_by, strict=True) if index in each]
-                for index in new
-            },
-            self.never_used(),
-        )
+        self._unused, self._skipped_on, self.open = set(), {}, False
+        return Skips(new, self.never_used()) if new else None
 
     def never_used(self) -> set[str]:
         return {self.names[index] for index in np.flatnonzero(~self._ever_used)}

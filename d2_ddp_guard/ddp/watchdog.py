@@ -68,13 +68,17 @@ class Watchdog:
         self._progress.observe(elapsed)
         self._store_silence += elapsed
         if self._stop.ending:
-            if not (self._stop.taken or self.signal_handled) and self._stop.age >= GRACE:
+            # All ranks may be about to raise and catch the same exception, as early stopping does.
+            may_follow = self._stop.may_be_caught and not self._progress.in_step and not self._progress.waiting
+            if not (self._stop.taken or self.signal_handled or may_follow) and self._stop.age >= GRACE:
                 self._exit.now(self._stop.ending)
         elif self._signals and (number := self._signals.stuck()):
             self._signal_age += elapsed
             if self._signal_age >= GRACE:  # the other thread should have passed it on by now
                 self._stop.adopt(Ending(signal=number), confirm=False)
-        elif self._progress.quiet >= self._roll_call.limit:
+        elif self._listening and self._store_silence >= _PROBE_AFTER and self._is_gone(self._ranks.members[0]):
+            self._stop.blame_store_host()  # a child that it left behind holds the store's socket open
+        elif self._progress.overdue(self._roll_call.limit):
             self._judge_without_store()
 
     def _judge_without_store(self) -> None:
@@ -85,6 +89,7 @@ class Watchdog:
             self._stop.adopt(ending, confirm=False)
 
     def _listen(self) -> None:
+        self._stop.look_for_uncaught()
         if self._board and self._listening and not self._stop.ending:
             try:
                 self._poll(self._board)
@@ -110,12 +115,17 @@ class Watchdog:
             self._stop.look()
 
     def _next_rank_is_gone(self) -> bool:
-        """Each rank watches one other, and only while it is itself held up."""
-        now, members = time.monotonic(), self._ranks.members
-        if min(self._progress.unmoved, now - self._last_probe) < _PROBE_AFTER:
+        """Each rank watches one other."""
+        members = self._ranks.members
+        return self._is_gone(members[(members.index(self._ranks.rank) + 1) % len(members)])
+
+    def _is_gone(self, rank: int) -> bool:
+        """Probes only while this rank is itself held up, and not too often."""
+        now = time.monotonic()
+        if rank == self._ranks.rank or min(self._progress.unmoved, now - self._last_probe) < _PROBE_AFTER:
             return False
         self._last_probe = now
-        return self._ranks.is_gone(members[(members.index(self._ranks.rank) + 1) % len(members)])
+        return self._ranks.is_gone(rank)
 
     def _hang_up(self) -> None:
         """Tell the store's host that it need not stay for this rank."""

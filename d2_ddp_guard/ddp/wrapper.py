@@ -72,6 +72,10 @@ class GuardedDDP(DistributedDataParallel):
         self._after_forward(output)
         return output
 
+    def register_comm_hook(self, state: object, hook: Any) -> None:
+        super().register_comm_hook(state, hook)
+        torch_private.remember_comm_hook(self, state, hook)
+
     def join_hook(self, **kwargs: Any) -> Any:
         fix = "give every rank the same number of batches, as DistributedSampler does"
         raise GuardError([unsupported("join(), which trains on uneven inputs", fix)])
@@ -111,7 +115,7 @@ class GuardedDDP(DistributedDataParallel):
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
-        self.keeper.watch.after_forward(output, syncing=self.require_backward_grad_sync)
+        self.keeper.after_forward(output, syncing=self.require_backward_grad_sync)
 
 
 @cache

@@ -26,14 +26,16 @@ class DriftCheck:
         self._parameters, self._job, self._ranks, self._progress = parameters, job, job.ranks, job.progress
         self._checksums: list[int] = []
         self._equal_at: int | None = None
-        self._checked_step = self._rounds = 0
+        self._rounds = 0
+
+    def begin_step(self) -> None:
+        """Within a step, weights may differ on purpose, as in sharpness-aware training."""
+        steps = self._progress.steps
+        due = steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1))
+        self._checksums = (due and self._job.check("drift", _checksums, list(self._parameters().values()))) or []
 
     def ballot(self) -> NDArray[np.int64]:
-        steps = self._progress.steps
-        due = steps != self._checked_step and (steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1)))
-        self._checked_step = steps
-        self._checksums = (due and self._job.check("drift", _checksums, list(self._parameters().values()))) or []
-        mine = digest(self._checksums) if due else 0
+        mine = digest(self._checksums) if self._checksums else 0
         return np.array([mine, -mine])
 
     def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
@@ -41,6 +43,7 @@ class DriftCheck:
         findings = self._compare() if tally[0] != -tally[1] else []
         if self._checksums and not findings:
             self._equal_at = self._progress.iteration
+        self._checksums = []
         return findings
 
     def _compare(self) -> list[Finding]:

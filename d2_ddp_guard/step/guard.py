@@ -99,6 +99,7 @@ class Guard:
         self.job.obey()
         self._unhook()
         self.job.progress.begin_step(iteration)
+        self.peers.begin_step()
         self.images, self.pixels, self._model_losses, self._voted = [], 0, {}, False
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))

@@ -31,14 +31,20 @@ class Peers:
         self._balance = Balance(job.ranks)
         self._riders: list[Rider] = [self.loss_names]
         self._keeper: Keeper | None = None
+        self._drift: DriftCheck | None = None
         self._voted_before = False
 
     def follow(self, keeper: Keeper | None) -> None:
         """A wrapper on another group of ranks votes there, by itself."""
-        self._keeper = keeper
+        self._keeper, self._drift = keeper, None
         self._riders = [self.loss_names]
         if keeper and keeper.ranks is self._job.ranks:
-            self._riders += [keeper, DriftCheck(lambda: keeper.usage.parameters, self._job)]
+            self._drift = DriftCheck(lambda: keeper.usage.parameters, self._job)
+            self._riders += [keeper, self._drift]
+
+    def begin_step(self) -> None:
+        if self._drift:
+            self._drift.begin_step()
 
     def vote(self, errors: Sequence[Finding], pixels: float) -> None:
         """Collective, after backward. Raises on every rank if any has `errors`, or if they differ gravely."""

@@ -29,10 +29,10 @@ def test_our_flags_work_wherever_they_stand(words):
     assert (args.guard, args.coco, args.resume, args.opts) == (True, [["a", "b", "c"]], True, ["SEED", "-1"])
 
 
-@pytest.mark.parametrize(("words", "enabled"), [([], False), (["--guard"], True), (["GUARD.ENABLED", "True"], True)])
-def test_the_flag_or_the_key_turns_the_guard_on(words, enabled):
+@pytest.mark.parametrize(("words", "enabled"), [([], False), (["GUARD.ENABLED", "True"], True)])
+def test_the_key_turns_the_guard_on(words, enabled):
     args = parse_arguments(default_argument_parser(), ["--config-file", str(TINY), *words])
-    assert script.load_config(args).GUARD.ENABLED is enabled
+    assert script.load_config(args.config_file, args.opts).GUARD.ENABLED is enabled
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Faults in the training set stop the run before its first step. Stock crashes on them, or trains on."""
 
-import json
 from functools import partial
 
 import pytest
@@ -10,6 +9,7 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.structures import BoxMode
 
 from tests.support import detectors as d2
+from tests.support.records import edited as edited_copy
 
 ROI_KEY, RETINANET_KEY = "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"
 
@@ -136,7 +136,7 @@ def test_boxes_that_stock_survives_are_reported_once_and_left_as_they_are(ranks,
     job, stock = (ranks(train_with_a_few_bad_boxes, shapes, way, size=1) for way in ("hook", "stock"))
     d2.assert_identical(job.results[0], stock.results[0])
     counts = [(finding.rule, finding.count) for finding in job.findings()]
-    assert counts == [("box-not-finite", 1), ("box-degenerate", 2), ("box-outside-image", 1)]
+    assert counts == [("box-not-finite", 1), ("box-degenerate", 2), ("box-outside-image", 1), ("objects-dropped", 2)]
 
 
 def train_on_two_datasets(rank, shapes, way):
@@ -157,10 +157,7 @@ def train_on_file(rank, annotations, images, way, overrides=None):
 
 
 def edited(shapes, tmp_path, edit):
-    coco = json.loads(shapes.read_text())
-    edit(coco)
-    (tmp_path / "edited.json").write_text(json.dumps(coco))
-    return tmp_path / "edited.json", shapes.parent / "images"
+    return edited_copy(shapes, tmp_path, edit), shapes.parent / "images"
 
 
 def test_a_bbox_mode_key_that_the_loader_ignores(ranks, shapes, tmp_path):

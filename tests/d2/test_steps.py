@@ -80,8 +80,8 @@ def null_box_in_workers(rank, shapes, way, overrides):
 def test_the_mapper_in_a_worker_drops_what_would_crash_it(ranks, shapes, grouping):
     overrides = {"DATALOADER.ASPECT_RATIO_GROUPING": grouping}
     job = ranks(null_box_in_workers, shapes, "hook", overrides, size=1)
-    assert job.results == [None] and set(job.rules()) == {"box-not-finite"}
-    assert job.findings()[1].iteration is not None and "dropped" in job.findings()[1].evidence[-1]
+    assert job.results == [None] and set(job.rules()) == {"box-not-finite", "objects-dropped"}
+    assert job.findings()[2].iteration is not None and "dropped" in job.findings()[2].evidence[-1]
     assert ranks(null_box_in_workers, shapes, "stock", overrides, size=1).crashed_with("NoneType")
 
 

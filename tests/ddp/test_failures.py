@@ -38,6 +38,15 @@ class Boom(DatasetEvaluator):
         comm.synchronize()
 
 
+class SlowCleanUp(HookBase):
+    def after_train(self):
+        time.sleep(600)
+
+
+def fill_the_pipe(sample, _):
+    sample["padding"] = bytes(100_000)
+
+
 def fail_on_third_sample(guilty, action, sample, calls):
     if comm.get_rank() == guilty and calls == 3:
         action()
@@ -55,7 +64,7 @@ def train(rank, shapes, where, guilty, way="hook", **settings):
         action = kill if "killed" in where else partial(time.sleep, 600) if "stalled" in where else boom
         mapper = partial(d2.Mapper, after=partial(fail_on_third_sample, guilty, action))
     if where == "killed with workers":
-        overrides["DATALOADER.NUM_WORKERS"] = 1
+        overrides["DATALOADER.NUM_WORKERS"], mapper = 1, partial(d2.Mapper, after=fill_the_pipe)
     trainer = d2.build(way, overrides, mapper=mapper, **settings)
     model = trainer.model.module
     plant = {
@@ -72,6 +81,10 @@ def train(rank, shapes, where, guilty, way="hook", **settings):
     if where == "evaluation":
         cfg = d2.config({"DATASETS.TEST": ("train",)})
         trainer.test = lambda _, model: d2.DefaultTrainer.test(cfg, model, Boom(guilty))
+    if where == "an earlier hook" and rank == guilty:
+        trainer._hooks[0].before_train = boom
+    if where == "slow clean-up":
+        trainer.register_hooks([d2.Call(plant["forward"], 2, guilty), SlowCleanUp()])
     if where in ("before_train", "after_train") and rank == guilty:
         trainer.register_hooks([type("Mine", (HookBase,), {where: boom})()])
     trainer.train()
@@ -87,6 +100,8 @@ def train(rank, shapes, where, guilty, way="hook", **settings):
         ("hook", 1, "hooks"),
         ("evaluation", 1, "evaluation"),
         ("before_train", 0, "start-up"),
+        ("an earlier hook", 1, "start-up"),
+        ("slow clean-up", 1, "the forward pass"),
         ("after_train", 0, "hooks"),
     ],
 )
@@ -95,7 +110,7 @@ def test_an_exception_anywhere_is_the_cause_everywhere(ranks, shapes, where, gui
     finding = job.stopped_by("rank-failed")
     assert finding.rank == guilty and phase in finding.message
     assert finding.message.endswith("ValueError: the planted fault") and "in boom" in finding.stack
-    assert "closed by peer" not in job.outputs
+    assert "closed by peer" not in job.outputs and (where != "hook" or finding.iteration == 2)
     if "loader" in where:
         assert finding.examples[0]["file_name"].endswith(".png")
 
@@ -114,7 +129,9 @@ def test_other_ways_to_fail(ranks, shapes, where, said):
     assert finding.rank == 1 and said in finding.fix and job.codes[1]
 
 
-@pytest.mark.parametrize(("where", "guilty"), [("killed", 1), ("killed", 0), ("killed with workers", 0)])
+@pytest.mark.parametrize(
+    ("where", "guilty"), [("killed", 1), ("killed", 0), ("killed with workers", 0), ("killed with workers", 1)]
+)
 def test_a_killed_rank_is_named_even_when_it_hosted_the_store(ranks, shapes, where, guilty):
     job = ranks(train, shapes, where, guilty)
     finding = job.stopped_by("rank-failed", dead=[guilty])
@@ -176,6 +193,25 @@ def test_a_rank_that_runs_out_of_batches_is_named(ranks, closed):
     assert "rank 1 finished after 3 steps" in job.stopped_by("rank-failed", dead=[1]).message
 
 
+def exit_now(_):
+    sys.exit(1)
+
+
+def test_a_rank_that_calls_sys_exit_within_a_step_is_named(ranks):
+    assert ranks(loop, exit_now, 1).stopped_by("rank-failed", dead=[1]).rank == 1
+
+
+def fail_in_a_hook_while_the_other_rank_works(rank, shapes):
+    d2.register(d2.shapes_records(shapes))
+    trainer = d2.build()
+    trainer.register_hooks([d2.Call(boom if rank else lambda _: time.sleep(600), 1, rank)])
+    trainer.train()
+
+
+def test_an_exception_that_nobody_catches_also_ends_a_rank_that_is_busy_in_a_hook(ranks, shapes):
+    assert ranks(fail_in_a_hook_while_the_other_rank_works, shapes).stopped_by("rank-failed").rank == 1
+
+
 def outlast_the_others(rank, slow):
     loop(rank, None, -1)
     time.sleep(5 if rank == slow else 0)
@@ -208,6 +244,7 @@ class EarlyStop(Exception):
 
 
 def stop_early(_):
+    time.sleep(5 if comm.is_main_process() else 0)  # it saves the best model first
     raise EarlyStop
 
 
@@ -222,7 +259,7 @@ def train_until_early_stop(rank, shapes):
 
 
 def test_the_users_own_exception_can_still_be_caught(ranks, shapes):
-    assert ranks(train_until_early_stop, shapes).results == [2, 2]
+    assert ranks(train_until_early_stop, shapes, leave_together=False).results == [2, 2]
 
 
 def send(number, _):

@@ -11,7 +11,9 @@ import torch
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
+from d2_ddp_guard import Guard, GuardedDDP
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.ddp.rules.stalls import Status, find_stall
 from tests.ddp.test_failures import loop, train
 from tests.support import detectors as d2
 from tests.support.jobs import headlines
@@ -130,6 +132,32 @@ def train_slowly(rank, shapes, what):
 def test_a_slow_healthy_run_is_neither_reported_nor_ended(ranks, shapes, what):
     job = ranks(train_slowly, shapes, what)
     assert job.results == [None, None] and job.rules(0) == job.rules(1) == []
+
+
+def test_a_plain_loop_may_evaluate_in_its_body(ranks):
+    job = ranks(loop, compute, 0, **LIMITS)
+    assert job.results == [None, None] and headlines(job.outputs) == []
+
+
+def hang_between_epochs(rank):
+    model = GuardedDDP(torch.nn.Linear(1, 1))
+    guard = Guard(model, output_dir="out", report_after=0, abort_after=2)
+    for _ in range(2):
+        for batch in guard.steps(torch.ones(2, 1)):
+            model(batch).sum().backward()
+        time.sleep(600 if rank else 0)
+
+
+def test_a_rank_that_hangs_between_epochs_is_named_by_those_that_wait(ranks):
+    assert ranks(hang_between_epochs).stopped_by("rank-stalled").rank == 1
+
+
+def test_over_nccl_the_rank_furthest_behind_is_named_wherever_the_others_wait():
+    ahead, behind = (
+        Status([5, 3], "the guard's checks", 4, 9.0),
+        Status([5, 2], "the backward pass", 4, 9.0, waiting=True),
+    )
+    assert find_stall({0: ahead, 1: behind}, 9.0)[0].rank == 1
 
 
 def test_the_defaults_report_early_and_abort_before_the_stock_timeout():

@@ -193,6 +193,37 @@ def test_refuses_by_name(ranks, case, options, named):
     assert named in ranks(train_under_guard, case, **options).stopped_by("wrapper-unsupported").message
 
 
+def train_against_a_frozen_critic(rank, kind):
+    torch.manual_seed(0)
+    maker, critic = kind(torch.nn.Linear(4, 4)), kind(torch.nn.Linear(4, 1))
+    for step in range(3):
+        critic.requires_grad_(True)(toys.batch(rank, step)).sum().backward()
+        critic.requires_grad_(False)(maker(toys.batch(rank, step))).sum().backward()
+    return [each.grad for each in (*maker.parameters(), *critic.parameters())], getattr(critic, "findings", [])
+
+
+def test_the_whole_module_may_be_frozen_in_turn(ranks):
+    guarded, stock = (
+        ranks(train_against_a_frozen_critic, kind).results[0] for kind in (GuardedDDP, DistributedDataParallel)
+    )
+    assert_same(guarded[0], stock[0], exactly=True)
+    assert guarded[1] == []
+
+
+def log_a_loss_on_rank_0(rank):
+    model = wrap(GuardedDDP, [])
+    for step in range(4):
+        sum(each.sum() for each in model(toys.batch(rank, step), skip=step == 2).values()).backward()
+        if rank == 0 and step == 2:
+            model(toys.batch(0, 0))
+        dist.barrier()
+    return model.find_unused_parameters
+
+
+def test_one_rank_may_run_a_forward_alone_after_the_first_unused_step(ranks):
+    assert ranks(log_a_loss_on_rank_0).results == [True, True]
+
+
 def join(rank):
     with GuardedDDP(toys.Toy([])).join():
         pass

@@ -1,5 +1,6 @@
 """Hand-built detectron2 records."""
 
+import json
 import random
 
 from d2_ddp_guard import check_dataset
@@ -41,6 +42,30 @@ def with_first(**fields):
     for name in [name for name, value in fields.items() if value is ...]:
         del objects(records)[0][name]
     return records
+
+
+def edited(source, folder, edit=lambda _: None):
+    """A copy of a COCO file after `edit(content)`."""
+    coco = json.loads(source.read_text())
+    edit(coco)
+    (folder / "edited.json").write_text(json.dumps(coco))
+    return folder / "edited.json"
+
+
+def every(section="annotations", step=1, **fields):
+    """An edit that sets `fields` on every `step`-th entry. A value may be a function of the entry, or ... to delete."""
+
+    def edit(coco):
+        for entry in coco[section][::step]:
+            entry.update({key: value(entry) if callable(value) else value for key, value in fields.items()})
+            for key in [key for key, value in fields.items() if value is ...]:
+                del entry[key]
+
+    return edit
+
+
+def first(section="annotations", **fields):
+    return every(section, 10**9, **fields)
 
 
 def rules(source, **options):

@@ -1,15 +1,25 @@
 """Is the format of these boxes the declared one? Decided for a whole dataset, never for one box."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, READING_OF_MODE, READINGS, Reading
-from d2_ddp_guard.data.table import XYXY, Floats, Mask, Table
+from d2_ddp_guard.data.geometry import (
+    AS_CENTRED,
+    AS_XYWH,
+    AS_XYXY,
+    READING_OF_MODE,
+    READINGS,
+    XYXY,
+    Floats,
+    Mask,
+    Reading,
+)
+from d2_ddp_guard.data.table import Table
 
 BBOX_MODE_MISMATCH = Rule(
     "bbox-mode-mismatch",
@@ -18,6 +28,7 @@ BBOX_MODE_MISMATCH = Rule(
     "centre-based, or with swapped axes or corners. Also a `bbox_mode` key in a COCO file, which "
     "detectron2 ignores.",
     unguarded="No error. The loss falls as usual, and AP stays near 0.",
+    remedy="Declare the right `bbox_mode` in your records. Convert a COCO file with `d2-guard fix`.",
 )
 
 # Masks or areas convict when this share of them matches another reading, and not the declared one.
@@ -28,7 +39,7 @@ _MISFIT_SHARE = 0.1
 _FAR_OUTSIDE = 0.1
 _FEWEST_MISFITS, _FEWEST_MISFITS_FOR_RARE_READINGS = 3, 8
 # An even sample of a large table is as good as all of it.
-_MOST_BOXES_WEIGHED = 50_000
+_MOST_BOXES_WEIGHED = 20_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Verdict:
     """The rows that show it."""
     evidence: tuple[str, ...]
     mixed: bool = False
+    ambiguous: bool = False
+    """The declared reading is wrong, but another than `actual` may be right."""
 
 
 def judge_formats(table: Table, usable: Mask) -> Iterator[Verdict]:
@@ -67,8 +80,13 @@ def _fix(table: Table, verdict: Verdict) -> str:
     actual = verdict.actual
     which = "those boxes" if verdict.mixed else 'every "bbox"'
     rewrite = f"rewrite {which} from {actual.layout} to {actual.as_xywh}"
-    if table.json_file:
-        return f"in {table.json_file}, {rewrite}: a COCO file is always read as XYWH"
+    if table.is_coco:
+        by_hand = f"{rewrite}, since a COCO file is always read as XYWH"
+        if verdict.mixed or verdict.ambiguous:
+            return f"in {table.path}, {by_hand}"
+        return table.advice(by_hand)
+    if table.kind != "records":
+        return f"rewrite {which} from {actual.layout} to {verdict.declared.layout}"
     if actual in (AS_XYXY, AS_XYWH):
         return f'in the function that makes these records, set "bbox_mode" to BoxMode.{actual.name}_ABS'
     return f"in the function that makes these records, {rewrite}, with BoxMode.XYWH_ABS"
@@ -84,9 +102,10 @@ class _Trial:
         self.boxes, self.sizes = table.boxes[self.weighed], table.object_sizes[self.weighed]
 
     def verdict(self) -> Verdict | None:
-        masked = np.array([row for row in self.table.mask_extents if self.rows[row]], dtype=np.int64)
-        if len(masked):
-            extents = np.array([self.table.mask_extents[row] for row in masked], dtype=np.float64)
+        extents = np.empty((0, 4)) if self.table.masks is None else self.table.masks.extents[self.weighed]
+        has_area = (geometry.sides(extents) > 0).all(axis=1)
+        if has_area.any():
+            masked, extents = self.weighed[has_area], extents[has_area]
             overlaps = {
                 reading: geometry.paired_iou(reading.to_corners(self.table.boxes[masked]), extents)
                 for reading in READINGS
@@ -163,7 +182,7 @@ class _Trial:
             evidence.append('they would also fit if "width" and "height" of the images were swapped')
         if actual is not AS_CENTRED and misfits[AS_CENTRED] == misfits[actual] and actual is not AS_XYXY:
             evidence.append(f"they would also fit as {AS_CENTRED.name} boxes, {AS_CENTRED.layout}")
-        return self._convict(actual, self.weighed[telling], *evidence)
+        return replace(self._convict(actual, self.weighed[telling], *evidence), ambiguous=bool(evidence))
 
     def _misfits(self, reading: Reading) -> Mask:
         xyxy = reading.to_corners(self.boxes)

@@ -8,50 +8,60 @@ from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, XYWHA, Mask, across
 from d2_ddp_guard.data.rules.box_format import judge_formats, mismatch
-from d2_ddp_guard.data.table import MODE_INVALID, MODE_MISSING, XYWHA, Mask, Table
+from d2_ddp_guard.data.rules.fields import FIELD_INVALID
+from d2_ddp_guard.data.table import Table
 
 BBOX_MODE_MISSING = Rule(
     "bbox-mode-missing",
     "error",
     cause="An object has no `bbox_mode`, or one that detectron2 cannot convert. A plain integer is fine.",
     unguarded="`KeyError: 'bbox_mode'`, or `Relative mode not yet supported!`, when the image is sampled.",
-)
-FIELD_INVALID = Rule(
-    "field-invalid",
-    "error",
-    cause="An object's `bbox` is missing, or is not four numbers (five for a rotated box).",
-    unguarded="`KeyError: 'bbox'`, or `cannot reshape array`, when the image is sampled.",
+    remedy="Set `bbox_mode` on every object to `BoxMode.XYXY_ABS`, `XYWH_ABS` or `XYWHA_ABS`.",
 )
 BBOX_NORMALIZED = Rule(
     "bbox-normalized",
     "error",
     cause="Coordinates are fractions of the image, not pixels. A warning when under a tenth of the boxes are.",
     unguarded="No error. The model trains on boxes smaller than a pixel.",
+    remedy="Multiply by the image's width and height. `d2-guard fix` does so for a COCO file.",
 )
 BOX_NOT_FINITE = Rule(
     "box-not-finite",
     "warning",
     cause="A box holds NaN, Infinity or null.",
     unguarded="The object is dropped, or stretched to the image's edge. Null crashes the mapper.",
+    remedy="Correct or remove these objects.",
 )
 BOX_DEGENERATE = Rule(
     "box-degenerate",
     "warning",
     cause="A box has a zero or negative side, in the dataset or after a custom mapper's crop.",
     unguarded="In the dataset: dropped or flipped. After the mapper: `Loss became infinite or NaN`.",
+    remedy="Correct or remove these objects. End a custom mapper with `filter_empty_instances`.",
 )
 BOX_OUTSIDE_IMAGE = Rule(
     "box-outside-image",
     "warning",
     cause="A box lies wholly outside its image, or leaves it by more than a pixel.",
     unguarded="The box is clipped, or the object is dropped.",
+    remedy="Correct the boxes, or the sizes of their images.",
+)
+
+BOX_DUPLICATE = Rule(
+    "box-duplicate",
+    "note",
+    cause="An image has the same box and class twice.",
+    unguarded="It trains. In a test set, one of the two can never be found.",
+    remedy="Remove one of each pair.",
 )
 
 GEOMETRY_RULES = frozenset({BOX_DEGENERATE.id, BOX_OUTSIDE_IMAGE.id})
 """What boxes in the wrong format also look like."""
 
 _NORMALIZED_SHARE_OF_AN_ERROR = 0.1
+_UNRELATED_WEIGHTS = np.sqrt([2.0e10, 3, 5, 7, 11, 13])
 _MAPPER_FIX = (
     "end your mapper with instances.gt_boxes.clip(instances.image_size) and "
     "detection_utils.filter_empty_instances(instances)"
@@ -61,7 +71,7 @@ _MAPPER_FIX = (
 def check_boxes(table: Table, *, judge_format: bool = True) -> Iterator[Fault]:
     """`judge_format` is for whole datasets: one record or batch is too little to tell a format by."""
     with np.errstate(invalid="ignore", over="ignore"):
-        left = np.ones(len(table), dtype=bool)
+        left = table.candidates
         checks = [_missing_modes, _malformed, _not_finite, _normalized, _wrong_format, _degenerate, _outside]
         if not judge_format:
             checks.remove(_wrong_format)
@@ -73,8 +83,23 @@ def check_boxes(table: Table, *, judge_format: bool = True) -> Iterator[Fault]:
     return iter(faults)
 
 
+def check_duplicates(table: Table, sound: Mask) -> Iterator[Fault]:
+    rows = np.flatnonzero(sound & (table.modes != XYWHA))
+    fields = [table.image, table.categories, *table.boxes.T]
+    # One number that stands for a row sorts far quicker than six, and clears nearly every row.
+    blend = np.asarray(sum(field * weight for field, weight in zip(fields, _UNRELATED_WEIGHTS, strict=True)))[rows]
+    ordered = np.sort(blend)
+    rows = rows[np.isin(blend, ordered[1:][np.diff(ordered) == 0])]
+    _, first = np.unique(np.column_stack([field[rows] for field in fields]), axis=0, return_index=True)
+    repeats = table.no_rows()
+    repeats[np.delete(rows, first)] = True
+    if repeats.any():
+        what = "the same box and class as another in its image"
+        yield fault_in(table, repeats, BOX_DUPLICATE, what, fix="remove one of each pair")
+
+
 def _missing_modes(table: Table, left: Mask) -> Iterator[Fault]:
-    rows = (table.modes == MODE_MISSING) | (table.modes == MODE_INVALID)
+    rows = left & ((table.modes == MODE_MISSING) | (table.modes == MODE_INVALID))
     if rows.any():
         yield fault_in(
             table,
@@ -90,12 +115,13 @@ def _missing_modes(table: Table, left: Mask) -> Iterator[Fault]:
 def _malformed(table: Table, left: Mask) -> Iterator[Fault]:
     rows = left & table.is_odd("bbox")
     if rows.any():
-        fix = 'give every object a "bbox" that is a list of four numbers, or five with BoxMode.XYWHA_ABS'
+        rotated = ", or five with BoxMode.XYWHA_ABS" if table.kind == "records" else ""
+        fix = table.advice(f'give every object a "bbox" of four numbers{rotated}')
         yield fault_in(table, rows, FIELD_INVALID, 'a "bbox" that is missing or is not a box', fix=fix)
 
 
 def _not_finite(table: Table, left: Mask) -> Iterator[Fault]:
-    rows = left & ~np.isfinite(table.boxes).all(axis=1)
+    rows = left & ~across(np.logical_and, np.isfinite(table.boxes))
     if rows.any():
         source = "your mapper's augmentations" if table.mapped else "the code that wrote these boxes"
         fix = f"correct or remove these objects; look for a division by zero or an empty mask in {source}"
@@ -105,7 +131,10 @@ def _not_finite(table: Table, left: Mask) -> Iterator[Fault]:
 def _normalized(table: Table, left: Mask) -> Iterator[Fault]:
     if table.mapped:  # some models take their targets as fractions
         return
-    unit = left & (np.abs(table.boxes) <= 1.05).all(axis=1) & ~(table.object_sizes <= 2).any(axis=1)
+    unit = left & across(np.logical_and, np.abs(table.boxes) <= 1.05)
+    if not unit.any():
+        return
+    unit &= ~(table.object_sizes <= 2).any(axis=1)
     # [0, 0, 1, 1] and [0, 0, 0, 0] are placeholders unless fractions stand beside them.
     fractions = unit & (table.boxes != np.round(table.boxes)).any(axis=1)
     if not fractions.any():
@@ -117,8 +146,10 @@ def _normalized(table: Table, left: Mask) -> Iterator[Fault]:
         BBOX_NORMALIZED,
         "a box in fractions of the image (0 to 1), not in pixels",
         severity="error" if widespread else "warning",
-        fix="multiply x values by the image's width and y values by its height; YOLO's boxes are also "
-        "centre-based, so then subtract half the box's width and height from x and y",
+        fix=table.advice(
+            "multiply x values by the image's width and y values by its height; YOLO's boxes are also "
+            "centre-based, so then subtract half the box's width and height from x and y"
+        ),
     )
 
 
@@ -128,22 +159,25 @@ def _wrong_format(table: Table, left: Mask) -> Iterator[Fault]:
 
 
 def _degenerate(table: Table, left: Mask) -> Iterator[Fault]:
-    rows = left & (geometry.sides(geometry.corners(table.boxes, table.modes)) <= 0).any(axis=1)
+    rows = left & across(np.logical_or, geometry.sides(table.corners) <= 0)
     if rows.any():
         fix = "correct or remove these objects: detectron2 drops an empty box and flips an inverted one"
+        if table.kind == "voc":
+            fix = "correct or remove these objects: detectron2 trains on a VOC box with no size as one pixel"
         what = "a box of zero or negative size"
         yield fault_in(table, rows, BOX_DEGENERATE, what, fix=_MAPPER_FIX if table.mapped else fix)
 
 
 def _outside(table: Table, left: Mask) -> Iterator[Fault]:
-    xyxy, sizes = geometry.corners(table.boxes, table.modes), table.object_sizes
+    xyxy, sizes = table.corners, table.object_sizes
     # A rotated box may cross the edge, and reaches as far as half its diagonal.
     rotated = table.modes == XYWHA
     if rotated.any():
+        xyxy = xyxy.copy()
         reach = np.hypot(*table.boxes[rotated, 2:].T)[:, None] / 2
         xyxy[rotated] = np.hstack([table.boxes[rotated, :2] - reach, table.boxes[rotated, :2] + reach])
-    wholly = left & ((xyxy[:, 2:] <= 0) | (xyxy[:, :2] >= sizes)).any(axis=1)
-    beyond = np.fmax.reduce(geometry.overflow(xyxy, sizes), axis=1)
+    wholly = left & across(np.logical_or, (xyxy[:, 2:] <= 0) | (xyxy[:, :2] >= sizes))
+    beyond = across(np.fmax, geometry.overflow(xyxy, sizes))
     rows = wholly | (left & ~rotated & (beyond > geometry.ROUNDING_PIXELS + 1e-6))
     if not rows.any():
         return

@@ -9,7 +9,8 @@ import numpy as np
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.data.fault import Fault, fault_in
-from d2_ddp_guard.data.table import Ints, Mask, Table
+from d2_ddp_guard.data.geometry import Ints, Mask
+from d2_ddp_guard.data.table import MISSING, Table
 
 NUM_CLASSES_TOO_SMALL = Rule(
     "num-classes-too-small",
@@ -18,6 +19,7 @@ NUM_CLASSES_TOO_SMALL = Rule(
     "gaps, or an unused parent category takes id 0.",
     unguarded="An id equal to the count trains as background. A higher one gives `Target 4 is out of "
     "bounds`, `Class values must be smaller than num_classes` or `device-side assert triggered`.",
+    remedy="Set the key that the finding names, or number the classes from 0 without gaps.",
 )
 NUM_CLASSES_TOO_LARGE = Rule(
     "num-classes-too-large",
@@ -25,6 +27,7 @@ NUM_CLASSES_TOO_LARGE = Rule(
     cause="The model has more classes than the data: the default of 80 was left, or the count was set "
     "under another head's key.",
     unguarded="It trains. Evaluation may then fail with `A prediction has class=...`.",
+    remedy="Set the key that the finding names to the number of classes, without a background class.",
 )
 CATEGORY_INVALID = Rule(
     "category-invalid",
@@ -32,6 +35,16 @@ CATEGORY_INVALID = Rule(
     cause="A class is missing, undeclared, negative or fractional, a category id repeats, or a class name "
     "is not text. Class -1 is fine where the model ignores it.",
     unguarded="`KeyError: 'category_id'`, or the object is ignored or trained as another class.",
+    remedy="Give every object an integer class that the dataset declares.",
+)
+
+CLASSES_DIFFER = Rule(
+    "classes-differ",
+    "error",
+    cause="Two datasets number the same class names differently. detectron2 numbers each COCO file by itself, in the "
+    "order of its category ids.",
+    unguarded="AP near 0 with no error. Between training sets: `Datasets have different metadata 'thing_classes'!`",
+    remedy="Declare the same categories, with the same ids, in every file, also those with no objects.",
 )
 
 _DEFAULT_COUNT = 80
@@ -54,7 +67,7 @@ def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = T
     valid = []
     for table in tables:
         invalid = _invalid_rows(table, head)
-        valid.append(~invalid & (table.categories >= 0))
+        valid.append(table.candidates & ~invalid & (table.categories >= 0))
         if invalid.any():
             yield _invalid_classes(table, invalid)
         yield from _invalid_declarations(table)
@@ -70,32 +83,63 @@ def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = T
         yield from _too_large(tables, head, needed)
 
 
+def check_class_order(tables: Sequence[Table], *, same_list: bool) -> Iterator[Fault]:
+    """Each table against the first. Training sets need the `same_list`; a test set, only no contradiction."""
+    named = [table for table in tables if table.class_names is not None]
+    for table in named[1:]:
+        first, other = ([str(name) for name in each.class_names or ()] for each in (named[0], table))
+        moved = [name for index, name in enumerate(first) if name in other and other[index : index + 1] != [name]]
+        if moved or (same_list and first != other):
+            finding = CLASSES_DIFFER.finding(
+                f"{named[0].name} and {table.name} "
+                f"{'number their classes differently' if moved else 'have different classes'}",
+                count=max(len(moved), 1),
+                evidence=[
+                    f'"{name}" is class {first.index(name)} in one and {other.index(name)} in the other'
+                    for name in moved[:5]
+                ]
+                or [f"thing_classes: {listed(first)}; against {listed(other)}"],
+                fix="give both the same thing_classes; in COCO files, declare the same categories with the same ids, "
+                "also those with no objects",
+            )
+            yield Fault.of_file(table, finding)
+
+
 def _invalid_rows(table: Table, head: Head | None) -> Mask:
     lowest = -1 if head is None or head.ignores_minus_one else 0
     ids = table.categories
-    return ~(np.isfinite(ids) & (ids >= lowest) & (ids == np.round(ids)))
+    # The COCO loader looks up the class of a crowd too.
+    read = ~table.unloaded if table.is_coco else table.candidates
+    return read & ~(np.isfinite(ids) & (ids >= lowest) & (ids == np.round(ids)))
 
 
 def _invalid_classes(table: Table, rows: Mask) -> Fault:
     if table.declared_ids is not None:
         what = 'a "category_id" that is not declared under "categories"'
-        fix = f"in {table.json_file}, use one of the declared ids ({listed(table.declared_ids, 8)}) or add it"
+        fix = table.advice(
+            f"use one of the declared ids ({listed([repr(each) for each in table.declared_ids], 8)}), or add it"
+        )
     else:
         what = "a class that is missing, negative or not a whole number"
         fix = 'give every object a "category_id" that is an integer from 0 to the number of classes minus 1'
-    return fault_in(table, rows, CATEGORY_INVALID, what, of="category_id", fix=fix)
+    fault = fault_in(table, rows, CATEGORY_INVALID, what, of="category_id", fix=fix)
+    return fault.before_the_mapper() if table.is_coco else fault
 
 
 def _invalid_declarations(table: Table) -> Iterator[Fault]:
-    no_rows = np.zeros(len(table), dtype=bool)
     repeated = [each for each, times in Counter(table.declared_ids or ()).items() if times > 1]
     if repeated:
         finding = CATEGORY_INVALID.finding(
             f'{table.name} declares a category id more than once under "categories": {listed(repeated)}',
             count=len(repeated),
-            fix=f"in {table.json_file}, give each category its own id: detectron2 keeps the last name only",
+            fix=f"in {table.path}, give each category its own id: detectron2 keeps the last name only",
         )
-        yield Fault(finding, no_rows, table)
+        yield Fault.of_file(table, finding)
+    if len({isinstance(each, (int, float)) for each in table.declared_ids or ()}) > 1 or MISSING in (
+        table.declared_ids or ()
+    ):
+        message = f'the ids under "categories" in {table.name} are missing, or are a mix of numbers and text'
+        yield Fault.of_file(table, CATEGORY_INVALID.finding(message, fix=table.advice("give each an integer id")))
     names = () if table.class_names is None else table.class_names
     not_text = [repr(name) for name in names if not isinstance(name, str)]
     if not_text:
@@ -104,7 +148,7 @@ def _invalid_declarations(table: Table) -> Iterator[Fault]:
             count=len(not_text),
             fix='make every name in thing_classes, or under "categories" in a COCO file, a string',
         )
-        yield Fault(finding, no_rows, table)
+        yield Fault.of_file(table, finding)
 
 
 def _needed(table: Table, valid: Mask) -> int:
@@ -140,7 +184,7 @@ def _why_too_small(table: Table, used: Ints, head: Head, needed: int) -> tuple[s
             return (
                 f'thing_classes counts "{names[0]}" (class 0), which has no objects: an unused parent '
                 "category, as Roboflow exports have, or a background class",
-                f'{set_count}, or remove the category "{names[0]}" from the dataset',
+                table.advice(f'{set_count}, or remove the category "{names[0]}" from the dataset'),
             )
         return f"thing_classes has {counted(len(names), 'name')}: {listed(names)}", set_count
     named = f"; thing_classes has {counted(len(names), 'name')}" if names else ""
@@ -176,7 +220,7 @@ def _too_large(tables: Sequence[Table], head: Head, needed: int) -> Iterator[Fau
         evidence=[*evidence, *_unread_keys(head)],
         fix=f"set {head.key} to {needed}",
     )
-    yield Fault(finding, np.ones(len(tables[0]), dtype=bool), tables[0])
+    yield Fault(finding, tables[0].candidates, tables[0])
 
 
 def _unread_keys(head: Head) -> list[str]:

@@ -9,14 +9,16 @@ from d2_ddp_guard.core.words import did_you_mean
 DATASET_NOT_REGISTERED = Rule(
     "dataset-not-registered",
     "error",
-    cause="A dataset name is misspelt, or was registered in the parent process only.",
+    cause="A dataset name is misspelt, was registered in the parent process only, or lacks the comma of a tuple.",
     unguarded="`KeyError: Dataset '...' is not registered!`",
+    remedy='Register it inside the function that `launch` runs. Write one name as `("name",)`.',
 )
 DATASET_UNREADABLE = Rule(
     "dataset-unreadable",
     "error",
     cause="A dataset's file is missing or is not COCO JSON, its function raises, or it has no images.",
     unguarded="A traceback from inside the loader, which may not name the file.",
+    remedy="Correct the file or its path. `d2-guard fix` saves a COCO file again as plain UTF-8.",
 )
 
 
@@ -25,6 +27,13 @@ def not_registered(name: str, registered: Iterable[str]) -> Finding:
         f'no dataset "{name}" is registered{did_you_mean(name, registered)}',
         fix="register it inside the function that launch() runs, so that every rank does; "
         "with tools/train_net.py, pass --coco NAME ANNOTATIONS IMAGES",
+    )
+
+
+def not_a_tuple(key: str, value: str) -> Finding:
+    return DATASET_NOT_REGISTERED.finding(
+        f'{key} is the string "{value}", so detectron2 would look for a dataset "{value[0]}"',
+        fix=f'add the comma that makes it a tuple: ("{value}",)',
     )
 
 

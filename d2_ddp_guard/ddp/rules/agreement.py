@@ -13,6 +13,7 @@ RANKS_DISAGREE = Rule(
     cause="Ranks differ in config, class order, dataset order, parameters, buffers, anchors, resume iteration or "
     "the order of shared hooks. A note when each rank has a shard of its own.",
     unguarded="A hang, `params not equal across processes`, or a model that is silently wrong.",
+    remedy="Use the same code, config, data and checkpoint on every machine.",
 )
 REPLICAS_DRIFTED = Rule(
     "replicas-drifted",
@@ -20,12 +21,14 @@ REPLICAS_DRIFTED = Rule(
     cause="Trainable parameters differ between ranks, as when the loss comes from `model.module`. Buffers, such "
     "as BatchNorm statistics, differ by design and are not compared.",
     unguarded="Nothing shows. Each rank trains its own model, and rank 0's is saved.",
+    remedy="Call the wrapper for every loss, and change weights and the optimizer alike on every rank.",
 )
 LOSS_KEYS_DIFFER = Rule(
     "loss-keys-differ",
     "warning",
     cause="Ranks return different loss names, as after a skipped branch. Missing ones are logged as zero.",
     unguarded="A bare `KeyError` in `write_metrics` on rank 0, or a term that is never logged.",
+    remedy="Return every loss name in every step, with a zero for a skipped branch.",
 )
 
 Camps = Sequence[tuple[Sequence[int], Any]]

@@ -12,6 +12,7 @@ RANKS_UNBALANCED = Rule(
     "note",
     cause="One rank is steadily slower than the others, which then wait for it, or uses much more memory.",
     unguarded="Training is slow, or one GPU fills up, with no explanation.",
+    remedy="The finding says whether data or compute explains it.",
 )
 
 _RATIO = 1.5

@@ -13,6 +13,7 @@ DEVICE_MISMATCH = Rule(
     cause="Parameters are not on the rank's device, two NCCL ranks share a GPU, or there are more ranks than GPUs.",
     unguarded="`all tensors must be on devices[0]`, `Duplicate GPU detected`, `invalid device ordinal`, or "
     "GPU 0 runs out of memory.",
+    remedy="Call `torch.cuda.set_device(local_rank)`, move the model there, and pass `device_ids=[local_rank]`.",
 )
 COLLECTIVE_CORRUPT = Rule(
     "collective-corrupt",
@@ -20,6 +21,7 @@ COLLECTIVE_CORRUPT = Rule(
     cause="A known pattern comes back wrong from a broadcast or an all-reduce. Peer-to-peer transfers between GPUs "
     "under an IOMMU are the usual cause.",
     unguarded="Random crashes: negative anchor widths, negative IoU, `an illegal memory access was encountered`.",
+    remedy="Try `NCCL_P2P_DISABLE=1`. If that helps, turn off IOMMU and PCIe ACS, and run `d2-guard doctor`.",
 )
 
 _FIX = (

@@ -15,6 +15,7 @@ RANK_FAILED = Rule(
     "error",
     cause="One rank raised an exception, ran out of memory, was killed, lost a loader worker or finished early.",
     unguarded="The other ranks show `Connection closed by peer`, or wait out a 30-minute timeout.",
+    remedy="Correct the cause that the finding names. The other ranks stopped only because of it.",
 )
 
 _LOST_PEER = re.compile(
@@ -85,7 +86,7 @@ def store_lost(iteration: int | None) -> Finding:
 
 def left_early(rank: int, steps: int, iteration: int | None) -> Finding:
     return RANK_FAILED.finding(
-        f"rank {rank} finished after {counted(steps, 'step')}, while other ranks went on",
+        f"rank {rank} finished after {counted(steps, 'step')}, or called sys.exit, while other ranks went on",
         rank=rank,
         iteration=iteration,
         fix="give every rank the same number of batches, and stop early on all ranks or on none",

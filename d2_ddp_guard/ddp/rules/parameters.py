@@ -14,18 +14,21 @@ UNUSED_PARAMETERS = Rule(
     "trains on correctly. An error under GUARD.DDP.FIND_UNUSED never.",
     unguarded="`Expected to have finished reduction in the prior iteration before starting a new one`; "
     "a hang when only some ranks skip them.",
+    remedy="Call the module, delete it or freeze it. For a branch that is meant to be skipped, ignore the rule.",
 )
 MODEL_MOSTLY_UNUSED = Rule(
     "model-mostly-unused",
     "warning",
     cause="Most of the trainable model gets no gradient, as after a stray `detach()` or `no_grad()`.",
     unguarded="With `find_unused_parameters=True`, or on one GPU, it trains to an AP of 0.",
+    remedy="Remove what cuts the graph, or freeze the modules that are meant to stay fixed.",
 )
 TRAINABLE_SET_CHANGED = Rule(
     "trainable-set-changed",
     "note",
     cause="Parameters were frozen or unfrozen after the model was wrapped. The guard rebuilds the reducer.",
     unguarded="Freezing crashes the reducer. Unfreezing lets the replicas drift apart silently.",
+    remedy="None, if the optimizer holds the unfrozen parameters.",
 )
 WRAPPER_UNSUPPORTED = Rule(
     "wrapper-unsupported",
@@ -34,6 +37,7 @@ WRAPPER_UNSUPPORTED = Rule(
     "that changes, a parameter in two reentrant checkpoints, or `join()`.",
     unguarded="`Expected to mark a variable ready only once`, `Your training graph has changed in this "
     "iteration`, or wrong gradients.",
+    remedy="Drop the option that the finding names, or use non-reentrant checkpoints.",
 )
 
 _MOST_MODULES = 20

@@ -13,6 +13,7 @@ RANK_STALLED = Rule(
     cause="A rank makes no progress. A warning after GUARD.WATCHDOG.REPORT_AFTER seconds, and the end of the "
     "job after ABORT_AFTER. Scoring, writing a checkpoint and sitting in a debugger are not stalls.",
     unguarded="The job hangs with no message, and holds its GPUs until a 30-minute timeout.",
+    remedy="See what the stack waits for. If the wait is normal, raise the two limits.",
 )
 
 
@@ -43,9 +44,9 @@ def find_stall(statuses: Mapping[int, Status | None], quiet: float) -> tuple[Fin
     if silent:
         return _frozen(silent, quiet, min(answered.values(), key=lambda status: status.position)), quiet
 
-    suspects = {rank: status for rank, status in answered.items() if not status.waiting} or answered
-    furthest_behind = min(status.position for status in suspects.values())
-    culprits = sorted(rank for rank, status in suspects.items() if status.position == furthest_behind)
+    # Position comes first: over NCCL, a rank that waits may be anywhere further on, at its next read-back.
+    worst = min((status.position, status.waiting) for status in answered.values())
+    culprits = sorted(rank for rank, status in answered.items() if (status.position, status.waiting) == worst)
     age = min(answered[rank].quiet for rank in culprits)
     culprit = answered[culprits[0]]
     waiting_in: dict[str, list[int]] = {}

@@ -13,12 +13,14 @@ LOSS_NOT_FINITE = Rule(
     cause="A batch gives a loss term that is NaN or infinite.",
     unguarded="Rank 0 alone raises `Loss became infinite or NaN`, naming no rank or image, and the others "
     "apply the update.",
+    remedy="Look at the images that the finding names. If the loss was rising, lower the learning rate.",
 )
 TRAINING_DIVERGED = Rule(
     "training-diverged",
     "error",
     cause="The model's predictions are NaN or infinite.",
     unguarded="`Predicted boxes or scores contain Inf/NaN. Training has diverged.`",
+    remedy="Lower the learning rate, lengthen the warm-up or clip the gradients, and look at the named images.",
 )
 
 _FIX = (

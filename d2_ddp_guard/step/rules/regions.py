@@ -15,12 +15,14 @@ ANCHORS_INVALID = Rule(
     "error",
     cause="The anchor lists do not fit the feature levels, or an anchor is not finite or has no area.",
     unguarded="`Input boxes to Box2BoxTransform are not valid!`",
+    remedy="Correct `MODEL.ANCHOR_GENERATOR`. If they turn bad mid-run, run `d2-guard doctor`.",
 )
 PROPOSALS_INVALID = Rule(
     "proposals-invalid",
     "error",
     cause="A proposal generator gives boxes that are not finite, or are inverted.",
     unguarded="`Input boxes to Box2BoxTransform are not valid!`, or a NaN loss some steps later.",
+    remedy="Filter, clip and order the generator's boxes, as detectron2's RPN does.",
 )
 
 _CONFIG_FIX = (

@@ -1,0 +1,62 @@
+"""`d2-guard fix`: write a repaired copy of a COCO file."""
+
+import argparse
+import os
+import sys
+
+from d2_ddp_guard.cli.usage import UsageError
+from d2_ddp_guard.core import text
+from d2_ddp_guard.core.files import write_atomically
+from d2_ddp_guard.core.finding import errors_in
+from d2_ddp_guard.core.terminal import has_colour
+
+HELP = "write a repaired copy of a COCO file"
+_FORMATS = {"xywh": "XYWH", "xyxy": "XYXY", "cxcywh": "centre-based", "yxyx": "YXYX", "yxhw": "YXHW"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a COCO instances or keypoints file; it is never changed")
+    parser.add_argument("-o", "--output", required=True, metavar="OUT.json")
+    parser.add_argument(
+        "--images", metavar="DIR", help="to correct sizes and names; the default is beside PATH, or images/ there"
+    )
+    parser.add_argument(
+        "--box-format", choices=_FORMATS, help="how the boxes are stored, where the evidence cannot tell"
+    )
+    parser.add_argument("--masks-from-boxes", action="store_true", help="give each object with no mask its box as one")
+    parser.add_argument("--force", action="store_true", help="replace OUT.json if it holds something else")
+
+
+def run(args: argparse.Namespace) -> int:
+    """1 if errors remain in the copy."""
+    from d2_ddp_guard.check import check_dataset
+    from d2_ddp_guard.data import jsonfile
+    from d2_ddp_guard.data.geometry import READINGS
+    from d2_ddp_guard.data.repair import repair
+
+    exists = os.path.lexists(args.output)
+    if os.path.exists(args.output) and os.path.exists(args.path) and os.path.samefile(args.path, args.output):
+        raise UsageError(f"{args.output} is the input itself, which is never overwritten; choose another name")
+    if args.images and not os.path.isdir(args.images):
+        raise UsageError(f"--images {args.images}: no such folder")
+    stated = next((reading for reading in READINGS if reading.name == _FORMATS.get(args.box_format)), None)
+    job = repair(args.path, images=args.images, stored_as=stated, masks_from_boxes=args.masks_from_boxes)
+    data = job.encoded()
+    if exists and not os.path.isfile(args.output):
+        raise UsageError(f"{args.output} is not a regular file; choose another name")
+    if exists and not args.force and jsonfile.read_bytes(args.output) != data:
+        raise UsageError(f"{args.output} already holds something else; choose another name, or pass --force")
+    try:
+        write_atomically(args.output, data)
+    except OSError as error:
+        raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
+
+    changes = [f"{count:>9,}  {change}" for change, count in job.changes.items() if count]
+    lines = [f"Wrote {args.output}, with {'these changes:' if changes else 'no changes.'}", *changes]
+    print("\n".join(map(text.printable, [*lines, *(f"Left as it is: {doubt}." for doubt in job.doubts)])))
+    findings = check_dataset(
+        os.path.join(".", args.output) if os.sep not in args.output else args.output, images=job.images
+    ).findings
+    if remaining := [finding for finding in findings if finding.severity != "note"]:
+        print(f"\nWhat remains needs a person:\n\n{text.render(remaining, colour=has_colour(sys.stdout))}")
+    return int(bool(errors_in(remaining)))

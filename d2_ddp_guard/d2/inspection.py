@@ -1,0 +1,61 @@
+"""The checks that need a config or a model. Training and `d2-guard check` both run these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.d2.anchor_fit import check_anchor_fit
+from d2_ddp_guard.data.checks import DatasetReport, examine_training_data
+from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.probing import Probing
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
+from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE
+from d2_ddp_guard.data.table import Table
+
+
+@dataclass
+class Inspection(DatasetReport):
+    settled: set[str] = field(default_factory=set)
+    """Rules that were reported or dismissed, and that the mapper need not raise again."""
+
+    def add_training_data(
+        self,
+        tables: Sequence[Table],
+        recipe: Recipe,
+        probing: Probing | None,
+        comes_through: Callable[[Fault], bool | None] = lambda _: True,
+    ) -> None:
+        """`comes_through` says whether a fault survives the mapper: True, False, or None if it cannot tell."""
+        examined = examine_training_data(tables, recipe, probing)
+        self.summary = examined.summary
+        self.not_checked += examined.not_checked
+        for fault in examined.faults:
+            finding = fault.finding
+            self.settled.add(finding.rule)
+            if finding.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id):
+                self.settled |= GEOMETRY_RULES
+            needs_proof = finding.severity == "error" or finding.rule == NUM_CLASSES_TOO_LARGE.id
+            answer = comes_through(fault) if needs_proof and (fault.rows.any() or fault.images) else True
+            if answer is not False:
+                self.findings.append(finding if answer else unconfirmed(finding, "mapper"))
+
+    def add_anchor_fit(self, model: torch.nn.Module, mapper: Any, tables: Sequence[Table]) -> None:
+        has_anchors = any(hasattr(module, "anchor_generator") for module in model.modules())
+        if not has_anchors or not any(map(len, tables)):
+            return
+        unsound = errors_in(self.findings) or self.settled & {BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id}
+        fit = "other faults come first" if unsound else check_anchor_fit(model, mapper, tables)
+        if isinstance(fit, str):
+            self.not_checked.append(f"how the anchors fit the objects: {fit}")
+        else:
+            self.findings += fit
+
+
+def unconfirmed(finding: Finding, part: str) -> Finding:
+    doubt = f"your own {part} may correct this; the guard could not tell from its output"
+    return replace(finding, severity="note", evidence=[*finding.evidence, doubt])

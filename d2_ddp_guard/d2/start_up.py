@@ -1,0 +1,64 @@
+"""What the hook does between `before_train` and the first step."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.engine import DefaultTrainer
+from detectron2.engine.hooks import EvalHook
+
+from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.d2 import agreement, config_checks, datasets, private, recipes
+from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper, unwrapped
+from d2_ddp_guard.d2.preflight import Preflight
+from d2_ddp_guard.d2.reading import FilesBeingRead
+from d2_ddp_guard.d2.regions import RegionWatch, check_cell_anchors
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.step.guard import Guard
+
+
+def inherits(trainer: Any, method: str) -> bool:
+    """Whether `trainer` uses this class method as DefaultTrainer has it."""
+    return getattr(getattr(trainer, method, None), "__func__", None) is getattr(DefaultTrainer, method).__func__
+
+
+def check_before_training(
+    trainer: Any, guard: Guard, preflight: Preflight, model: torch.nn.Module, regions: RegionWatch
+) -> None:
+    """Collective."""
+    cfg: Any = getattr(trainer, "cfg", None)
+    job = guard.job
+    findings = guard.check("the config", config_checks.check_config, cfg) or []
+    findings += guard.check("anchors", check_cell_anchors, model) or []
+    findings += guard.check("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
+    job.agree(findings)
+    agreement.agree_on_trainer(guard, trainer, regions.anchor_generators)
+
+    parts = (
+        guard.check("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
+    )
+    mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
+    recipe = guard.check("the model", recipes.recipe_of_model, model, mapper, cfg) or Recipe()
+    settled = preflight.on_loader(parts, datasets.names_in(cfg), model, recipe)
+    evaluates = inherits(trainer, "test") and any(isinstance(hook, EvalHook) for hook in private.hooks_of(trainer))
+    tests = datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
+    # A loader of the user's may know datasets that are not registered.
+    if not job.ranks.vote([not tests or not inherits(trainer, "build_test_loader")]).result()[0]:
+        preflight.on_test_sets(tests, partial(trainer.build_evaluator, cfg), recipe)
+    preflight.forget()
+
+    if not guard.check("records", _install_mapper, trainer, guard, parts, recipe, settled):
+        why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
+        fix = "wrap your mapper in GuardedMapper where you build the loader"
+        if not any(isinstance(each, GuardedMapper) for each in parts.mappers):
+            job.report([not_checked("each record before it is mapped", why, fix)], on_every_rank=True)
+
+
+def _install_mapper(
+    trainer: Any, guard: Guard, parts: private.LoaderParts, recipe: Recipe, settled: frozenset[str] | None
+) -> bool:
+    if not parts.maps:
+        return False
+    files = guard.job.progress.files_being_read = FilesBeingRead()
+    briefing = Briefing(guard.settings, recipe.head, files.slate, settled)
+    return private.replace_mapper(trainer, parts, GuardedMapper(parts.mappers[0]).brief(briefing))

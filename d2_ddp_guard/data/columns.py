@@ -1,0 +1,141 @@
+"""Turns lists of stored values into columns. Plain values take one NumPy call; only odd ones cost a loop."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from itertools import chain, repeat
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, MODES, Floats, Ints, Mask
+from d2_ddp_guard.data.table import MISSING
+
+Odd = dict[int, Any]
+
+_CHUNK = 4096
+"""Rows that fall back to the loop together, so that one odd value does not slow a whole file."""
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) or (getattr(value, "ndim", None) == 0 and isinstance(value.item(), Real))
+
+
+def to_float(value: Any) -> float:
+    """A number, or text that spells one. NaN for anything else."""
+    try:
+        return float(value) if is_number(value) or isinstance(value, str) else math.nan
+    except OverflowError:
+        return math.inf
+    except ValueError:
+        return math.nan
+
+
+def _all_plain(values: Sequence[Any]) -> Floats | None:
+    if all(issubclass(kind, (int, float)) for kind in set(map(type, values))):
+        try:
+            return np.array(values, dtype=np.float64)
+        except OverflowError:
+            pass
+    return None
+
+
+def numbers(values: Sequence[Any]) -> tuple[Floats, Odd]:
+    """The column, and by row the values that are not numbers."""
+    column, odd = np.full(len(values), np.nan), {}
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        plain = _all_plain(chunk)
+        if plain is None:
+            odd.update(
+                {row: value for row, value in enumerate(chunk, start) if value is MISSING or not is_number(value)}
+            )
+        column[start : start + _CHUNK] = [_quick_float(value) for value in chunk] if plain is None else plain
+    return column, odd
+
+
+def _quick_float(value: Any) -> float:
+    return math.nan if value is MISSING else to_float(value)
+
+
+def identities(values: list[Any]) -> tuple[list[Any], Odd]:
+    """Ids that can be dict keys, and by row those that are missing or cannot."""
+    if set(map(type, values)) <= {int, float, str}:
+        return values, {}
+    odd = {row: value for row, value in enumerate(values) if not isinstance(value, (int, float, str))}
+    return [value if isinstance(value, Hashable) else repr(value) for value in values], odd
+
+
+def finder(keys: Sequence[Any]) -> Callable[[Sequence[Any]], Ints]:
+    """A function that gives the last index in `keys` of each of some values, or -1."""
+    index_of = {key: index for index, key in enumerate(keys)}
+    return lambda values: np.fromiter(map(index_of.get, values, repeat(-1)), np.int64, len(values))
+
+
+def sizes(widths: Sequence[Any], heights: Sequence[Any]) -> tuple[Floats, dict[str, Odd]]:
+    """NaN unless positive. A size is odd unless it is a positive whole number."""
+    columns, odd = [], {}
+    for name, values in (("width", widths), ("height", heights)):
+        column, odd[name] = numbers(values)
+        usable = np.isfinite(column) & (column > 0)
+        odd[name].update({row: values[row] for row in np.flatnonzero(~usable | (column != np.round(column))).tolist()})
+        columns.append(np.where(usable, column, np.nan))
+    return np.stack(columns, axis=1), odd
+
+
+def modes(values: Sequence[Any]) -> tuple[Ints, Odd]:
+    """The column of box modes, and by row the values that detectron2 cannot convert."""
+    column, odd = numbers(values)
+    known = (column[:, None] == list(MODES)).any(axis=1)
+    known[list(odd)] = False
+    codes = np.where(known, column, MODE_INVALID).astype(np.int64)
+    odd = {row: values[row] for row in np.flatnonzero(~known).tolist()}
+    codes[[row for row, mode in odd.items() if mode is MISSING]] = MODE_MISSING
+    return codes, odd
+
+
+def crowds(values: Sequence[Any]) -> tuple[Mask, Mask, Odd]:
+    """Who detectron2 takes for a crowd, who has no flag, and the flags that it misreads as a crowd."""
+    flagless = np.zeros(len(values), dtype=bool)
+    if type(MISSING) in set(map(type, values)):
+        flagless = np.array([value is MISSING for value in values])
+        values = [0 if value is MISSING else value for value in values]
+    column, odd = numbers(values)
+    crowd = column != 0
+    crowd[list(odd)] = True
+    return crowd, flagless, {row: value for row, value in odd.items() if to_float(value) != 1}
+
+
+def boxes(values: Sequence[Any], rotated: Mask) -> tuple[Floats, Odd]:
+    """None inside a box is a number that is not finite. Any other shape or type is odd."""
+    column, odd = np.full((len(values), 4), np.nan), {}
+    for start in range(0, len(values), _CHUNK):
+        chunk, angles = values[start : start + _CHUNK], rotated[start : start + _CHUNK]
+        regular = set(map(type, chunk)) <= {list, tuple} and set(map(len, chunk)) == {4} and not angles.any()
+        plain = _all_plain(list(chain.from_iterable(chunk))) if regular else None
+        if plain is not None:
+            column[start : start + _CHUNK] = plain.reshape(-1, 4)
+            continue
+        for row, (box, has_angle) in enumerate(zip(chunk, angles.tolist(), strict=True), start):
+            items = box.tolist() if hasattr(box, "tolist") else box
+            fits = isinstance(items, (list, tuple)) and len(items) == 4 + has_angle
+            if not fits or not all(item is None or is_number(item) for item in items):
+                odd[row] = box
+            if fits and (not has_angle or math.isfinite(to_float(items[4]))):
+                column[row] = [to_float(item) for item in items[:4]]
+    return column, odd
+
+
+def keypoints(values: Sequence[Any]) -> tuple[Ints, Ints]:
+    """How many numbers each object has (-1 if they are not all finite numbers), and how many points are labelled."""
+    count, visible = np.zeros((2, len(values)), dtype=np.int64)
+    for row, points in enumerate(values):
+        if points is MISSING or points is None:
+            continue
+        try:
+            flat = np.asarray(points).reshape(-1)
+        except (ValueError, TypeError):
+            flat = np.array([None])
+        sound = flat.dtype.kind in "biuf" and bool(np.isfinite(flat).all())
+        count[row], visible[row] = (len(flat), (flat[2::3] > 0).sum()) if sound else (-1, 0)
+    return count, visible

@@ -1,0 +1,32 @@
+"""Finds out what a path holds, and reads it."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from d2_ddp_guard.core.words import listed
+from d2_ddp_guard.data import jsonfile, voc
+from d2_ddp_guard.data.coco import read_coco
+from d2_ddp_guard.data.table import Table
+
+
+def read_path(source: str | os.PathLike[str], images: Any = None) -> Table:
+    """A COCO, LVIS or panoptic file, or Pascal VOC. Raises GuardError for anything else."""
+    path, name = Path(source), os.fspath(source)
+    if not os.path.isdir(path):
+        return (
+            voc.read_voc([path], name=name, images=images)
+            if path.suffix.lower() == ".xml"
+            else read_coco(name, images=images)
+        )
+    try:
+        files = voc.xml_files_in(path / "Annotations" if (path / "Annotations").is_dir() else path)
+        if files:
+            return voc.read_voc(files, name=name, images=images)
+        if (path / "data.yaml").exists() or (path / "labels").is_dir() or any(path.glob("*.txt")):
+            jsonfile.refuse(name, "it looks like a YOLO dataset, not COCO or Pascal VOC; convert it to COCO first")
+        candidates = sorted(str(each) for pattern in ("*.json", "*/*.json") for each in path.glob(pattern))
+    except OSError as error:
+        jsonfile.refuse(name, error.strerror or str(error))
+    hint = f"; for COCO, name the file itself: {listed(candidates, 3)}" if candidates else ""
+    jsonfile.refuse(name, f"it is a folder with no Pascal VOC annotations{hint}")

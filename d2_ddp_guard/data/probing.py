@@ -1,0 +1,140 @@
+"""Opens image files, in parallel, as detectron2 would: with Pillow, and turned as their EXIF says."""
+
+import os
+import stat
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_THREADS = 8
+_ORIENTATION, _QUARTER_TURNS = 274, (5, 6, 7, 8)
+_TRAILERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probing:
+    decode: bool = False
+    """Decode every image. Otherwise only those that look cut off are."""
+    seconds: float | None = None
+    """Stop after this long, with an even sample covered."""
+    progress: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    missing: bool = False
+    fault: str = ""
+    """Why it cannot be read."""
+    size: tuple[int, int] = (0, 0)
+    """Width and height, after turning."""
+    turned: bool = False
+    # Of a label image only:
+    misread: str = ""
+    """Why detectron2 would not get the values that are stored."""
+    values: tuple[int, ...] = ()
+
+
+def probe_all(paths: Mapping[int, Any], look: Callable[[str], T], probing: Probing) -> dict[int, T]:
+    """`look` at each local file of `paths`, and return the results under the same keys."""
+    local = [key for key, path in paths.items() if isinstance(path, (str, os.PathLike)) and "://" not in str(path)]
+    # Its own generator: the run's random state must not move.
+    queue = iter(np.random.default_rng(0).permutation(local).tolist())
+    results: dict[int, T] = {}
+    deadline = time.monotonic() + (float("inf") if probing.seconds is None else probing.seconds)
+
+    def work() -> None:
+        for key in queue:
+            if time.monotonic() >= deadline:
+                return
+            results[key] = look(os.fspath(paths[key]))
+
+    from tqdm import tqdm
+
+    # Daemons, so that a disk which hangs cannot outlast the deadline.
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(_THREADS, len(local)))]
+    bar = (
+        tqdm(total=len(local), unit=" images", leave=False, delay=0.5)
+        if probing.progress and sys.stderr.isatty()
+        else None
+    )
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive() and time.monotonic() < deadline + 1:
+                thread.join(0.1)
+                if bar is not None:
+                    bar.update(len(results) - bar.n)
+    if bar is not None:
+        bar.close()
+    return dict(sorted(results.copy().items()))
+
+
+def probe_image(path: str, *, decode: bool = False) -> Probe:
+    def describe(image: Any, file: Any) -> Probe:
+        turned = _is_turned(image)
+        if decode or not _ends_properly(image, file):
+            image.load()
+        return Probe(size=image.size[::-1] if turned else image.size, turned=turned)
+
+    return _opened(path, describe)
+
+
+def probe_labels(path: str) -> Probe:
+    def describe(image: Any, _: Any) -> Probe:
+        stored, as_read = np.asarray(image), np.asarray(image.convert("L"))
+        same = (stored[..., :3] == as_read[..., None]).all() if stored.ndim == 3 and stored.shape[2] >= 3 else None
+        if same is None:
+            same = image.mode in ("L", "LA") or (image.mode != "1" and np.array_equal(stored, as_read))
+        kind = {"P": "a palette image", "RGB": "an RGB image", "RGBA": "an RGB image"}.get(
+            image.mode, f"mode {image.mode}"
+        )
+        size = image.size[::-1] if _is_turned(image) else image.size
+        return Probe(size=size, misread="" if same else kind, values=tuple(np.unique(as_read).tolist()))
+
+    return _opened(path, describe)
+
+
+def _opened(path: str, describe: Callable[[Any, Any], Probe]) -> Probe:
+    from PIL import Image
+
+    try:
+        about = os.stat(path)
+        if not stat.S_ISREG(about.st_mode):
+            return Probe(fault="it is not a regular file")
+        if not about.st_size:
+            return Probe(fault="it is empty")
+        with open(path, "rb") as file, Image.open(file) as image:
+            return describe(image, file)
+    except (FileNotFoundError, NotADirectoryError):
+        return Probe(missing=True)
+    except Image.UnidentifiedImageError:
+        return Probe(fault="it is not an image that Pillow knows")
+    except Exception as error:  # decoders raise anything
+        return Probe(fault=getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+
+def _is_turned(image: Any) -> bool:
+    if image.format == "PNG" and "exif" not in image.info:  # Pillow would decode it to look further
+        return False
+    try:
+        return image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
+    except Exception:  # detectron2 ignores EXIF that it cannot read
+        return False
+
+
+def _ends_properly(image: Any, file: Any) -> bool:
+    position = file.tell()
+    file.seek(max(0, os.fstat(file.fileno()).st_size - 32))
+    tail = file.read()
+    file.seek(position)
+    return _TRAILERS.get(image.format, b"") in tail

@@ -1,0 +1,173 @@
+"""Configs that crash, or that train badly. The adapter gathers the facts, so these need no detectron2."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
+from d2_ddp_guard.core.words import counted, listed
+
+CONFIG_KEY_UNKNOWN = Rule(
+    "config-key-unknown",
+    "warning",
+    cause="A key that was assigned in Python is one slip away from a real key, and is not that key.",
+    unguarded="Nothing reads it, and the real key keeps its default.",
+    remedy="Correct the spelling.",
+)
+CONFIG_INCONSISTENT = Rule(
+    "config-inconsistent",
+    "error",
+    cause="Keys contradict each other: a batch that the ranks cannot share, a milestone at the end of training, "
+    "coupled head counts, or half a rotated set-up.",
+    unguarded="`Total batch size (3) must be divisible by the number of gpus (2)`, `Milestone must be smaller than "
+    "total "
+    "number of updates`, and assertions with no text.",
+    remedy="Change the keys that the finding names.",
+)
+LEARNING_RATE_SUSPECT = Rule(
+    "learning-rate-suspect",
+    "warning",
+    cause="The model zoo's learning rate, made for 16 images a step, is kept with 4 or fewer.",
+    unguarded="`Training has diverged`, often after the warm-up.",
+    remedy="Scale the rate with the batch.",
+)
+WEIGHTS_NOT_LOADED = Rule(
+    "weights-not-loaded",
+    "warning",
+    cause="Normalisation layers are frozen, but no pretrained weights are loaded. Or evaluation discards a trained "
+    "head because its shape differs.",
+    unguarded="Training diverges. Evaluation logs `Skip loading parameter` and scores a random head.",
+    remedy="Set `MODEL.WEIGHTS` and call `resume_or_load`, or unfreeze the layers. Evaluate with the training config.",
+)
+
+Config = Mapping[str, Any]
+"""Flat, under dotted keys."""
+
+_ZOO_BATCH, _SMALL_BATCH = 16, 4
+_ROTATED_PARTS = {
+    "MODEL.PROPOSAL_GENERATOR.NAME": (("RPN",), "RRPN"),
+    "MODEL.ANCHOR_GENERATOR.NAME": (("DefaultAnchorGenerator",), "RotatedAnchorGenerator"),
+    "MODEL.ROI_HEADS.NAME": (("StandardROIHeads", "Res5ROIHeads", "CascadeROIHeads"), "RROIHeads"),
+    "MODEL.ROI_BOX_HEAD.POOLER_TYPE": (("ROIAlign", "ROIAlignV2", "ROIPool"), "ROIAlignRotated"),
+}
+_BOX_WEIGHTS = ("MODEL.RPN.BBOX_REG_WEIGHTS", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS")
+
+
+def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
+    """People add keys of their own, so only a near miss of a real key beside it is reported."""
+    for key in (key for key in config if key not in real_keys):
+        section, _, name = key.rpartition(".")
+        siblings = (each.rpartition(".") for each in real_keys)
+        meant = next((real for parent, _, real in siblings if parent == section and _is_slip(name, real)), None)
+        if meant:
+            meant = f"{section}.{meant}".lstrip(".")
+            yield CONFIG_KEY_UNKNOWN.finding(
+                f"{key} is set to {config[key]!r}, but detectron2 has no such key",
+                evidence=[f"{meant} is {config.get(meant)!r}"],
+                examples=[{"key": key}],
+                fix=f"did you mean {meant}?",
+            )
+
+
+def _is_slip(name: str, real: str) -> bool:
+    """Another case, or one or two letters added, dropped, changed or swapped. RES4 for RES5 is no slip."""
+    name, letters = name.upper(), str.maketrans("", "", "0123456789")
+    if name == real or name.translate(letters) == real.translate(letters):
+        return name == real
+    previous = list(range(len(real) + 1))
+    for row, letter in enumerate(name, 1):
+        current = [row]
+        for column, other in enumerate(real, 1):
+            current.append(min(previous[column] + 1, current[-1] + 1, previous[column - 1] + (letter != other)))
+        previous = current
+    is_suffixed = name.startswith(real + "_")
+    return not is_suffixed and previous[-1] <= (2 if len(real) >= 8 or sorted(name) == sorted(real) else 1)
+
+
+def check_batch(config: Config, ranks: int) -> Iterator[Finding]:
+    batch = config["SOLVER.IMS_PER_BATCH"]
+    if batch <= 0 or batch % ranks:
+        yield CONFIG_INCONSISTENT.finding(
+            f"SOLVER.IMS_PER_BATCH is {batch}, which {counted(ranks, 'rank')} cannot share evenly",
+            fix=f"it counts the images of all ranks together: set it to {max(1, -(-batch // ranks)) * ranks}",
+        )
+
+
+def check_model_keys(config: Config) -> Iterator[Finding]:
+    if config["MODEL.META_ARCHITECTURE"] not in ("GeneralizedRCNN", "PanopticFPN"):
+        return
+    yield from _half_rotated(config)
+    if config["MODEL.ROI_HEADS.NAME"] == "CascadeROIHeads":
+        ious, weights = (f"MODEL.ROI_BOX_CASCADE_HEAD.{name}" for name in ("IOUS", "BBOX_REG_WEIGHTS"))
+        agnostic, first = "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG", "MODEL.ROI_HEADS.IOU_THRESHOLDS"
+        if len(config[ious]) != len(config[weights]):
+            yield inconsistent(
+                "Cascade R-CNN needs box weights for each stage", config, [ious, weights], "make them equally long"
+            )
+        elif config[ious][:1] != type(config[ious])(config[first][:1]):
+            yield inconsistent(
+                "Cascade R-CNN's first IoU is set twice", config, [ious, first], "start both with one value"
+            )
+        if not config[agnostic]:
+            yield inconsistent("Cascade R-CNN has one box for all classes", config, [agnostic], f"set {agnostic} True")
+    points, boxes = "MODEL.POINT_HEAD.NUM_CLASSES", "MODEL.ROI_HEADS.NUM_CLASSES"
+    if config.get("MODEL.ROI_MASK_HEAD.POINT_HEAD_ON") and config["MODEL.MASK_ON"] and config[points] != config[boxes]:
+        yield inconsistent(
+            "PointRend's heads have different class counts", config, [points, boxes], f"set {points} to {config[boxes]}"
+        )
+
+
+def _half_rotated(config: Config) -> Iterator[Finding]:
+    parts = dict(_ROTATED_PARTS)
+    if config["MODEL.PROPOSAL_GENERATOR.NAME"] == "PrecomputedProposals":
+        return
+    if not any(config[key] == rotated for key, (_, rotated) in parts.items()):
+        return
+    changes = {key: rotated for key, (upright, rotated) in parts.items() if config[key] in upright}
+    changes |= {key: str((*config[key], 1.0)) for key in _BOX_WEIGHTS if len(config[key]) == 4}
+    if changes:
+        fix = "set " + ", ".join(f"{key} {value}" for key, value in changes.items())
+        yield inconsistent("the model is set up for rotated boxes only in part", config, list(changes), fix)
+
+
+def inconsistent(what: str, config: Config, keys: Sequence[str], fix: str, stack: str = "") -> Finding:
+    evidence = [f"{key} is {config.get(key)!r}" for key in keys]
+    return CONFIG_INCONSISTENT.finding(what, evidence=evidence, fix=fix, stack=stack)
+
+
+def check_learning_rate(config: Config) -> Iterator[Finding]:
+    zoo_rate = 0.01 if config["MODEL.META_ARCHITECTURE"] == "RetinaNet" else 0.02
+    rate, batch = config["SOLVER.BASE_LR"], config["SOLVER.IMS_PER_BATCH"]
+    if rate == zoo_rate and 0 < batch <= _SMALL_BATCH:
+        yield LEARNING_RATE_SUSPECT.finding(
+            f"SOLVER.BASE_LR is {rate}, the model zoo's rate for {_ZOO_BATCH} images a step, but "
+            f"SOLVER.IMS_PER_BATCH is {batch}",
+            fix=f"set SOLVER.BASE_LR to {rate * batch / _ZOO_BATCH:g}",
+        )
+
+
+def frozen_without_weights(layers: Sequence[str], weights: str) -> Finding:
+    scratch = "to train from scratch, set MODEL.BACKBONE.FREEZE_AT 0 and MODEL.RESNETS.NORM to BN, SyncBN or GN"
+    load = (
+        "call trainer.resume_or_load() first, and see that the file fits this model" if weights else "set MODEL.WEIGHTS"
+    )
+    return WEIGHTS_NOT_LOADED.finding(
+        f"{counted(len(layers), 'normalisation layer')} {'is' if len(layers) == 1 else 'are'} frozen with no "
+        "pretrained values",
+        count=len(layers),
+        evidence=[f"MODEL.WEIGHTS is {weights!r}"],
+        examples=[{"module": layers[0]}],
+        fix=f"{load}; {scratch}",
+    )
+
+
+def head_discarded(shapes: Sequence[tuple[str, Any, Any]], weights: str) -> Finding:
+    """`shapes` has the name of each tensor, its shape in the checkpoint, and its shape in the model."""
+    return WEIGHTS_NOT_LOADED.finding(
+        f"{weights} does not fit this model, so {listed([name for name, _, _ in shapes], 2)} will be scored untrained",
+        count=len(shapes),
+        examples=[
+            {"module": name, "saved": list(saved), "built": list(built)} for name, saved, built in shapes[:MAX_EXAMPLES]
+        ],
+        fix="evaluate with the config that it was trained with, above all the same NUM_CLASSES",
+    )

@@ -1,0 +1,156 @@
+"""Test sets on which COCO evaluation would crash after the last iteration, or give a misleading AP."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
+from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.data.columns import to_float
+from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.table import MaskKind, Table
+
+EVALUATION_WOULD_FAIL = Rule(
+    "evaluation-would-fail",
+    "error",
+    cause="The test set lacks `area`, `iscrowd` or usable masks, has ids that COCO evaluation cannot take, has fewer "
+    "classes than the model, or its converted JSON is stale.",
+    unguarded="After the last iteration: `KeyError: 'area'`, `Results do not correspond to current coco set`, "
+    "`Object of "
+    "type int64 is not JSON serializable`, `A prediction has class=...`.",
+    remedy="`d2-guard fix` adds the missing fields. Delete a stale `*_coco_format.json`.",
+)
+EVALUATION_WOULD_MISLEAD = Rule(
+    "evaluation-would-mislead",
+    "warning",
+    cause="An annotation has id 0, a test set has no evaluator, the evaluator does not gather across ranks, or images "
+    "hold more objects than may be detected.",
+    unguarded="AP is silently too low, or there is none.",
+    remedy="`d2-guard fix` renumbers id 0. Implement `build_evaluator`, leave `distributed=True`, and raise the caps.",
+)
+
+_COCO_CAP = 100
+_CAPPED_SHARE = 0.01
+
+
+def check_evaluation(table: Table, recipe: Recipe) -> Iterator[Fault]:
+    if table.is_coco:
+        yield from (fault.before_the_mapper() for fault in _file_faults(table, recipe))
+    elif table.kind == "records":
+        yield from _record_faults(table)
+    yield from _capped(table, recipe)
+
+
+def _file_faults(table: Table, recipe: Recipe) -> Iterator[Fault]:
+    identities = table.annotation_ids or ()
+    numbers = np.array(
+        [each if type(each) is int and abs(each) < 2**62 else to_float(each) for each in identities], dtype=float
+    )
+    lacking: dict[str, Mask] = {'no "area" that is a number': table.is_odd("area")}
+    if table.kind == "coco":
+        lacking['no "iscrowd"'] = table.absent["iscrowd"]
+    if recipe.keypoints != 0:
+        lacking['no "num_keypoints"'] = table.absent["num_keypoints"]
+    lacking['an "id" that is not a number'] = np.isnan(numbers) & ~table.is_odd("id")
+    lacking = {what: rows for what, rows in lacking.items() if rows.any()}
+    if lacking:
+        rows = np.any(list(lacking.values()), axis=0)
+        what = f"{' or '.join(lacking)}, so evaluation would crash"
+        yield fault_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=table.advice("add or correct these fields"))
+    if recipe.masks and table.masks is not None:
+        kind = table.masks.kind
+        rows = (
+            (kind == MaskKind.NONE)
+            | (kind == MaskKind.ODD)
+            | ((kind == MaskKind.POLYGONS) & (table.masks.first_part <= 4))
+        )
+        if rows.any():
+            what = "no mask that pycocotools can score, so mask evaluation would crash"
+            fix = 'give these objects masks, remove them, or score boxes alone with COCOEvaluator(tasks=("bbox",))'
+            yield fault_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=fix)
+    if (rows := numbers == 0).any():
+        what = "the id 0, which COCO evaluation takes for no match, so AP would be too low"
+        yield fault_in(table, rows, EVALUATION_WOULD_MISLEAD, what, of="", fix=table.advice("start the ids at 1"))
+
+
+def _record_faults(table: Table) -> Iterator[Fault]:
+    rows = [row for row, each in enumerate(table.image_ids) if not isinstance(each, (int, float, str))]
+    if rows:
+        finding = EVALUATION_WOULD_FAIL.finding(
+            f'{counted(len(rows), "record")} of {table.name} lack an "image_id" that JSON can hold, so evaluation '
+            "would crash",
+            count=len(rows),
+            examples=[
+                table.image_example(row, type=type(table.image_ids[row]).__name__) for row in rows[:MAX_EXAMPLES]
+            ],
+            fix='give every record an "image_id" of its own that is a Python int or str; int(x) converts a NumPy '
+            "integer",
+        )
+        yield Fault.of_file(table, finding)
+    elif len(set(table.image_ids)) < len(table.image_ids):
+        message = f'records of {table.name} share an "image_id", so their objects would be scored as one image'
+        yield Fault.of_file(
+            table, EVALUATION_WOULD_MISLEAD.finding(message, fix='give every record its own "image_id"')
+        )
+
+
+def _capped(table: Table, recipe: Recipe) -> Iterator[Fault]:
+    counts = np.bincount(table.image[~table.crowd], minlength=len(table.file_names))
+    beyond = int((counts - recipe.most_detections).clip(min=0).sum())
+    if beyond and beyond >= _CAPPED_SHARE * counts.sum() and table.kind != "lvis":
+        fullest = np.argsort(-counts)[:MAX_EXAMPLES]
+        finding = EVALUATION_WOULD_MISLEAD.finding(
+            f"{counted(int((counts > recipe.most_detections).sum()), 'image')} of {table.name} hold more objects "
+            "than the "
+            f"{recipe.most_detections} that are scored, so {beyond:,} can never be found",
+            count=beyond,
+            examples=[
+                table.image_example(row, objects=counts[row]) for row in fullest if counts[row] > recipe.most_detections
+            ],
+            fix=f"set {recipe.detections_key} to at least {counts.max()}"
+            + (", and COCOEvaluator's max_dets_per_image too" if counts.max() > _COCO_CAP else ""),
+        )
+        yield Fault.of_file(table, finding)
+
+
+def too_few_classes(table: Table, count: int) -> Finding:
+    return EVALUATION_WOULD_FAIL.finding(
+        f"the model predicts {count} classes, but {table.name} declares {len(table.class_names or ())}, so evaluation "
+        "would crash on the first prediction of another",
+        fix='declare the same "categories" in the test set as in the training set, also those with no objects',
+    )
+
+
+def stale_conversion(table: Table, path: str) -> Finding:
+    return EVALUATION_WOULD_FAIL.finding(
+        f"{path} was converted from another version of {table.name}, and evaluation would use it as it is",
+        examples=[{"file_name": path}],
+        fix="delete that file; detectron2 will write it again",
+    )
+
+
+def rehearsal_failed(name: str, error: Exception, stack: str) -> Finding:
+    reason = (str(error).strip().splitlines() or [""])[0]
+    return EVALUATION_WOULD_FAIL.finding(
+        f'a rehearsal of the evaluation on "{name}" failed: {type(error).__name__}: {reason}',
+        stack=stack,
+        fix="correct the cause at the end of this stack, or the same would happen after the last iteration",
+    )
+
+
+def no_evaluator(name: str) -> Finding:
+    return EVALUATION_WOULD_MISLEAD.finding(
+        f'DATASETS.TEST names "{name}", but the trainer has no evaluator for it, so it would get no score',
+        fix="give your trainer a build_evaluator(cls, cfg, dataset_name) that returns a COCOEvaluator, or set "
+        "DATASETS.TEST ()",
+    )
+
+
+def not_gathered(name: str, ranks: int) -> Finding:
+    return EVALUATION_WOULD_MISLEAD.finding(
+        f'the evaluator of "{name}" has distributed=False, so it would score only 1 of {ranks} ranks\' predictions',
+        fix="pass distributed=True to COCOEvaluator",
+    )

@@ -1,0 +1,145 @@
+"""Image files and label images against what the annotations say of them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.finding import MAX_EXAMPLES
+from d2_ddp_guard.core.words import listed
+from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.probing import Probe
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.rules.masks import MASK_SIZE_MISMATCH
+from d2_ddp_guard.data.table import Table
+
+IMAGE_MISSING = Rule(
+    "image-missing",
+    "error",
+    cause="An image is not where its name says: also backslashes, another letter case or extension, or another "
+    "machine's absolute path.",
+    unguarded="`FileNotFoundError` in a loader worker, whenever the image is first sampled.",
+    remedy="Correct the image folder or the names. `d2-guard fix --images` corrects names that lead to one file.",
+)
+IMAGE_UNREADABLE = Rule(
+    "image-unreadable",
+    "error",
+    cause="An image file is empty, cut off, or not an image.",
+    unguarded="`image file is truncated`, or `cannot identify image file`, whenever the image is first sampled.",
+    remedy="Copy the file again, or remove it and its annotations.",
+)
+IMAGE_SIZE_MISMATCH = Rule(
+    "image-size-mismatch",
+    "error",
+    cause="An image's declared width and height differ from the file's, after any EXIF rotation.",
+    unguarded="`Mismatched image shape for image ..., got (w, h), expect (h, w)`. Turning that check off trains on "
+    "boxes in the wrong place.",
+    remedy="Swapped fields: `d2-guard fix`. EXIF rotation: find out which way up the image was labelled. A resized "
+    "image: use the original, or scale the annotations.",
+)
+SEMANTIC_LABEL_INVALID = Rule(
+    "semantic-label-invalid",
+    "error",
+    cause="A label image has values past the class count, or is a palette, RGB or 16-bit image, which detectron2 "
+    "converts to grey.",
+    unguarded="`Target 38 is out of bounds`, `device-side assert triggered`, or classes that are silently wrong.",
+    remedy="Save labels as 8-bit grey images of class ids, with the ignore value for unlabelled pixels.",
+)
+
+_SIZE_CAUSES = {
+    "swapped": ("width and height are swapped, with no EXIF rotation involved", "swap the two fields"),
+    "exif": (
+        "EXIF rotation explains it: the size is that of the stored pixels, but detectron2 turns the image",
+        "if the objects were labelled on the unturned pixels, remove the EXIF orientation from the files; "
+        "if on the turned image, swap the two fields",
+    ),
+    "other": (
+        "neither EXIF rotation nor swapped fields explain it, so the file was probably resized or replaced",
+        "use the image that was labelled, or scale its size and annotations together",
+    ),
+}
+
+
+def check_images(
+    table: Table, probes: Mapping[int, Probe], meant: Mapping[int, tuple[str, str]], *, labels: bool = False
+) -> Iterator[Fault]:
+    """`meant` gives, for some missing files, the reason and the file that was probably meant."""
+    names = table.label_files if labels and table.label_files else table.file_names
+
+    def fault(rule: Rule, what: str, facts: Mapping[int, Mapping[str, Any]], **details: Any) -> Fault:
+        return _fault(table, names, len(probes), rule, what, facts, **details)
+
+    if missing := [row for row, probe in probes.items() if probe.missing]:
+        reasons = Counter(reason for reason, _ in meant.values())
+        everything = len(missing) == len(probes) and not reasons
+        yield fault(
+            IMAGE_MISSING,
+            "cannot be found",
+            {row: {"found as": meant[row][1]} if row in meant else {} for row in missing},
+            evidence=[f"{reason} ({count:,} of those looked into)" for reason, count in reasons.most_common()],
+            fix="check the image folder: none of the files is in it"
+            if everything
+            else table.advice("correct the file names")
+            if reasons
+            else "add these files, or remove their entries",
+        )
+    if broken := {row: {"because": probe.fault} for row, probe in probes.items() if probe.fault}:
+        yield fault(IMAGE_UNREADABLE, "cannot be read", broken, fix="copy these files again, or remove their entries")
+
+    by_cause: dict[str, dict[int, dict[str, str]]] = {}
+    for row, probe in probes.items():
+        width, height = table.sizes[row].tolist()
+        if all(probe.size) and np.isfinite(width + height) and probe.size != (width, height):
+            cause = "other" if probe.size != (height, width) else "exif" if probe.turned else "swapped"
+            facts = {"declared": f"{width:g}x{height:g}", "but the file is": "{}x{}".format(*probe.size)}
+            by_cause.setdefault("labels" if labels else cause, {})[row] = facts
+    if wrong := by_cause.pop("labels", None):
+        fix = "save each label image at the size of its image, resizing with nearest-neighbour sampling"
+        yield fault(MASK_SIZE_MISMATCH, "differ in size from their images", wrong, fix=fix)
+    for cause, wrong in by_cause.items():
+        evidence, fix = _SIZE_CAUSES[cause]
+        fix = table.advice(fix) if cause == "swapped" else fix
+        yield fault(IMAGE_SIZE_MISMATCH, "differ from their declared size", wrong, evidence=[evidence], fix=fix)
+
+
+def check_labels(table: Table, probes: Mapping[int, Probe], recipe: Recipe) -> Iterator[Fault]:
+    names, head = table.label_files or (), recipe.semantic_head
+    if misread := {row: {"it is": probe.misread} for row, probe in probes.items() if probe.misread}:
+        fix = (
+            "save the class ids as 8-bit grey PNG files; for a palette image, Image.fromarray(np.array(image)) does it"
+        )
+        yield _fault(
+            table, names, len(probes), SEMANTIC_LABEL_INVALID, "would be converted to other values", misread, fix=fix
+        )
+    if head is None:
+        return
+    beyond = {
+        row: [value for value in probe.values if value >= head.count and value != recipe.semantic_ignore]
+        for row, probe in probes.items()
+        if not probe.misread
+    }
+    if values := sorted({value for each in beyond.values() for value in each}):
+        yield _fault(
+            table,
+            names,
+            len(probes),
+            SEMANTIC_LABEL_INVALID,
+            f"hold values past the model's {head.count} classes: {listed(values)}",
+            {row: {"values": each[:8]} for row, each in beyond.items() if each},
+            fix=f"set {head.key} to {values[-1] + 1}, or relabel those pixels with a class id or with the ignore "
+            f"value, {recipe.semantic_ignore}",
+        )
+
+
+def _fault(
+    table: Table, names: Sequence[Any], probed: int, rule: Rule, what: str, facts: Mapping[int, Any], **details: Any
+) -> Fault:
+    kind = "images" if names is table.file_names else "label images"
+    covered = f"{probed:,} {kind}" + ("" if probed == len(names) else " checked")
+    examples = [
+        {**table.image_example(row, **facts[row]), "file_name": names[row]} for row in list(facts)[:MAX_EXAMPLES]
+    ]
+    message = f"{len(facts):,} of {covered} in {table.name} {what}"
+    return Fault.of_file(table, rule.finding(message, count=len(facts), examples=examples, **details), list(facts))

@@ -1,0 +1,81 @@
+"""Keypoints against the head, the names and the flip map."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.words import listed
+from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.table import Table
+
+KEYPOINTS_INVALID = Rule(
+    "keypoints-invalid",
+    "error",
+    cause="The number of keypoints differs between the data, the head, `keypoint_names`, `keypoint_flip_map` and "
+    "`TEST.KEYPOINT_OKS_SIGMAS`.",
+    unguarded="`Keypoint data has 5 points, but metadata contains 17 points!`, `Attribute 'keypoint_names' does not "
+    "exist in the metadata`, or after the last iteration `[COCOEvaluator] Prediction contain 5 keypoints`.",
+    remedy="Use one count in all five places. Each keypoint is three numbers: x, y and visibility.",
+)
+
+_COUNT_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"
+
+
+def check_keypoints(table: Table, recipe: Recipe) -> Iterator[Fault]:
+    numbers = table.keypoint_numbers
+    if numbers is None or recipe.keypoints == 0:
+        return
+    names = table.keypoint_names if isinstance(table.keypoint_names, (list, tuple)) else None
+    expected = recipe.keypoints or (len(names) if names else None)
+    wrong = (numbers < 0) | (numbers % 3 != 0) if expected is None else numbers != 3 * expected
+    rows = table.candidates & wrong & (bool(recipe.keypoints) | (numbers != 0))
+    if rows.any():
+        found = sorted(set(numbers[rows].tolist()))
+        is_other_count = rows.sum() == table.candidates.sum() and len(found) == 1 and found[0] > 0 and found[0] % 3 == 0
+        if is_other_count and recipe.keypoints:
+            fix = f"set {_COUNT_KEY} to {found[0] // 3}"
+        elif found == [0] and rows.sum() == table.candidates.sum():
+            fix = "set MODEL.KEYPOINT_ON False, or use a dataset with keypoints"
+        else:
+            fix = "give every object x, y and visibility for each keypoint, with 0, 0, 0 for one that is not labelled"
+        source = _COUNT_KEY if recipe.keypoints else "keypoint_names"
+        yield fault_in(
+            table,
+            rows,
+            KEYPOINTS_INVALID,
+            f"keypoints that do not fit the {expected} of {source}" if expected else "keypoints that are not triples",
+            of="",
+            evidence=[f"they have {listed(['unreadable' if each < 0 else each for each in found])} numbers"],
+            fix=fix,
+        )
+    elif recipe.keypoints and recipe.needs_flip_map and (problem := _metadata_problem(table, recipe.keypoints)):
+        fix = (
+            f"register the dataset with keypoint_names, a list of {recipe.keypoints} names, and keypoint_flip_map, "
+            "a list of (left, right) pairs of those names that may be empty"
+        )
+        yield Fault.of_file(table, KEYPOINTS_INVALID.finding(f"the metadata of {table.name} {problem}", fix=fix))
+
+
+def check_sigmas(table: Table, recipe: Recipe) -> Iterator[Fault]:
+    """For a test set."""
+    if recipe.keypoints and recipe.oks_sigmas != recipe.keypoints:
+        finding = KEYPOINTS_INVALID.finding(
+            f"evaluation on {table.name} has {recipe.oks_sigmas} OKS sigmas for {recipe.keypoints} keypoints",
+            fix=f"give TEST.KEYPOINT_OKS_SIGMAS {recipe.keypoints} values, and pass them to COCOEvaluator as "
+            "kpt_oks_sigmas",
+        )
+        yield Fault.of_file(table, finding)
+
+
+def _metadata_problem(table: Table, count: int) -> str:
+    names: Any = table.keypoint_names
+    if table.keypoint_flip_map is None or names is None:
+        return f"has no {'keypoint_names' if names is None else 'keypoint_flip_map'}"
+    if len(names) != count:
+        return f"has {len(names)} keypoint_names for {count} keypoints"
+    try:
+        unknown = [name for pair in dict(table.keypoint_flip_map).items() for name in pair if name not in names]
+    except (TypeError, ValueError):
+        return "has a keypoint_flip_map that is not a list of pairs"
+    return f"has a keypoint_flip_map with names that are not in keypoint_names: {listed(unknown)}" if unknown else ""

@@ -1,0 +1,165 @@
+"""Polygons and RLE masks, and how they agree with their boxes and with the config."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.geometry import XYWHA, Mask
+from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.rules.fields import FIELD_INVALID
+from d2_ddp_guard.data.table import MaskKind, Masks, Table
+
+POLYGON_INVALID = Rule(
+    "polygon-invalid",
+    "warning",
+    cause="A polygon has under three points, an odd count of numbers, or NaN. An error where it would crash, as a "
+    "flat list of numbers does.",
+    unguarded="`Filtered out N instances without valid segmentation`: the whole object is dropped, even for box-only "
+    "training. A flat list gives `object of type 'float' has no len()` or `cannot reshape array`.",
+    remedy="Write `[[x0, y0, x1, y1, x2, y2, ...]]`. `d2-guard fix` wraps flat lists and removes bad polygons.",
+)
+MASKS_MISSING = Rule(
+    "masks-missing",
+    "error",
+    cause="`MODEL.MASK_ON` is true, and all or some objects have no mask.",
+    unguarded="`Cannot find field 'gt_masks' in the given Instances!`, or `KeyError: 'segmentation'`.",
+    remedy="Set `MODEL.MASK_ON False`, or give every object a mask.",
+)
+MASK_FORMAT_MISMATCH = Rule(
+    "mask-format-mismatch",
+    "error",
+    cause="Objects have RLE masks under `INPUT.MASK_FORMAT polygon`, or hand-built records hold uncompressed RLE.",
+    unguarded="`Failed to use mask_format=='polygon' from the given annotations!`, or `Expected bytes, got list`.",
+    remedy="Set `INPUT.MASK_FORMAT bitmask`. Compress RLE with `pycocotools.mask.frPyObjects`.",
+)
+MASK_SIZE_MISMATCH = Rule(
+    "mask-size-mismatch",
+    "error",
+    cause="An RLE or a label image has another size than its image, or an RLE's runs do not add up to its size.",
+    unguarded="An `AssertionError` with no text in `apply_image`, or `Invalid RLE mask representation`.",
+    remedy="Encode the mask at the size of its image. An RLE's `size` is `[height, width]`.",
+)
+BOX_MASK_DISAGREE = Rule(
+    "box-mask-disagree",
+    "warning",
+    cause="A box is far from the extent of its own mask.",
+    unguarded="No error. The box head and the mask head learn different places for the object.",
+    remedy="Look at these objects, and recompute the box from the mask if the mask is right.",
+)
+
+# People draw boxes loosely, so one that holds its mask must be much too large. One that misses it need not be far.
+_LOOSE_IOU, _LOOSE_PIXELS, _MISSED_PIXELS = 0.25, 45, 10
+
+
+def check_masks(table: Table, recipe: Recipe, *, sound_boxes: Mask, training: bool = True) -> Iterator[Fault]:
+    masks = table.masks
+    if masks is None:
+        return
+    yield from _polygons(table, masks, recipe, training)
+    if not training:
+        return
+    if recipe.masks is not False:
+        yield from _unusable(table, masks, recipe)
+    yield from _disagreeing(table, masks, sound_boxes)
+
+
+def _polygons(table: Table, masks: Masks, recipe: Recipe, training: bool) -> Iterator[Fault]:
+    # The COCO loader reads every polygon. In records, only a mapper that makes masks does.
+    read = ~table.no_rows() if table.is_coco else table.candidates & (training and recipe.masks is not False)
+    crashes = table.is_coco or bool(recipe.masks)
+    if (rows := read & (masks.kind == MaskKind.FLAT)).any():
+        fix = table.advice("put each in a list of polygons: [[x0, y0, ...]]")
+        what = 'a "segmentation" that is a flat list of numbers'
+        fault = fault_in(table, rows, POLYGON_INVALID, what, of="", severity="error" if crashes else "warning", fix=fix)
+        yield fault.before_the_mapper() if table.is_coco else fault
+    rows = read & table.candidates | table.unloaded & ~table.crowd
+    rows &= (masks.bad_parts > 0) | (masks.not_finite & (recipe.masks is not False))
+    if training and rows.any():
+        lost = int((rows & table.unloaded).sum())
+        fatal = not table.is_coco and recipe.masks and masks.bad_parts[rows].any()
+        yield fault_in(
+            table,
+            rows,
+            POLYGON_INVALID,
+            "a polygon with under three points, an odd count of numbers, or NaN",
+            of="",
+            severity="error" if fatal else "warning",
+            evidence=[f"detectron2 drops {lost:,} of them whole, box and all, having no valid polygon"] if lost else [],
+            fix=table.advice('correct or remove these polygons; for boxes alone, "segmentation" may be []'),
+        )
+
+
+def _unusable(table: Table, masks: Masks, recipe: Recipe) -> Iterator[Fault]:
+    kind = np.where(table.candidates, masks.kind, -1)
+    if (rows := kind == MaskKind.ODD).any() and (table.is_coco or recipe.masks):
+        what = 'a "segmentation" that is neither polygons of numbers nor an RLE'
+        fix = table.advice('write [[x0, y0, ...]], or {"size": [height, width], "counts": ...}')
+        yield fault_in(table, rows, FIELD_INVALID, what, of="", fix=fix)
+    if recipe.masks and (rows := kind == MaskKind.NONE).any():
+        some = "" if rows.sum() == table.candidates.sum() else ", or give these objects masks or remove them"
+        fix = f"set MODEL.MASK_ON False to train on boxes alone{some}"
+        yield fault_in(table, rows, MASKS_MISSING, "no mask, but MODEL.MASK_ON is True", of="", fix=fix)
+    is_rle = (kind == MaskKind.RLE) | (kind == MaskKind.UNCOMPRESSED_RLE)
+    if recipe.masks and recipe.mask_format == "polygon" and is_rle.any():
+        what = "an RLE mask, but INPUT.MASK_FORMAT is polygon"
+        yield fault_in(table, is_rle, MASK_FORMAT_MISMATCH, what, of="", fix="set INPUT.MASK_FORMAT to bitmask")
+    if not table.is_coco and (rows := kind == MaskKind.UNCOMPRESSED_RLE).any():
+        what = "an uncompressed RLE, which only the COCO loader converts"
+        fix = "in your dataset function, compress it: pycocotools.mask.frPyObjects(rle, *rle['size'])"
+        yield fault_in(table, rows, MASK_FORMAT_MISMATCH, what, of="", fix=fix)
+    if is_rle.any():
+        yield from _wrong_sizes(table, masks, is_rle)
+
+
+def _wrong_sizes(table: Table, masks: Masks, is_rle: Mask) -> Iterator[Fault]:
+    shapes = np.array([masks.rle_shapes[row] for row in np.flatnonzero(is_rle).tolist()], dtype=np.float64)
+    sizes = table.object_sizes[is_rle]
+    wrong = ((shapes[:, :2] != sizes) & np.isfinite(sizes)).any(axis=1) | (shapes[:, :2].prod(axis=1) != shapes[:, 2])
+    if wrong.any():
+        rows = table.no_rows()
+        rows[np.flatnonzero(is_rle)[wrong]] = True
+        examples = [
+            {
+                **example,
+                "RLE of": f"{width:g}x{height:g} with runs adding up to {total:.0f}",
+                "image of": f"{size[0]:g}x{size[1]:g}",
+            }
+            for example, (width, height, total), size in zip(
+                table.examples(rows, of=""), shapes[wrong], sizes[wrong], strict=False
+            )
+        ]
+        what = "an RLE that does not have the size of its image"
+        fix = (
+            'encode each mask at the size of its image; "size" is [height, width], and the runs add up to their product'
+        )
+        yield fault_in(table, rows, MASK_SIZE_MISMATCH, what, examples=examples, fix=fix)
+
+
+def _disagreeing(table: Table, masks: Masks, sound_boxes: Mask) -> Iterator[Fault]:
+    xyxy = table.corners
+    with np.errstate(invalid="ignore", over="ignore"):
+        distance = geometry.across(np.maximum, np.abs(xyxy - masks.extents))
+        suspects = np.flatnonzero(sound_boxes & (distance > _MISSED_PIXELS) & (table.modes != XYWHA))
+        boxes, extents = xyxy[suspects], masks.extents[suspects]
+        # A polygon may leave the image that its box was clipped to.
+        limits = np.tile(np.nan_to_num(table.object_sizes[suspects], nan=np.inf), 2)
+        boxes, extents = boxes.clip(0, limits), extents.clip(0, limits)
+        area = geometry.sides(extents).prod(axis=1)
+        missed = geometry.shared_area(boxes, extents) < 0.5 * area
+        loose = (geometry.paired_iou(boxes, extents) < _LOOSE_IOU) & (distance[suspects] > _LOOSE_PIXELS)
+    rows = table.no_rows()
+    rows[suspects[missed | loose]] = True
+    if rows.any():
+        shown = zip(table.examples(rows), masks.extents[rows][:5].round(1), strict=False)
+        yield fault_in(
+            table,
+            rows,
+            BOX_MASK_DISAGREE,
+            "a box that is far from its mask",
+            evidence=[f"by {distance[rows].min():.0f} to {distance[rows].max():.0f} px"],
+            examples=[{**example, "the mask spans (XYXY)": extent} for example, extent in shown],
+            fix="look at these objects; where the mask is right, make the box from its extent",
+        )
