@@ -1,7 +1,7 @@
 # `make env` picks the Python: PYTHON=... if given, else the active one if it has detectron2, else .conda/.
 PY = "$$(cat .make/python)"
 
-.PHONY: demo test test-slow test-gpu lint docs bench-check bench-wrapper env
+.PHONY: demo test test-slow test-gpu lint docs bench-check bench-stop bench-wrapper env
 
 demo: env
 	$(PY) tools/demo.py
@@ -26,6 +26,9 @@ docs: env
 
 bench-check: env
 	$(PY) benchmarks/check.py
+
+bench-stop: env
+	$(PY) benchmarks/stop.py
 
 bench-wrapper: env
 	$(PY) benchmarks/wrapper.py

@@ -13,6 +13,7 @@ from d2_ddp_guard.data.table import MISSING
 
 Odd = dict[int, Any]
 
+_MOST_DENSE_ID = 1 << 22
 _CHUNK = 4096
 """Rows that fall back to the loop together, so that one odd value does not slow a whole file."""
 
@@ -69,7 +70,18 @@ def identities(values: list[Any]) -> tuple[list[Any], Odd]:
 def finder(keys: Sequence[Any]) -> Callable[[Sequence[Any]], Ints]:
     """A function that gives the last index in `keys` of each of some values, or -1."""
     index_of = {key: index for index, key in enumerate(keys)}
-    return lambda values: np.fromiter(map(index_of.get, values, repeat(-1)), np.int64, len(values))
+    # Small whole numbers, as ids nearly always are, index an array far quicker than a dict.
+    dense = None
+    if set(map(type, keys)) == {int} and min(keys) >= 0 and max(keys) < _MOST_DENSE_ID:
+        dense = np.full(max(keys) + 1, -1, dtype=np.int32)
+        dense[list(index_of)] = list(index_of.values())
+
+    def find(values: Sequence[Any]) -> Ints:
+        if dense is not None and set(map(type, values)) == {int} and min(values) >= 0 and max(values) < len(dense):
+            return dense[np.fromiter(values, np.int64, len(values))].astype(np.int64)
+        return np.fromiter(map(index_of.get, values, repeat(-1)), np.int64, len(values))
+
+    return find
 
 
 def sizes(widths: Sequence[Any], heights: Sequence[Any]) -> tuple[Floats, dict[str, Odd]]:

@@ -96,7 +96,7 @@ def train_on_ordinary_oddities(rank, shapes, way):
     objects[0]["category_id"] = np.int64(1)
     objects[1].update(iscrowd=1, bbox=[0, 0, 0, 0], category_id=99)
     objects[2].update(bbox_mode=1, iscrowd=0.0)
-    objects[3]["bbox"] = (-0.5, 0, 20, 20)
+    objects[3].update(bbox=(-0.5, 0, 20, 20), segmentation=[])
     objects[4]["category_id"] = -1
     records[5]["annotations"] = []
     d2.register(records + records[:2], names=None)

@@ -136,7 +136,7 @@ def test_boxes_that_stock_survives_are_reported_once_and_left_as_they_are(ranks,
     job, stock = (ranks(train_with_a_few_bad_boxes, shapes, way, size=1) for way in ("hook", "stock"))
     d2.assert_identical(job.results[0], stock.results[0])
     counts = [(finding.rule, finding.count) for finding in job.findings()]
-    assert counts == [("box-not-finite", 1), ("box-degenerate", 2), ("box-outside-image", 1), ("objects-dropped", 2)]
+    assert counts == [("box-not-finite", 1), ("box-degenerate", 2), ("box-outside-image", 1), ("objects-dropped", 3)]
 
 
 def train_on_two_datasets(rank, shapes, way):

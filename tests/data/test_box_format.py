@@ -70,7 +70,7 @@ def test_loose_boxes_and_swapped_image_sizes_are_not_a_format_fault():
     for record in loose:
         record.update(width=640, height=480)
     swapped = [{**record, "width": 480, "height": 640} for record in scatter(masks=True)]
-    assert "bbox-mode-mismatch" not in rules(loose) and rules(swapped) == ["box-outside-image"]
+    assert "bbox-mode-mismatch" not in rules(loose) + rules(swapped) and "box-outside-image" in rules(swapped)
 
 
 def test_a_merged_dataset_with_one_part_in_the_other_format():

@@ -113,10 +113,13 @@ def debug(_):
 
 def train_slowly(rank, shapes, what):
     d2.register(d2.shapes_records(shapes))
-    overrides = {"SOLVER.MAX_ITER": 3, "SOLVER.CHECKPOINT_PERIOD": 2, "DATASETS.TEST": ("train",)}
+    overrides = {
+        "SOLVER.MAX_ITER": 3,
+        "SOLVER.CHECKPOINT_PERIOD": 2,
+        "DATASETS.TEST": ("train",) if what == "scoring" else (),
+    }
     trainer = d2.build("hook", overrides, **LIMITS)
     if what == "scoring":
-        trainer.build_evaluator = None
         trainer.test = lambda cfg, model: d2.DefaultTrainer.test(cfg, model, SlowScoring())
     elif what == "checkpoint":
         trainer.checkpointer.add_checkpointable("slow", SlowToWrite())

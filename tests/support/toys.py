@@ -212,15 +212,18 @@ def _backward(model, toy, features, scaler, rank, step, micro):
 
 
 def _average(toy, *, half):
-    size = dist.get_world_size()
-    for parameter in toy.parameters():
-        used = torch.tensor([parameter.grad is not None], dtype=torch.int32)
-        dist.all_reduce(used)
-        if used:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            gradient = (gradient.half() if half else gradient) / size
-            dist.all_reduce(gradient)
-            parameter.grad = gradient.float()
+    parameters = list(toy.parameters())
+    used = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int32)
+    flat = torch.cat(
+        [(torch.zeros_like(each) if each.grad is None else each.grad.to_dense()).flatten() for each in parameters]
+    )
+    flat = (flat.half() if half else flat) / dist.get_world_size()
+    dist.all_reduce(used)
+    dist.all_reduce(flat)
+    for each, is_used, average in zip(
+        parameters, used, flat.float().split([each.numel() for each in parameters]), strict=True
+    ):
+        each.grad = average.view_as(each).clone() if is_used else None
 
 
 def _between_steps(model, toy, optimizer, features, rank, step):

@@ -159,7 +159,7 @@ def _disagreeing(table: Table, masks: Masks, sound_boxes: Mask) -> Iterator[Faul
             rows,
             BOX_MASK_DISAGREE,
             "a box that is far from its mask",
-            evidence=[f"by {distance[rows].min():.0f} to {distance[rows].max():.0f} px"],
+            evidence=[f"by up to {distance[rows].max():.0f} px"],
             examples=[{**example, "the mask spans (XYXY)": extent} for example, extent in shown],
             fix="look at these objects; where the mask is right, make the box from its extent",
         )
