@@ -86,6 +86,8 @@ def _read(source: Any, images: Any) -> Table:
         return read_path(source, images)
     with hint_if_missing(f'"{source}" is no file or folder, and a registered dataset'):
         from d2_ddp_guard.d2 import datasets
+    if not _is_registered(source):
+        raise GuardError([unreadable(str(source), "it is neither a file, a folder nor a registered dataset")])
     found = datasets.read_registered(str(source))
     if found is None:
         raise GuardError([unreadable(f'"{source}"', "it is not a list of records")])

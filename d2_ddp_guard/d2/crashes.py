@@ -1,10 +1,14 @@
 """Recognises the exceptions of detectron2 whose cause a rule can name."""
 
+import re
 import traceback
 from typing import Any
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.d2.config import value_at
+from d2_ddp_guard.data.probing import probe_image
+from d2_ddp_guard.data.records import table_from_records
+from d2_ddp_guard.data.rules.images import check_images
 from d2_ddp_guard.step.rules.losses import predictions_not_finite
 from d2_ddp_guard.step.rules.regions import anchors_cannot_be_built
 
@@ -23,6 +27,19 @@ def explain_building(error: Exception, cfg: Any) -> list[Finding]:
         return []
     levels = "MODEL.RETINANET.IN_FEATURES" if cfg.MODEL.META_ARCHITECTURE == "RetinaNet" else "MODEL.RPN.IN_FEATURES"
     return [anchors_cannot_be_built(str(error), [f"{key} is {value_at(cfg, key)}" for key in (*_ANCHOR_KEYS, levels)])]
+
+
+def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
+    """For the file on which a mapper raised: is the image itself at fault?"""
+    declared = re.search(r"Mismatched image shape.*expect \((\d+), (\d+)\)", str(error))
+    if not (declared or isinstance(error, OSError)):
+        return []
+    probe = probe_image(file_name, decode=True)
+    if probe.missing and file_name not in str(error):  # a mapper of the user's may read from elsewhere
+        return []
+    width, height = map(int, declared.groups()) if declared else (None, None)
+    table = table_from_records([{"file_name": file_name, "width": width, "height": height}], name="this step")
+    return [fault.finding for fault in check_images(table, {0: probe}, {})]
 
 
 def explain_step(error: BaseException) -> list[Finding]:

@@ -25,7 +25,6 @@ from d2_ddp_guard.d2.inspection import Inspection
 from d2_ddp_guard.d2.randomness import random_state_kept
 from d2_ddp_guard.d2.regions import check_cell_anchors
 from d2_ddp_guard.data.checks import DatasetReport
-from d2_ddp_guard.data.coco import in_detectron2s_order
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.config import inconsistent
@@ -121,7 +120,7 @@ def _rehearse(
     is_coco = about.get("evaluator_type", "coco") == "coco" and (len(table) > 0 or table.is_coco)
     about = {key: value for key, value in about.items() if key != "name"}
     if table.is_coco:  # as loading it would
-        ids = in_detectron2s_order(table.declared_ids or ())
+        ids = table.class_ids or ()
         about |= {
             "thing_classes": table.class_names,
             "thing_dataset_id_to_contiguous_id": {each: at for at, each in enumerate(ids)},

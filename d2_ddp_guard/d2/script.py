@@ -15,6 +15,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import default_argument_parser, default_setup
 from detectron2.utils import comm
+from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
 
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import Settings, flatten
@@ -53,6 +55,7 @@ class Trainer(GuardedTrainer):
 
 def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]] = ()) -> CfgNode:
     """`modules` are the globals of the user's code, whose `add_*_config` functions add its keys."""
+    _silence_iopath()
     cfg = get_cfg()
     add_guard_config(cfg)
     for name, function in (each for module in modules for each in module.items()):
@@ -88,6 +91,13 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
     return cfg
 
 
+def _silence_iopath() -> None:
+    """Its telemetry, which reports to nobody, prints a traceback in 0.1.9."""
+    for manager in (PathManager, g_pathmgr):
+        if hasattr(manager, "set_logging"):
+            manager.set_logging(False)
+
+
 def _reason(error: Exception, known: dict[str, Any], key: str = "") -> str:
     text = " ".join(str(error).strip("'").split())
     if text.startswith("Non-existent"):
@@ -113,6 +123,7 @@ def register_datasets(files: Sequence[Sequence[str]]) -> None:
 
 
 def run(args: argparse.Namespace, cfg: CfgNode) -> None:
+    _silence_iopath()
     if comm.get_world_size() > 1:  # a spawned rank has none of its parent's datasets
         for name, _, _ in args.coco:
             DatasetCatalog.pop(name, None)

@@ -136,9 +136,12 @@ class Session:
 
     def _fail(self, error: BaseException) -> BaseException:
         guard, progress = self._guard, self._guard.job.progress
+        causes = crashes.explain_step(error)
         if progress.phase is Phase.DATA:
-            guard.images = [{"file_name": name} for name in progress.files_being_read()]
-        self._stop = guard.fail(error, explained_by=crashes.explain_step(error))
+            files = progress.files_being_read()
+            guard.images = [{"file_name": name} for name in files]
+            causes += crashes.explain_loading(error, files[0]) if len(files) == 1 else []
+        self._stop = guard.fail(error, explained_by=causes)
         return self._stop
 
     def _is_news(self, record: logging.LogRecord) -> bool:

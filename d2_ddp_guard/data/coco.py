@@ -62,10 +62,6 @@ def table_from_json(data: bytes, path: str, *, name: str | None = None, images: 
             gc.enable()
 
 
-def in_detectron2s_order(category_ids: Sequence[Any]) -> list[Any]:
-    return sorted(set(category_ids), key=lambda each: (0, each) if columns.is_number(each) else (1, str(each)))
-
-
 def _split_by_guess(data: bytes, path: str) -> tuple[_File, memoryview] | None:
     """The file without its annotations, and those. Guessing where they start and end spares the parser a pass over
     them; after a wrong guess, one of the two parts does not parse."""
@@ -89,7 +85,7 @@ def _to_table(content: _File, annotations: memoryview, path: str, folder: str, *
     categories = [each for each in content.categories if each.get("isthing", 1) or not objects.panoptic]
     declared, _ = columns.identities([category.get("id", MISSING) for category in categories])
     names = dict(zip(declared, (category.get("name", MISSING) for category in categories), strict=True))
-    classes = in_detectron2s_order(declared)
+    classes = sorted(names, key=lambda each: (0, each) if columns.is_number(each) else (1, str(each)))
     class_column = columns.finder(classes)(objects.category_ids).astype(np.float64)
     undeclared = np.flatnonzero(class_column < 0).tolist()
     class_column[undeclared] = np.nan
@@ -103,6 +99,7 @@ def _to_table(content: _File, annotations: memoryview, path: str, folder: str, *
         image_folder=folder or None,
         class_names=[names[each] for each in classes],
         declared_ids=declared,
+        class_ids=classes,
         keypoint_names=categories[0].get("keypoints") or None if len(categories) == 1 else None,
         file_names=[_under(folder, each) for each in file_names],
         image_ids=image_ids,

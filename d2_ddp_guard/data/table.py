@@ -71,6 +71,8 @@ class Table:
     class_names: Sequence[Any] | None = None
     declared_ids: Sequence[Any] | None = None
     """The ids under "categories" in a COCO file."""
+    class_ids: Sequence[Any] | None = None
+    """The same, one for each class, in the order in which detectron2 numbers them."""
     keypoint_names: Sequence[Any] | None = None
     keypoint_flip_map: Any = None
 
@@ -126,7 +128,8 @@ class Table:
     def fix_command(self) -> str:
         """Only for a COCO file."""
         assert self.path
-        return shlex.join(["d2-guard", "fix", self.path, "-o", f"{os.path.splitext(self.path)[0]}.fixed.json"])
+        images = ["--images", self.image_folder] if self.image_folder else []
+        return shlex.join(["d2-guard", "fix", self.path, "-o", f"{os.path.splitext(self.path)[0]}.fixed.json", *images])
 
     def advice(self, by_hand: str) -> str:
         """What to do about a fault that `d2-guard fix` can repair."""
@@ -180,6 +183,9 @@ class Table:
         example = self.image_example(image, annotation_id=identity, object=self.position[row])
         if row in self.odd.get(column, ()):
             example[column] = repr(self.odd[column][row])[:80]
+        elif column == "category_id" and self.class_ids is not None:
+            index = int(self.categories[row])
+            example |= {column: self.class_ids[index], "which detectron2 makes class": index}
         elif column == "category_id":
             example[column] = _tidy(self.categories[row])
         elif column == "bbox":

@@ -4,6 +4,7 @@ import json
 import re
 from ast import literal_eval
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,6 +262,27 @@ def test_a_missing_image_stops_training_unless_the_mapper_finds_it(ranks, shapes
         ranks(train_with_lost_images, shapes, mapper, size=1).stopped_by("image-missing")
     job = ranks(train_with_lost_images, shapes, partial(d2.Mapper, before=from_elsewhere), size=1)
     assert job.codes == [0] and job.rules() == []
+
+
+def spoil_an_image_after_the_start(rank, shapes, fault, workers):
+    from d2_ddp_guard.d2 import preflight
+
+    preflight.IMAGE_SECONDS = 0
+    (record,) = d2.shapes_records(shapes)[:1]
+    Path("cut.png").write_bytes(Path(record["file_name"]).read_bytes()[:200])
+    record |= {"image-missing": {"file_name": "none.png"}, "image-unreadable": {"file_name": "cut.png"}}.get(
+        fault, {"width": 999}
+    )
+    d2.register([record])
+    d2.finish(d2.build("hook", {"DATALOADER.NUM_WORKERS": workers}))
+
+
+@pytest.mark.parametrize(
+    ("fault", "workers"), [("image-missing", 1), ("image-unreadable", 0), ("image-size-mismatch", 1)]
+)
+def test_an_image_that_there_was_no_time_for_is_named_when_the_mapper_meets_it(ranks, shapes, fault, workers):
+    job = ranks(spoil_an_image_after_the_start, shapes, fault, workers, size=1)
+    assert job.stopped_by(fault).iteration == 0 and "Not checked: 1 of 1 image files" in job.output()
 
 
 def count_readings(rank, shapes, way):

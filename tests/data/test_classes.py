@@ -67,6 +67,11 @@ def test_without_a_count_the_report_says_what_it_did_not_check():
     assert any("class ids" in line for line in check_dataset(scatter()).not_checked)
 
 
+def test_an_example_from_a_file_has_the_id_that_the_file_holds(shapes):
+    example = check_dataset(shapes, num_classes=2).findings[0].examples[0]
+    assert (example["category_id"], example["which detectron2 makes class"]) == (3, 2)
+
+
 def test_the_roboflow_parent_category_is_explained(real_data):
     (finding,) = check_dataset(real_data / "roboflow-dogs" / "_annotations.coco.json", num_classes=1).findings
     assert finding.rule == "num-classes-too-small" and "parent category" in finding.evidence[1]

@@ -76,6 +76,10 @@ def mismatch(table: Table, verdict: Verdict) -> Finding:
     )
 
 
+def _that_many_do(count: int) -> str:
+    return {0: "none does", 1: "1 does"}.get(count, f"{count:,} do")
+
+
 def _fix(table: Table, verdict: Verdict) -> str:
     actual = verdict.actual
     which = "those boxes" if verdict.mixed else 'every "bbox"'
@@ -129,7 +133,7 @@ class _Trial:
             return None
         evidence = (
             f"read as {actual.name}, {matches.sum():,} of {len(masked):,} boxes match their masks; "
-            f"read as {self.declared.name}, {declared_matches.sum():,} do"
+            f"read as {self.declared.name}, {_that_many_do(int(declared_matches.sum()))}"
         )
         return self._convict(actual, masked[telling], evidence, mixed=bool(mixed))
 
@@ -201,7 +205,7 @@ class _Trial:
             fault = "leave their image" if self.declared is AS_XYWH else "are inverted or leave their image"
             bounds = (
                 f"read as {self.declared.name}, {before:,} of {len(self.boxes):,} boxes {fault}; "
-                f"read as {actual.name}, {f'{after:,} do' if after else 'none does'}"
+                f"read as {actual.name}, {_that_many_do(after)}"
             )
             evidence = (bounds, *evidence)
         return Verdict(self.declared, actual, self.rows, telling, evidence, mixed)

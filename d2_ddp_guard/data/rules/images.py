@@ -73,7 +73,7 @@ def check_images(
 
     if missing := [row for row, probe in probes.items() if probe.missing]:
         reasons = Counter(reason for reason, _ in meant.values())
-        everything = len(missing) == len(probes) and not reasons
+        everything = len(missing) == len(probes) and table.image_folder and not reasons
         yield fault(
             IMAGE_MISSING,
             "cannot be found",

@@ -76,7 +76,7 @@ def _polygons(table: Table, masks: Masks, recipe: Recipe, training: bool) -> Ite
         fault = fault_in(table, rows, POLYGON_INVALID, what, of="", severity="error" if crashes else "warning", fix=fix)
         yield fault.before_the_mapper() if table.is_coco else fault
     rows = read & table.candidates | table.unloaded & ~table.crowd
-    rows &= (masks.bad_parts > 0) | (masks.not_finite & (recipe.masks is not False))
+    rows &= (masks.bad_parts > 0) | (masks.not_finite & (masks.kind != MaskKind.ODD) & (recipe.masks is not False))
     if training and rows.any():
         lost = int((rows & table.unloaded).sum())
         fatal = not table.is_coco and recipe.masks and masks.bad_parts[rows].any()
