@@ -114,6 +114,8 @@ class Guard:
         the names to compare across ranks, if they are not those of `losses`. If any rank has found an error,
         every rank raises `GuardError` here.
         """
+        if self.job.closed:  # a stop that an `except RuntimeError` has swallowed
+            self.job.obey()
         if not self.job.progress.in_step:
             self.begin_step()
             self.after_backward(losses, logged_as=logged_as)

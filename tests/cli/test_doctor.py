@@ -1,3 +1,4 @@
+import pytest
 from detectron2 import layers
 
 from d2_ddp_guard.cli.main import main
@@ -12,6 +13,7 @@ def test_local_ranks(tmp_path):
         assert doctor.output.count(line) == 1
 
 
+@pytest.mark.slow
 def test_across_machines_under_torchrun(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     doctor = ["-m", "d2_ddp_guard", "doctor", "--backend", "gloo"]

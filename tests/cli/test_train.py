@@ -66,6 +66,7 @@ def test_the_full_size_configs_are_guarded_and_build(name):
     assert cfg.GUARD.ENABLED and round(weights / 1e6) == {"mask": 44, "fast": 42, "reti": 38}[name[:4]]
 
 
+@pytest.mark.slow
 def test_train_resume_and_evaluate(shapes, tmp_path):
     first = Command(tmp_path, TRAIN_NET, *training(shapes, *QUICK, "--guard", flags=["--num-gpus", 2]))
     assert first.finish() == 0 and headlines(first.output) == [] and "Task: segm" in first.output, first.output
@@ -85,7 +86,7 @@ def test_wrong_boxes_stop_a_guarded_run_and_not_an_unguarded_one(shapes, tmp_pat
     assert "xyxy.json" in guarded.output.splitlines()[-1] and "Starting training" not in guarded.output
     assert logged(guarded.folder / "out", 0) == logged(guarded.folder / "out", 1) != []
     unguarded = Command(tmp_path / "unguarded", TRAIN_NET, *words)
-    assert unguarded.finish() == 0 and headlines(unguarded.output) == []
+    assert unguarded.finish() == 0 and headlines(unguarded.output) == [] and "Task: segm" in unguarded.output
 
 
 def box_ap50(folder):

@@ -21,6 +21,7 @@ def machines(tmp_path, launcher, fault):
     return [Command(tmp_path / str(number), *torchrun, f"--node-rank={number}", SCRIPT, fault, 1) for number in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["flags", "torchrun"])
 def test_two_machines_train(tmp_path, launcher):
     for rank, machine in enumerate(machines(tmp_path, launcher, "none")):
@@ -47,13 +48,19 @@ def test_our_launch_prints_the_cause_once_and_last(tmp_path, fault, said):
     assert "by peer" not in job.output and logged(tmp_path / "out", 0)[0].rank == 1
 
 
+@pytest.mark.slow
 def test_a_failure_before_the_guard_exists_is_still_the_one_shown(tmp_path):
     job = Command(tmp_path, SCRIPT, "before the guard", 2)
     assert job.finish() == 1 and job.output.rstrip().endswith("ValueError: the planted fault"), job.output
 
 
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGKILL)]
+    ("send", "number"),
+    [
+        (os.killpg, signal.SIGINT),
+        (os.kill, signal.SIGTERM),
+        pytest.param(os.kill, signal.SIGKILL, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_ends_the_job_with_no_fault_and_no_process_left(tmp_path, send, number):
     job = Command(tmp_path, SCRIPT, "endless", 2)

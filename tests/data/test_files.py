@@ -40,7 +40,7 @@ def stock_trains_on(path, shapes, recipe):
         DatasetCatalog.remove("counted")
         MetadataCatalog.remove("counted")
     options = {"use_instance_mask": recipe.masks, "instance_mask_format": recipe.mask_format or "polygon"}
-    mapper = DatasetMapper(True, augmentations=[T.RandomFlip()], image_format="BGR", **options)
+    mapper = DatasetMapper(True, augmentations=[T.RandomFlip(prob=1.0)], image_format="BGR", **options)
     samples = [mapper(record)["instances"] for record in records]
     assert not recipe.masks or all(each.has("gt_masks") for each in samples if len(each))
     return sum(map(len, samples))

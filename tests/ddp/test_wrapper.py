@@ -57,7 +57,7 @@ def train_cases(rank, cases, how):
     return results
 
 
-@pytest.fixture(scope="module", params=["alone", "adopted", "always"])
+@pytest.fixture(scope="module", params=["alone", "adopted", pytest.param("always", marks=pytest.mark.slow)])
 def trained(request, zygote, tmp_path_factory):
     job = zygote.run(
         tmp_path_factory.mktemp("cases"), train_cases, HEALTHY + UNUSED + REBUILT, request.param, deadline=180
@@ -110,6 +110,14 @@ def test_stock_ddp_lets_replicas_drift_after_unfreezing(ranks):
 def test_equals_stock_with_the_flag_on(ranks, case):
     stock = ranks(train_one, DistributedDataParallel, case, find_unused_parameters=True).results
     assert_same(ranks(train_one, GuardedDDP, case).results[0][0], stock[0][0], exactly=True)
+
+
+def test_always_has_the_flag_on_from_the_start(ranks):
+    for weights, by_hand, _, flag, _ in (
+        ranks(train_cases, ["plain", "reentrant skip_one"], "always").results[0].values()
+    ):
+        assert_same(weights, by_hand, exactly=True)
+        assert flag
 
 
 def test_three_ranks(ranks):
@@ -268,6 +276,7 @@ def train_compiled(rank, outside):
     return weights, toys.train(toys.Toy(features), features, rank, by_hand=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outside", [False, True])
 def test_torch_compile(ranks, outside):
     assert_same(*ranks(train_compiled, outside).results[0], exactly=False)
