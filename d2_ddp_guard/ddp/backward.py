@@ -154,9 +154,11 @@ class BackwardWatch:
 
     def _let_reducer_mark(self, current: Pass, unused: list[int]) -> None:
         """With the flag on, the reducer marks what it does not find below the tensors it is given."""
-        # It does so when the first accumulator runs, so one must.
-        kick = unused[:1] if len(unused) == len(self._parameters) else []
-        current.marked.update(unused[len(kick) :])
+        # Older torch would leave unreduced a gradient that `no_sync` accumulated, so those are marked here.
+        kick = [index for index in unused if index not in current.bare]
+        if not kick and len(unused) == len(self._parameters):  # it marks when the first accumulator runs, so one must
+            kick = unused[:1]
+        current.marked.update(set(unused) - set(kick))
         self._give_sparse_zeros(current.marked)
         expected = [each for index, each in enumerate(self._parameters) if index not in current.marked]
         self._reducer.prepare_for_backward([graph.tie(expected)])
