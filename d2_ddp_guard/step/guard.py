@@ -21,6 +21,8 @@ from d2_ddp_guard.step.peers import Peers
 from d2_ddp_guard.step.probes import Probes
 
 T = TypeVar("T")
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Screen = Callable[[tuple[Any, ...], dict[str, Any]], Call | None]
 
 
 class Guard:
@@ -51,6 +53,8 @@ class Guard:
         self.pixels = 0
         self.images: list[dict[str, Any]] = []
         """The `file_name` and `image_id` of this step's images, if you fill them in. Findings name them."""
+        self.screens: dict[str, Screen] = {}
+        """For adapters: checks of each forward's arguments, by what they check. One may return new arguments."""
         self._model: torch.nn.Module | None = None
         self._keeper: Keeper | None = None
         self._hooks: list[Any] = []
@@ -104,7 +108,8 @@ class Guard:
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))
         if self._model is not None:
-            self.hook_this_step(self._model.register_forward_pre_hook(only_for(self._model, self._before_forward)))
+            before = only_for(self._model, self._before_forward)
+            self.hook_this_step(self._model.register_forward_pre_hook(before, with_kwargs=True))
             self.hook_this_step(self._model.register_forward_hook(only_for(self._model, self._after_forward)))
 
     def after_backward(self, losses: Any = None, *, logged_as: Iterable[str] = ()) -> None:
@@ -210,9 +215,13 @@ class Guard:
         except RuntimeError:  # a device assert has destroyed the context
             return []
 
-    def _before_forward(self, *_: Any) -> None:
+    def _before_forward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
         self._in_forward = True
         self.job.progress.enter(Phase.FORWARD)
+        for what, screen in self.screens.items():
+            changed: Call | None = self.check(what, screen, arguments, keywords)
+            arguments, keywords = changed or (arguments, keywords)
+        return arguments, keywords
 
     def _after_forward(self, _inputs: Any, output: Any) -> None:
         self._in_forward = False
