@@ -29,6 +29,8 @@ class Finding:
     iteration: int | None = None
     evidence: Sequence[str] = ()
     stack: str = ""
+    replay: str = ""
+    """The command that runs the failed step again."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", int(self.count))

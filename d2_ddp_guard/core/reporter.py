@@ -3,7 +3,9 @@
 import os
 import threading
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from d2_ddp_guard.core import log, terminal
 from d2_ddp_guard.core.finding import Finding
@@ -25,8 +27,9 @@ class Reporter:
     def __init__(self, output_dir: str | os.PathLike[str] | None = None, rank: int = 0) -> None:
         self.findings: list[Finding] = []
         self._rank = rank
-        is_local = output_dir is not None and "://" not in os.fspath(output_dir)
-        self._path = log.log_path(output_dir, rank).absolute() if output_dir and is_local else None
+        self.output_dir = Path(output_dir).absolute() if output_dir and "://" not in os.fspath(output_dir) else None
+        self._path = log.log_path(self.output_dir, rank) if self.output_dir else None
+        self._pencilled_from: int | None = None
         self._recurrences: dict[Hashable, _Recurrence] = {}
         self._lock = threading.RLock()
 
@@ -52,10 +55,22 @@ class Reporter:
                 if seen.times > seen.times_when_reported:
                     self._report_total(seen)
 
+    def pencil_in(self, findings: Sequence[Finding]) -> None:
+        """Log `findings` until the next ones take their place, in case the process dies first."""
+        with self._lock, suppress(OSError):
+            if self._path:
+                self._pencilled_from = self._path.stat().st_size if self._path.exists() else 0
+                for finding in findings:
+                    log.append(self._path, finding)
+
     def record(self, findings: Sequence[Finding]) -> None:
         """Log without printing. A log that cannot be written never hides a finding."""
         with self._lock:
             self.findings += findings
+            size, self._pencilled_from = self._pencilled_from, None
+            if self._path and size is not None:
+                with suppress(OSError):
+                    os.truncate(self._path, size)
             for finding in findings:
                 if self._path is None:
                     return

@@ -30,8 +30,8 @@ class Settings:
     """Rule ids to stop on."""
     on_bad_sample: str = _setting("drop", "ON_BAD_SAMPLE", ("drop", "stop"))
     """What to do mid-run with an object that would crash or poison the step."""
-    on_bad_step: str = _setting("stop", "ON_BAD_STEP", ("stop",))
-    """What to do when a loss is not finite."""
+    on_bad_step: str = _setting("stop", "ON_BAD_STEP", ("stop", "skip"))
+    """What to do when a loss or a gradient is not finite."""
     find_unused: str = _setting("auto", "DDP.FIND_UNUSED", ("auto", "always", "never"))
     """When to turn on `find_unused_parameters`. With "never", an unused parameter stops the run."""
     report_after: float = _setting(120.0, "WATCHDOG.REPORT_AFTER")

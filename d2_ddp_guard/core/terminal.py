@@ -9,7 +9,7 @@ from typing import TextIO
 
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.text import printable, render
 
 _LAST_WORDS = "_d2_guard_last_words"
 
@@ -28,10 +28,20 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def show(findings: Sequence[Finding]) -> None:
-    """Print in one write, so that ranks which share a terminal do not interleave."""
+    with suppress(ValueError, AttributeError):  # closed, or absent
+        _write(f"\n{render(findings, colour=has_colour(sys.stderr))}\n")
+
+
+def say(*lines: str) -> None:
+    """What is no finding, such as the summary of a run."""
+    _write("".join(f"d2-guard: {printable(line)}\n" for line in lines))
+
+
+def _write(text: str) -> None:
+    """In one write, so that ranks which share a terminal do not interleave."""
     flush()
     with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"\n{render(findings, colour=has_colour(sys.stderr))}\n")
+        sys.stderr.write(text)
         sys.stderr.flush()
 
 

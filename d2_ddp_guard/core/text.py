@@ -34,6 +34,7 @@ def _render_one(finding: Finding, colour: bool) -> str:
         "example": [_render_example(example) for example in finding.examples],
         "stack": finding.stack.splitlines(),
         "fix": [finding.fix] if finding.fix else [],
+        "replay": [finding.replay] if finding.replay else [],
     }
     lines = [f"{label}: {printable(finding.message)}"]
     for title, entries in sections.items():

@@ -36,8 +36,9 @@ class Pass:
 
 
 class BackwardWatch:
-    """`on_end` gets each pass after the reducer has finished it. The other callbacks get what the reducer cannot
-    survive, and raise: a parameter that is reduced twice, and a change in a graph that was declared `static`."""
+    """`on_own_gradients` is called before the reducer writes the averages back, and `on_end` gets the pass after
+    that. The other callbacks get what the reducer cannot survive, and raise: a parameter that is reduced twice, and
+    a change in a graph that was declared `static`."""
 
     def __init__(
         self,
@@ -47,6 +48,7 @@ class BackwardWatch:
         sparse: set[int],
         flag_on: bool,
         static: bool,
+        on_own_gradients: Callable[[], None],
         on_end: Callable[[Pass], None],
         on_twice: Callable[[int], None],
         on_static_change: Callable[[set[int]], None],
@@ -54,7 +56,7 @@ class BackwardWatch:
         self.saw_nested_backward = False
         self.own_gradients_at = 0.0
         self._parameters, self._reducer, self._flag_on, self._static = parameters, reducer, flag_on, static
-        self._sparse = sparse
+        self._sparse, self._on_own_gradients = sparse, on_own_gradients
         self._on_end, self._on_twice, self._on_static_change = on_end, on_twice, on_static_change
         self._static_skips: set[int] | None = None
         self._accumulators = [graph.accumulator_of(parameter) for parameter in parameters]
@@ -193,6 +195,7 @@ class BackwardWatch:
             current.unused = {index for index, each in enumerate(self._parameters) if each.grad is None}
             current.empty = set(current.unused)
         self.own_gradients_at = time.perf_counter()
+        self._on_own_gradients()
         if self._static:
             skips = current.absent - current.ran
             self._static_skips = skips if self._static_skips is None else self._static_skips

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import torch.distributed as dist
@@ -9,8 +10,7 @@ import torch.distributed as dist
 from d2_ddp_guard.core.finding import Finding
 
 # One counter carries all the news, so that a quiet poll is a single request.
-_FIELD_BITS = 16
-_ENDED, _LEFT, _HOST_LEFT, _ROLL_CALLS = (1 << (_FIELD_BITS * index) for index in range(4))
+_ENDED, _LEFT, _HOST_LEFT, _STANDING, _ROLL_CALLS = _UNITS = tuple(1 << bits for bits in (0, 16, 32, 33, 34))
 
 
 def poll_seconds(world_size: int) -> float:
@@ -52,6 +52,8 @@ class News:
     left: int
     """How many ranks have finished."""
     host_left: bool
+    standing: bool
+    """A rank has an error, and is looking for its cause."""
     roll_calls: int
 
 
@@ -72,6 +74,19 @@ class Board:
     def ending(self) -> Ending:
         """Only after the news said `ended`."""
         return Ending.decode(self._call("get", "ending"))
+
+    def stand(self, ending: Ending, seconds: float) -> bool:
+        """Whether this is the first: unless another is proposed within `seconds`, it will be the job's ending."""
+        if self.count("standing", 1) > 1:
+            return False
+        self.post("standing", [ending.encode(), seconds])
+        self._add_news(_STANDING)
+        return True
+
+    def standing(self) -> tuple[Ending, float]:
+        """Only after the news said `standing`."""
+        ending, seconds = self.read("standing")
+        return Ending.decode(ending), seconds
 
     def leave(self, rank: int, steps: int, voted: bool) -> None:
         self._call("compare_set", "first-to-leave", "", json.dumps([rank, steps, voted]))
@@ -103,10 +118,8 @@ class Board:
 
     def _add_news(self, amount: int) -> News:
         total = self._call("add", "news", amount)
-        ended, left, host_left, roll_calls = (
-            (total // unit) % (1 << _FIELD_BITS) for unit in (_ENDED, _LEFT, _HOST_LEFT, _ROLL_CALLS)
-        )
-        return News(ended > 0, left, host_left > 0, roll_calls)
+        ended, left, host_left, standing = (total % above // unit for unit, above in pairwise(_UNITS))
+        return News(ended > 0, left, host_left > 0, standing > 0, total // _ROLL_CALLS)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         # torch prints a C++ stack for each failed request, so one is all we make.

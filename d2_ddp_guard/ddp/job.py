@@ -20,6 +20,7 @@ from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.core.unchecked import check_broke
 from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
 from d2_ddp_guard.ddp.exits import GRACE, Exit, wait_until
+from d2_ddp_guard.ddp.inquest import Examiner, hold_inquest
 from d2_ddp_guard.ddp.progress import Phase, Progress
 from d2_ddp_guard.ddp.ranks import Ranks
 from d2_ddp_guard.ddp.roll_call import RollCall, ranks_past
@@ -42,13 +43,19 @@ class Job:
         self.settings = settings
         self.ranks = Ranks.of(process_group)
         self.reporter = Reporter(output_dir, self.ranks.rank)
+        self.output_dir = self.reporter.output_dir
         self.progress = Progress()
+        self.examiner: Examiner | None = None
+        """Looks into an error that this rank finds during training, before the job stops."""
+        self.on_end: Callable[[bool], None] = lambda finished: None
+        """Called once, from any thread."""
         self.closed = False
         self._broken: set[str] = set()
         self._pid = os.getpid()
         self._board = Board(self.ranks.new_store()) if self.ranks.size > 1 else None
         self._exit = Exit(self.ranks)
         self._stop = Stop(self.ranks, self._board, self.reporter, self.progress)
+        self._stop.on_ending = partial(self._end, finished=False)
         roll_call = RollCall(self.ranks, settings, self.reporter, self.progress)
         self._watchdog = Watchdog(self.ranks, self._board, self._stop, self.progress, roll_call, self._exit)
         self.ranks.while_waiting = lambda: self.obey(after=_SECONDS_FOR_A_LAST_VOTE)
@@ -89,7 +96,7 @@ class Job:
     def vote(self, errors: Sequence[Finding] = (), ballot: Any = ()) -> NDArray[np.int64]:
         """Collective: stop here on every rank if any has `errors`, or return the tally of `ballot`."""
         if errors:
-            self._stop.propose(Ending(list(errors)))
+            self._propose(errors)
         stopping = np.array([self._stop.ending is not None], dtype=np.int64)
         tally = self.ranks.vote(np.concatenate([stopping, np.asarray(ballot, dtype=np.int64)])).result()
         if tally[0]:
@@ -99,7 +106,7 @@ class Job:
 
     def stop(self, errors: Sequence[Finding]) -> NoReturn:
         """End the job from this rank, wherever the others are."""
-        self._stop.propose(Ending(list(errors)))
+        self._propose(errors)
         raise self._take()
 
     def obey(self, after: float = 0.0) -> None:
@@ -140,14 +147,17 @@ class Job:
             ending = self._stop.look() or self._stop.propose(Ending(signal=number))
             return self._take(None if ending.findings else error)
         if isinstance(error, GuardError) and error.findings:
-            self._stop.propose(Ending(error.findings))
+            self._propose(error.findings)
             return self._take()
         if self._board and failures.is_symptom(error) and wait_until(partial(self._stop.look, cut_off=True), 1.0):
             return self._take()
         progress = self.progress
         phase = None if progress.phase is Phase.IDLE else progress.phase_name
         finding = failures.raised(error, self.ranks.rank, phase, progress.iteration, images)
-        self._stop.propose(Ending([finding], catchable=not progress.in_step))
+        if progress.in_step:
+            self._propose([finding])
+        else:
+            self._stop.propose(Ending([finding], catchable=True))
         # The user's own exception stays what it was: their code may be waiting to catch it.
         return self._take(error)
 
@@ -172,9 +182,21 @@ class Job:
         if wait:
             self.obey()
         self.reporter.report_totals()
+        self._end(finished=True)
         self._shut_down()
         if self._board and self.ranks.rank == self.ranks.members[0]:
             self._outlive_listeners(self._board)
+
+    def _propose(self, errors: Sequence[Finding]) -> None:
+        if self.examiner and self.progress.steps and not self._stop.ending:
+            hold_inquest(list(errors), self.examiner, self._stop, self._board)
+        else:
+            self._stop.propose(Ending(list(errors)))
+
+    def _end(self, *, finished: bool) -> None:
+        on_end, self.on_end = self.on_end, lambda finished: None
+        with suppress(Exception):  # nothing may come between a stop and its cause
+            on_end(finished)
 
     def _wait_for_the_others(self, board: Board) -> None:
         pause = 0.02
@@ -224,6 +246,8 @@ class Job:
         if uncaught and self._board:
             self.fail(uncaught)
         elif not self._stop.ending:
+            if uncaught:
+                self._end(finished=False)
             self.close(wait=False)
         if self._stop.ending:
             self._stop.linger()

@@ -1,7 +1,7 @@
 """The decisions behind `GuardedDDP`: when to vote, report, turn the flag on and rebuild the reducer."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -35,6 +35,9 @@ class Keeper:
         self.ranks = Ranks.of(ddp.process_group)
         self.mode = mode
         self.reporter = Reporter(rank=self.ranks.rank)
+        self.on_own_gradients: Callable[[], None] = lambda: None
+        self.on_reduced: Callable[[], None] = lambda: None
+        """Called in a guarded step, before and after the reducer replaces this rank's gradients with the mean."""
         self._ddp: Any = weakref.proxy(ddp)
         self._job: Job | None = None
         self._tally: NDArray[np.int64] | None = None
@@ -92,9 +95,15 @@ class Keeper:
             self._report(rules.mostly_unused(sizes, self.usage.never_used(), self.usage.steps))
         return []
 
+    def _on_own_gradients(self) -> None:
+        if self._rides_along and torch_private.reduces_plainly(self._ddp):
+            self.on_own_gradients()
+
     def _on_pass_end(self, finished: Pass) -> None:
         self.usage.add(finished)
-        if not self._rides_along:
+        if self._rides_along:
+            self.on_reduced()
+        else:
             # All that is collective happens here, where every rank comes. Another pass may yet use what this one
             # skipped, so the report waits for the next forward.
             self._tally = self.ranks.vote(self.usage.ballot()).result()
@@ -176,6 +185,7 @@ class Keeper:
             flag_on=self._ddp.find_unused_parameters,
             static=self._ddp.static_graph,
             on_static_change=self._on_static_change,
+            on_own_gradients=self._on_own_gradients,
             on_end=self._on_pass_end,
             on_twice=lambda index: self._refuse(rules.reduced_twice(self.usage.names[index])),
         )

@@ -38,11 +38,11 @@ def digest(value: Any) -> int:
 class Vote:
     """An element-wise maximum over all ranks, in flight. To see whether x is equal everywhere, vote x and -x."""
 
-    def __init__(self, ranks: "Ranks", ballot: Sequence[int] | NDArray[Any]) -> None:
+    def __init__(self, ranks: "Ranks", ballot: Sequence[int] | NDArray[Any], operation: Any) -> None:
         self._ranks, self._tally = ranks, np.array(ballot, dtype=getattr(ballot, "dtype", np.int64))
         self._work = None
         if ranks.size > 1:
-            self._work = torch_private.all_reduce_max(ranks.group, torch.from_numpy(self._tally), _NEVER)
+            self._work = torch_private.all_reduce(ranks.group, torch.from_numpy(self._tally), operation, _NEVER)
 
     def result(self) -> NDArray[Any]:
         if self._work is not None:
@@ -95,7 +95,11 @@ class Ranks:
 
     def vote(self, ballot: Sequence[int] | NDArray[Any]) -> Vote:
         """Collective."""
-        return Vote(self, ballot)
+        return Vote(self, ballot, dist.ReduceOp.MAX)
+
+    def total(self, counts: Sequence[int]) -> list[int]:
+        """Collective: element-wise sums."""
+        return list(Vote(self, counts, dist.ReduceOp.SUM).result().tolist())
 
     def all_equal(self, value: Any) -> bool:
         """Collective."""

@@ -2,10 +2,11 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.ddp.board import Board, Ending, StoreLost, poll_seconds
+from d2_ddp_guard.ddp.board import Board, Ending, News, StoreLost, poll_seconds
 from d2_ddp_guard.ddp.exits import wait_until
 from d2_ddp_guard.ddp.progress import Progress
 from d2_ddp_guard.ddp.ranks import Ranks
@@ -21,7 +22,10 @@ class Stop:
         self.ending: Ending | None = None
         self.taken = False
         """The main thread has raised it, so the watchdog need not end the process."""
-        self._since = 0.0
+        self.standing: Ending | None = None
+        """An error whose cause some rank is looking for. Whatever else ends the job now, this is why."""
+        self.on_ending: Callable[[], None] = lambda: None
+        self._since = self._stands_until = 0.0
         self._leaver: tuple[int, int, bool] | None = None
         self._uncaught = False
         self._ranks, self._board, self._reporter, self._progress = ranks, board, reporter, progress
@@ -31,11 +35,36 @@ class Stop:
     def age(self) -> float:
         return 0.0 if self.ending is None else time.monotonic() - self._since
 
-    def propose(self, ending: Ending) -> Ending:
+    def stand(self, ending: Ending, seconds: float) -> bool:
+        """Whether this rank's error is the job's first."""
+        self._reporter.pencil_in(ending.findings)
+        with suppress(StoreLost):
+            if self._board and not self._board.stand(ending, seconds):
+                return False
+        self._stands_until, self.standing = time.monotonic() + seconds, ending
+        return True
+
+    def hear(self, news: News) -> None:
+        if self._board and news.standing and not self.standing:
+            ending, seconds = self._board.standing()
+            self._stands_until, self.standing = time.monotonic() + seconds, ending
+
+    def end_overdue_inquest(self) -> None:
+        """Each rank does so by its own clock, since the store may be frozen with the rank that serves it."""
+        if self.standing and time.monotonic() >= self._stands_until:
+            self.adopt(self.standing, confirm=False)
+
+    def propose(self, ending: Ending, *, final: bool = False) -> Ending:
+        """`final` marks the result of an inquest."""
         if self.ending is None and self._board:
             with suppress(StoreLost):
-                ending = self._board.propose(ending)
-        return self.adopt(ending)
+                self.hear(self._board.news())
+                ending = self._board.propose(ending if final else self._or_standing(ending))
+                final = True
+        return self.adopt(ending if final else self._or_standing(ending))
+
+    def _or_standing(self, ending: Ending) -> Ending:
+        return Ending(self.standing.findings, absent=ending.absent) if self.standing else ending
 
     def look(self, *, cut_off: bool = False) -> Ending | None:
         """Ask the store now, and find a rank that died without a word."""
@@ -83,8 +112,8 @@ class Stop:
     def blame_store_host(self) -> Ending:
         host, iteration = self._ranks.members[0], self._progress.iteration
         if host != self._ranks.rank and wait_until(lambda: self._ranks.is_gone(host), 1.0):
-            return self.adopt(Ending([failures.died([host], iteration)], absent=[host]))
-        return self.adopt(Ending([failures.store_lost(iteration)]))
+            return self.adopt(self._or_standing(Ending([failures.died([host], iteration)], absent=[host])))
+        return self.adopt(self._or_standing(Ending([failures.store_lost(iteration)])))
 
     def adopt(self, ending: Ending, *, confirm: bool = True) -> Ending:
         """Log the job's ending and confirm it, once."""
@@ -93,6 +122,7 @@ class Stop:
                 return self.ending
             self._reporter.report_totals()
             self._reporter.record(ending.findings)
+            self.on_ending()
             self._since, self.ending = time.monotonic(), ending
         if confirm and self._board and self._ranks.rank not in ending.absent:
             with suppress(StoreLost):

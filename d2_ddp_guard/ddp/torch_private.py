@@ -86,6 +86,30 @@ def bypasses_reducer(ddp: DistributedDataParallel) -> bool:
     return bool(getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "_delay_all_reduce_params", None))
 
 
+def reduces_plainly(ddp: DistributedDataParallel) -> bool:
+    """Whether a rank's own gradients stay as they are until the reducer ends, and only their mean comes back."""
+    return not (ddp.gradient_as_bucket_view or getattr(ddp, "_comm_hooks", None))
+
+
+def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """In a few kernels, for tensors of one device and type."""
+    return list(torch._foreach_norm(tensors))
+
+
+def edits_of(tensors: list[torch.Tensor]) -> list[int]:
+    """How often each has been changed in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
+    return list((parameter._backward_hooks or {}).values())
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The live dicts of a module's own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
 def own_store_client() -> Any:
     """A second connection to the job's store: a client serves one thread at a time."""
     store = dist.distributed_c10d._get_default_store()
@@ -97,9 +121,9 @@ def own_store_client() -> Any:
     return store
 
 
-def all_reduce_max(group: Any, tensor: torch.Tensor, timeout: Any) -> Any:
+def all_reduce(group: Any, tensor: torch.Tensor, operation: Any, timeout: Any) -> Any:
     options = dist.AllreduceOptions()
-    options.reduceOp, options.timeout = dist.ReduceOp.MAX, timeout  # type: ignore[assignment]
+    options.reduceOp, options.timeout = operation, timeout
     return group.allreduce([tensor], options)
 
 

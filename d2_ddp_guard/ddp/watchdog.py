@@ -75,9 +75,11 @@ class Watchdog:
         elif self._signals and (number := self._signals.stuck()):
             self._signal_age += elapsed
             if self._signal_age >= GRACE:  # the other thread should have passed it on by now
-                self._stop.adopt(Ending(signal=number), confirm=False)
+                self._stop.adopt(self._stop.standing or Ending(signal=number), confirm=False)
         elif self._listening and self._store_silence >= _PROBE_AFTER and self._is_gone(self._ranks.members[0]):
             self._stop.blame_store_host()  # a child that it left behind holds the store's socket open
+        elif self._stop.standing:
+            self._stop.end_overdue_inquest()
         elif self._progress.overdue(self._roll_call.limit):
             self._judge_without_store()
 
@@ -99,6 +101,7 @@ class Watchdog:
 
     def _poll(self, board: Board) -> None:
         news = board.news()
+        self._stop.hear(news)
         if news.ended:
             self._stop.adopt(board.ending())
         elif self._signals and self._signal_age > _TICK and (number := self._signals.stuck()):
@@ -109,7 +112,7 @@ class Watchdog:
         elif news.host_left:
             self._hang_up()
             board.disconnect()
-        elif ending := self._roll_call.poll(board, news):
+        elif not news.standing and (ending := self._roll_call.poll(board, news)):
             self._stop.propose(ending)
         elif not news.left and self._next_rank_is_gone():
             self._stop.look()

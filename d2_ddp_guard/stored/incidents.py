@@ -51,8 +51,8 @@ class StoredStep(msgspec.Struct):
     """For each forward pass: its arguments, random state and autocast type, with tensors named by their keys."""
     in_eval_mode: list[str] = []
     frozen: list[str] = []
-    numbers: dict[str, float] = {}
-    """Attributes of modules that a forward pass changes, such as a running loss normaliser."""
+    code: list[str] = []
+    """The user's modules that the model's classes come from. Replay names them, and never imports them unasked."""
 
 
 class Incident(msgspec.Struct):

@@ -1,0 +1,59 @@
+"""The time between a rank's error and the job's stop, in which the cause is looked for and written down.
+
+The error stands in the store first. If the search hangs, crashes or is killed, the job ends with that error.
+"""
+
+from contextlib import suppress
+from typing import Protocol
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.ddp.board import Board, Ending, StoreLost
+from d2_ddp_guard.ddp.exits import wait_until
+from d2_ddp_guard.ddp.stop import Stop
+
+SECONDS_TO_RECORD = 4.0
+SECONDS_TO_DIAGNOSE = 45.0
+"""With the recording. A diagnosis that can still run gives up much sooner by itself."""
+_SECONDS_FOR_OTHER_SUSPECTS = 0.3
+
+
+class Examiner(Protocol):
+    def can_diagnose(self, errors: list[Finding]) -> bool: ...
+
+    def diagnose(self, errors: list[Finding]) -> tuple[list[Finding], bool]:
+        """The errors with their cause, and whether this rank fails by itself. Talks to no other rank."""
+
+    def record(self, errors: list[Finding]) -> list[Finding]:
+        """Called on one rank of the job. Returns the errors to stop with."""
+
+
+def hold_inquest(errors: list[Finding], examiner: Examiner, stop: Stop, board: Board | None) -> None:
+    """Returns once the job has an ending. A NaN may have spread to many ranks: one that fails alone speaks."""
+    diagnosable = examiner.can_diagnose(errors)
+    is_first = stop.stand(Ending(errors), SECONDS_TO_DIAGNOSE if diagnosable else SECONDS_TO_RECORD)
+    with suppress(StoreLost):
+        speaks = is_first
+        if diagnosable:
+            if is_first:
+                terminal.say(f"{errors[0].message}; looking for the cause...")
+            _count(board, "suspects", 1)
+            errors, fails_alone = examiner.diagnose(errors)
+            speaks = fails_alone or _all_are_cleared(stop, board)
+        if speaks and not stop.ending and _count(board, "speakers", 1) == 1:
+            stop.propose(Ending(examiner.record(errors)), final=True)
+    wait_until(lambda: stop.ending, SECONDS_TO_DIAGNOSE)
+    if not stop.ending:
+        stop.propose(Ending(errors))
+
+
+def _count(board: Board | None, what: str, add: int = 0) -> int:
+    return board.count(what, add) if board else 1
+
+
+def _all_are_cleared(stop: Stop, board: Board | None) -> bool:
+    _count(board, "cleared", 1)
+    while board and not wait_until(lambda: stop.ending, _SECONDS_FOR_OTHER_SUSPECTS):
+        if board.count("cleared") >= board.count("suspects"):
+            break
+    return not stop.ending
