@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from d2_ddp_guard.d2.mapper import GuardedMapper
     from d2_ddp_guard.d2.trainer import GuardedTrainer
     from d2_ddp_guard.ddp.wrapper import GuardedDDP
+    from d2_ddp_guard.step.ground_truth import GroundTruth
     from d2_ddp_guard.step.guard import Guard
 
 __all__ = [
     "Finding",
+    "GroundTruth",
     "Guard",
     "GuardError",
     "GuardHook",
@@ -32,6 +34,7 @@ __all__ = [
 
 # Imported on first use, so that each name needs only its own dependencies.
 _HOMES = {
+    "GroundTruth": "step.ground_truth",
     "Guard": "step.guard",
     "GuardHook": "d2.hook",
     "GuardedDDP": "ddp.wrapper",

@@ -17,8 +17,10 @@ from d2_ddp_guard.ddp.keeper import Keeper
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.ddp.start_checks import check_replicas
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
+from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.peers import Peers
 from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.targets import Reader, TargetScreen
 
 T = TypeVar("T")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -39,13 +41,23 @@ class Guard:
     Args:
         model: a `DistributedDataParallel` becomes a `GuardedDDP`, in place.
         output_dir: findings are appended to `guard/findings.rank<N>.jsonl` under it.
+        num_classes: labels must be below it. It is read from a torchvision detector.
+        ground_truth: takes the model's arguments and returns a `GroundTruth` for each image. Not needed for
+            torchvision's targets or for `BoxList`.
         settings: the fields of `Settings`, such as `ignore=["unused-parameters"]`.
     """
 
     def __init__(
-        self, model: torch.nn.Module | None = None, *, output_dir: str | os.PathLike[str] | None = None, **settings: Any
+        self,
+        model: torch.nn.Module | None = None,
+        *,
+        output_dir: str | os.PathLike[str] | None = None,
+        num_classes: int | None = None,
+        ground_truth: Reader | None = None,
+        **settings: Any,
     ) -> None:
         self.settings = Settings().updated(settings)
+        self._targets = TargetScreen(self, num_classes, ground_truth)
         self.job = Job(self.settings, output_dir)
         self.check = self.job.check
         self.probes = Probes()
@@ -53,7 +65,9 @@ class Guard:
         self.pixels = 0
         self.images: list[dict[str, Any]] = []
         """The `file_name` and `image_id` of this step's images, if you fill them in. Findings name them."""
-        self.screens: dict[str, Screen] = {}
+        self.truths: list[GroundTruth] = []
+        """This step's ground truth as the model gets it, on the host: one for each image, in the batch's order."""
+        self.screens: dict[str, Screen] = {"ground truth": self._targets}
         """For adapters: checks of each forward's arguments, by what they check. One may return new arguments."""
         self._model: torch.nn.Module | None = None
         self._keeper: Keeper | None = None
@@ -72,6 +86,7 @@ class Guard:
     def attach(self, model: torch.nn.Module) -> None:
         """On all ranks: guard `model`, for a guard that was built without one."""
         self._model, self._keeper = model, None
+        self._targets.follow(model)
         wrapper = getattr(model, "_orig_mod", model)  # under torch.compile
         if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
             self.job.agree(check_replicas(wrapper.module, wrapper.device_ids, wrapper.process_group))
@@ -105,6 +120,7 @@ class Guard:
         self.job.progress.begin_step(iteration)
         self.peers.begin_step()
         self.images, self.pixels, self._model_losses, self._voted = [], 0, {}, False
+        self.truths = []
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))
         if self._model is not None:
@@ -143,7 +159,7 @@ class Guard:
         if self.vote_is_due:
             self.after_backward()
         self._unhook()
-        self.images = []
+        self.images, self.truths = [], []
         self.job.progress.enter(Phase.BETWEEN_STEPS)
 
     def close(self) -> None:

@@ -1,0 +1,113 @@
+"""The forms of targets that the guard knows by sight: torchvision's dicts and maskrcnn-benchmark's BoxList."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.step.ground_truth import GroundTruth
+
+_PER_IMAGE_KEYS = frozenset({"image_id", "size", "orig_size", "file_name"})
+_BOXLIST_FORMATS = {"xyxy": "xyxy_inclusive", "xywh": "xywh"}
+# Fractions of an image may leave it a little after a crop.
+_LARGEST_FRACTION = 2.0
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Where they are among a forward's arguments: a position or a keyword."""
+
+    place: int | str
+    items: Sequence[Any]
+
+    @property
+    def are_dicts(self) -> bool:
+        return isinstance(self.items[0], Mapping)
+
+
+def find_targets(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Targets | None:
+    places: list[tuple[int | str, Any]] = [*enumerate(arguments), *keywords.items()]
+    for place, value in places:
+        if type(value) in (list, tuple) and value and (all(map(_is_dict, value)) or all(map(_is_boxlist, value))):
+            return Targets(place, value)
+    return None
+
+
+def read_targets(targets: Targets, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[GroundTruth]:
+    images = _images(keywords.get("images", arguments[0] if arguments else None), len(targets.items))
+    read = _read_dict if targets.are_dicts else _read_boxlist
+    return [read(item, image) for item, image in zip(targets.items, images, strict=True)]
+
+
+def with_fewer_assumptions(truth: GroundTruth) -> GroundTruth:
+    """For dicts that go to an unknown model: DETR's kind take centre-based fractions, and others pad their rows."""
+    if not (np.abs(truth.boxes[np.isfinite(truth.boxes)]) > _LARGEST_FRACTION).any():
+        truth = replace(truth, box_format="unknown")
+    return replace(truth, ignored=(truth.labels < 0) | (truth.boxes <= 0).all(axis=1))
+
+
+def can_drop(item: Any, count: int, left: int) -> bool:
+    """maskrcnn-benchmark's matcher refuses an image without objects."""
+    return isinstance(item, Mapping) or (hasattr(item, "__getitem__") and (left > 0 or count == 0))
+
+
+def with_only(item: Any, keep: Mask) -> Any:
+    """A new target. The user's own, which their dataset may hold on to, stays as it is."""
+    rows = np.flatnonzero(keep).tolist()
+    if not isinstance(item, Mapping):
+        return item[torch.tensor(rows, dtype=torch.int64, device=item.bbox.device)]
+    return {key: value if key in _PER_IMAGE_KEYS else _rows_of(value, rows, len(keep)) for key, value in item.items()}
+
+
+def _rows_of(value: Any, rows: list[int], count: int) -> Any:
+    if isinstance(value, (torch.Tensor, np.ndarray)) and value.shape[:1] == (count,):
+        return value[rows]
+    return [value[row] for row in rows] if isinstance(value, list) and len(value) == count else value
+
+
+def _are_boxes_and_labels(boxes: Any, labels: Any) -> bool:
+    if not isinstance(boxes, torch.Tensor) or not isinstance(labels, torch.Tensor):
+        return False
+    return boxes.numel() == labels.numel() == 0 or (boxes.shape[1:] == (4,) and labels.shape == boxes.shape[:1])
+
+
+def _is_dict(item: Any) -> bool:
+    return isinstance(item, Mapping) and _are_boxes_and_labels(item.get("boxes"), item.get("labels"))
+
+
+def _is_boxlist(item: Any) -> bool:
+    if isinstance(item, torch.Tensor) or not all(hasattr(item, name) for name in ("bbox", "mode", "size", "get_field")):
+        return False
+    try:
+        return item.mode in _BOXLIST_FORMATS and _are_boxes_and_labels(item.bbox, item.get_field("labels"))
+    except KeyError:  # proposals
+        return False
+
+
+def _read_dict(item: Mapping[str, Any], image: torch.Tensor | None) -> GroundTruth:
+    size = None if image is None else tuple(image.shape[-2:])
+    return GroundTruth(
+        item["boxes"], item["labels"], "xyxy", size, item.get("file_name"), item.get("image_id"), image=image
+    )
+
+
+def _read_boxlist(item: Any, image: torch.Tensor | None) -> GroundTruth:
+    width, height = item.size
+    return GroundTruth(item.bbox, item.get_field("labels"), _BOXLIST_FORMATS[item.mode], (height, width), image=image)
+
+
+def _images(images: Any, count: int) -> list[torch.Tensor | None]:
+    """From a list, a batch or an ImageList. None unless they are plainly images with their channels first."""
+    images = getattr(images, "tensors", images)
+    is_batch = isinstance(images, (list, tuple)) or (isinstance(images, torch.Tensor) and images.dim() == 4)
+    if not is_batch or len(images) != count:
+        return [None] * count
+    return [
+        each.detach()
+        if isinstance(each, torch.Tensor) and each.dim() == 3 and len(each) < min(each.shape[1:])
+        else None
+        for each in images
+    ]

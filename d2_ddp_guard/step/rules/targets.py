@@ -1,0 +1,81 @@
+"""What only the targets of a plain loop can show, and the advice that fits such a loop."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.fault import fault_in
+from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
+from d2_ddp_guard.data.rules.boxes import (
+    BBOX_NORMALIZED,
+    BOX_DEGENERATE,
+    BOX_NOT_FINITE,
+    BOX_OUTSIDE_IMAGE,
+    check_boxes,
+)
+from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
+from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.step.rules.wording import Wording
+
+LOOP_WORDING = Wording(
+    words={"GUARD.ON_BAD_SAMPLE drop": 'on_bad_sample="drop"', '"category_id"': "label", "category_id": "label"},
+    fixes={
+        BOX_NOT_FINITE.id: "correct or remove these objects; look for a division by zero or an empty mask in your "
+        "dataset and its transforms",
+        BOX_DEGENERATE.id: "after your last crop or flip, keep only the boxes whose sizes are all positive, with "
+        "their labels and masks",
+        BOX_OUTSIDE_IMAGE.id: "resize, crop and flip the boxes together with the image, and then clip them to it",
+    },
+)
+
+_FEWEST_FRACTIONS = 3
+_FEWEST_FOR_ALL_BACKGROUND = 50
+_TORCHVISION_NAMES = {"XYWH": "xywh", "centre-based": "cxcywh", "XYXY": "xyxy"}
+
+
+def check_pooled_format(table: Table, *, in_pixels: bool) -> Finding | None:
+    """`table` holds the first batches. Fractions are a fault only for a model known to take boxes `in_pixels`."""
+    for fault in check_boxes(table):
+        finding, verdict = fault.finding, fault.verdict
+        if finding.rule == BBOX_MODE_MISMATCH.id:
+            fix = f"in your dataset, rewrite each box from {verdict.actual.layout} to {verdict.declared.layout}"
+            if source := _TORCHVISION_NAMES.get(verdict.actual.name):
+                target = _TORCHVISION_NAMES[verdict.declared.name]
+                fix += f', as torchvision.ops.box_convert(boxes, "{source}", "{target}") does'
+            return replace(finding, fix=fix)
+        is_certain = in_pixels and finding.severity == "error" and finding.count >= _FEWEST_FRACTIONS
+        if finding.rule == BBOX_NORMALIZED.id and is_certain:
+            return finding
+    return None
+
+
+def unless_meant(finding: Finding, model: str) -> Finding:
+    """A format finding about a model whose own format the guard can only assume."""
+    return replace(
+        finding,
+        severity="warning",
+        evidence=[*finding.evidence, f"the guard takes {model} to read boxes as torchvision's detectors do"],
+        fix=f"{finding.fix}; if {model} does read them as they are, say so with Guard(ground_truth=...)",
+    )
+
+
+def check_background(table: Table, count_key: str) -> Iterator[Finding]:
+    """For a model whose label 0 is the background."""
+    sides = geometry.sides(table.corners)
+    # A dot, or the whole frame, with label 0 is the usual stand-in for an image without objects.
+    real = table.candidates & (sides > 2).all(axis=1) & ~(sides >= table.object_sizes - 2).all(axis=1)
+    rows = real & (table.categories == 0)
+    if rows.any():
+        is_all = rows.sum() >= _FEWEST_FOR_ALL_BACKGROUND and not np.any(table.categories > 0)
+        yield fault_in(
+            table,
+            rows,
+            CATEGORY_INVALID,
+            "label 0, which this model trains as background",
+            of="category_id",
+            severity="error" if is_all else "warning",
+            fix=f"number your classes from 1, and make {count_key} one more than the number of classes",
+        ).finding
