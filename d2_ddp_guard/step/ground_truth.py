@@ -95,7 +95,7 @@ def _tidy(box_format: str, boxes: Any, labels: Any, ignored: Any, image_id: Any)
 def _column(name: str, values: Any, kind: type, count: int) -> Any:
     if values is None:
         return None
-    column = np.array(values, dtype=kind).reshape(-1)
+    column: np.ndarray = np.array(values, dtype=kind).reshape(-1)
     if len(column) != count:
         raise ValueError(f"{name} has {len(column)} values for {count} boxes")
     return column
