@@ -96,6 +96,12 @@ def norms_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
+def flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """One new vector, in one call."""
+    flat: torch.Tensor = torch._utils._flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat
+
+
 def edits_of(tensors: list[torch.Tensor]) -> list[int]:
     """How often each has been changed in place."""
     return [tensor._version for tensor in tensors]

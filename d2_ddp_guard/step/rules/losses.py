@@ -1,11 +1,12 @@
-"""Losses and predictions that are not finite."""
+"""Losses, gradients, predictions and weights that are not finite."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.words import listed
+from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.ddp.rules.parameters import by_module
 
 LOSS_NOT_FINITE = Rule(
     "loss-not-finite",
@@ -13,21 +14,47 @@ LOSS_NOT_FINITE = Rule(
     cause="A batch gives a loss term that is NaN or infinite.",
     unguarded="Rank 0 alone raises `Loss became infinite or NaN`, naming no rank or image, and the others "
     "apply the update.",
-    remedy="Look at the images that the finding names. If the loss was rising, lower the learning rate.",
+    remedy="Correct the image, annotation or module that the finding names. `GUARD.ON_BAD_STEP skip` trains "
+    "through a rare bad batch.",
+)
+GRADIENT_NOT_FINITE = Rule(
+    "gradient-not-finite",
+    "error",
+    cause="An update would apply a gradient that is NaN or infinite, although the loss is finite. Overflow that a "
+    "`GradScaler` skips is no fault, unless its scale collapses.",
+    unguarded="The weights turn NaN on every rank, and are saved as the last checkpoint. The next step raises "
+    "`Training has diverged`.",
+    remedy="Correct the operation that the finding names. `sqrt`, `norm`, `pow`, `log` and `acos` have no finite slope "
+    "at the edge of their domain, even in a branch that `torch.where` discards.",
 )
 TRAINING_DIVERGED = Rule(
     "training-diverged",
     "error",
-    cause="The model's predictions are NaN or infinite.",
+    cause="Predictions, weights or normalisation statistics are NaN or infinite, or the loss has run away. A warning "
+    "while the loss is still finite, but has stayed 100 times above where it began.",
     unguarded="`Predicted boxes or scores contain Inf/NaN. Training has diverged.`",
-    remedy="Lower the learning rate, lengthen the warm-up or clip the gradients, and look at the named images.",
+    remedy="The finding says whether one image or the learning rate explains it. For the rate, lower it, lengthen "
+    "the warm-up or clip the gradients.",
 )
 
+SCALE_OF_WARNING, SCALE_OF_ERROR = 1.0, 1e-4
+
+_GROWING = "the loss is running away"
 _FIX = (
     "if the loss was rising before this step, lower the learning rate, lengthen the warm-up or clip the "
     "gradients; if it was not, look at these images and their annotations, and for a division by zero or "
     "a log(0) in your own layers"
 )
+_GRADIENT_FIX = (
+    "look for a sqrt, norm, pow, log or division at zero in your own layers and losses, also in a branch that "
+    "torch.where discards; give it a small epsilon"
+)
+
+
+def is_about_non_finite_values(finding: Finding) -> bool:
+    """Such a step can be skipped, and can be diagnosed by running it again."""
+    rules = (LOSS_NOT_FINITE.id, GRADIENT_NOT_FINITE.id, TRAINING_DIVERGED.id)
+    return finding.rule in rules and not finding.message.startswith(_GROWING)
 
 
 def check_losses(losses: Mapping[str, float]) -> list[Finding]:
@@ -45,5 +72,54 @@ def check_losses(losses: Mapping[str, float]) -> list[Finding]:
     ]
 
 
+def gradients_not_finite(names: Sequence[str], everything: Sequence[str], losses: Mapping[str, float]) -> Finding:
+    shown = [f"{name} {value:.4g}" for name, value in losses.items()]
+    return GRADIENT_NOT_FINITE.finding(
+        f"the gradients of {counted(len(names), 'parameter')} are NaN or infinite",
+        count=len(names),
+        evidence=[f"they are in {listed(list(by_module(set(names), everything)))}"]
+        + ([f"the loss: {listed(shown, 10)}"] if shown else []),
+        fix=_GRADIENT_FIX,
+    )
+
+
+def check_scale(scale: float) -> list[Finding]:
+    """After a step whose scaled gradients overflowed. Below 1, it is not the scale that makes them overflow."""
+    if scale >= SCALE_OF_WARNING:
+        return []
+    return [
+        GRADIENT_NOT_FINITE.finding(
+            f"the loss scale of mixed precision has fallen to {scale:.3g}, and the gradients are still not finite",
+            severity="error" if scale < SCALE_OF_ERROR else "warning",
+            evidence=["the GradScaler skips each such update, so the model has stopped learning"],
+            fix=f"{_GRADIENT_FIX}; or run that part in float32",
+        )
+    ]
+
+
 def predictions_not_finite(where: str) -> Finding:
     return TRAINING_DIVERGED.finding(f"the predictions in {where} are NaN or infinite", fix=_FIX)
+
+
+def statistics_not_finite(modules: Sequence[str]) -> Finding:
+    message = f"the running statistics of {listed(modules, 3)} became NaN or infinite"
+    return TRAINING_DIVERGED.finding(message, count=len(modules), fix=_FIX)
+
+
+def weights_not_finite(names: Sequence[str], everything: Sequence[str]) -> Finding:
+    return TRAINING_DIVERGED.finding(
+        f"{counted(len(names), 'tensor')} of the model became NaN or infinite, so no checkpoint was written",
+        count=len(names),
+        evidence=[f"they are in {listed(list(by_module(set(names), everything)))}"],
+        fix="no such gradient was applied, so look at the update itself (the learning rate, the optimizer's epsilon, "
+        "weights in float16), and at any code that changes the weights",
+    )
+
+
+def loss_growing(first: float, latest: float, rate_key: str) -> Finding:
+    return TRAINING_DIVERGED.finding(
+        f"{_GROWING}: it began at {first:.4g}, and is now {latest:.4g}",
+        severity="warning",
+        fix=f"lower {rate_key}, lengthen the warm-up or clip the gradients; "
+        "if a loss term is meant to start late or to grow, go on",
+    )

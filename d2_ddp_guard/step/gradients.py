@@ -1,0 +1,109 @@
+"""The norm of a step's gradients: one number that shows whether any is not finite."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.ddp import torch_private
+from d2_ddp_guard.step.finite import is_finite, values_of
+from d2_ddp_guard.step.probes import Probes
+
+# On a CPU, a dot product reads memory several times as fast as a norm does. For small tensors the call costs more.
+_FEWEST_FOR_DOT = 1 << 14
+
+
+@dataclass(frozen=True)
+class Gradients:
+    norm: float
+    not_finite: list[str]
+    """Parameter names."""
+    are_own: bool
+    """False once the ranks have averaged them: then a NaN may have come from any rank."""
+
+
+class GradientWatch:
+    """After the all-reduce every rank holds the NaN, so each measures its own gradients just before."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._parameters: list[torch.nn.Parameter] = []
+        self._own: list[torch.Tensor] | None = None
+        self._reduced: tuple[list[int], list[int]] | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._parameters = list(self._model.parameters())
+
+    def measure_own(self) -> None:
+        self._own = _norms(self._gradients())
+
+    def note_reduced(self) -> None:
+        self._reduced = _stamp(self._gradients())
+
+    def probe(self, probes: Probes, scaler: Any, receive: Callable[[Gradients], None]) -> None:
+        """`receive` is called when `probes` are read, unless there is no gradient."""
+        own, reduced, gradients = self._own, self._reduced, self._gradients()
+        self._own = self._reduced = None
+        if not gradients:
+            return
+        # The user may have changed them since, and a comm hook may overflow on the way.
+        latest = [] if own and reduced == _stamp(gradients) else _norms(gradients)
+        own = own or []
+        scale = [] if scaler is None else [scaler.scale(torch.ones((), device=(own or latest)[0].device))]
+
+        def judge(values: list[float]) -> list[Any]:
+            divisor = values.pop() if scale else 1.0
+            own_norm, latest_norm = math.hypot(*values[: len(own)]), math.hypot(*values[len(own) :])
+            names = [] if math.isfinite(own_norm + latest_norm) else self._not_finite()
+            norm = (own_norm if own else latest_norm) / divisor if divisor else math.nan
+            receive(Gradients(norm, names, are_own=reduced is None or not math.isfinite(own_norm)))
+            return []
+
+        probes.add([*own, *latest, *scale], judge)
+
+    def discard(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
+
+    def _not_finite(self) -> list[str]:
+        """A norm also overflows on gradients that are only large."""
+        named = self._model.named_parameters()
+        return [name for name, each in named if each.grad is not None and not is_finite(each.grad)]
+
+
+def _stamp(gradients: list[torch.Tensor]) -> tuple[list[int], list[int]]:
+    return list(map(id, gradients)), torch_private.edits_of(gradients)
+
+
+@torch.no_grad()
+def _norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+    """One for each device and type."""
+    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for gradient in gradients:
+        if type(gradient) is not torch.Tensor or gradient.is_sparse or gradient.is_complex():
+            gradient = values_of(gradient)
+        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    with torch.autocast("cpu", enabled=False):
+        return [_cpu_norm(each) if device.type == "cpu" else _fused_norm(each) for (device, _), each in groups.items()]
+
+
+def _fused_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(torch_private.norms_of(tensors)).float().norm()  # type: ignore[no-any-return]
+
+
+def _cpu_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    small, large = [], []
+    for tensor in tensors:
+        if tensor.numel() >= _FEWEST_FOR_DOT and tensor.is_contiguous():
+            flat = tensor.view(-1)
+            large.append(flat.dot(flat))
+        else:
+            small.append(tensor)
+    squares = [*large, _fused_norm(small).square()] if small else large
+    return torch.stack(squares).float().sum().sqrt()

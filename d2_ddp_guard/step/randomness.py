@@ -1,0 +1,32 @@
+"""The state of every random generator that a training step draws from."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class RandomState:
+    python: Any
+    numpy: Any
+    cpu: torch.Tensor
+    cuda: torch.Tensor | None = None
+
+    @classmethod
+    def now(cls) -> "RandomState":
+        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        if self.cuda is not None and torch.cuda.is_initialized():
+            torch.cuda.set_rng_state(self.cuda)
+
+    def same_as(self, other: "RandomState") -> bool:
+        same_numpy = all(np.array_equal(mine, theirs) for mine, theirs in zip(self.numpy, other.numpy, strict=True))
+        return same_numpy and self.python == other.python and torch.equal(self.cpu, other.cpu)
