@@ -1,6 +1,8 @@
 """Phrases that many messages share."""
 
 import difflib
+import os
+import shlex
 from collections.abc import Iterable, Sequence
 
 
@@ -16,6 +18,18 @@ def listed(items: Sequence[object], most: int = 5) -> str:
 
 def ranks_named(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(ranks, 8)}"
+
+
+def near(path: str | os.PathLike[str]) -> str:
+    """Relative, if it is below the working directory."""
+    absolute, here = os.path.abspath(path), os.path.join(os.getcwd(), "")
+    short = absolute.removeprefix(here) if here != os.sep else absolute
+    return os.path.join(".", short) if short.startswith("-") else short
+
+
+def command(*words: str | os.PathLike[str]) -> str:
+    """A `d2-guard` command that is safe to paste into a shell."""
+    return shlex.join(["d2-guard", *(word if isinstance(word, str) else near(word) for word in words)])
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

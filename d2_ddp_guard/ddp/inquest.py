@@ -27,6 +27,9 @@ class Examiner(Protocol):
     def record(self, errors: list[Finding]) -> list[Finding]:
         """Called on one rank of the job. Returns the errors to stop with."""
 
+    def undo(self, errors: list[Finding]) -> None:
+        """Called on every rank that raises the stop: takes back what the failed step has changed."""
+
 
 def hold_inquest(errors: list[Finding], examiner: Examiner, stop: Stop, board: Board | None) -> None:
     """Returns once the job has an ending. A NaN may have spread to many ranks: one that fails alone speaks."""

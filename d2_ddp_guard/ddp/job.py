@@ -215,6 +215,8 @@ class Job:
         assert ending
         if not self._stop.taken:
             self._stop.taken = True
+            if self.examiner:
+                self.examiner.undo(ending.findings)
             self._stop.linger()
             self._shut_down()
             self.ranks.retire()
@@ -229,7 +231,7 @@ class Job:
         self._exit.after_unwinding(ending)
 
     def _shut_down(self) -> None:
-        self.closed = True
+        self.closed, self.examiner = True, None
         self.ranks.while_waiting = lambda: None
         atexit.unregister(self._at_exit)
         if self.fail in terminal.uncaught_handlers:

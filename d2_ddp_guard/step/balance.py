@@ -28,14 +28,16 @@ class Balance:
         self._steps.append((data_seconds, compute_seconds, pixels))
         if self._count not in _COMPARED_AFTER or self._ranks.size == 1:
             return []
-        steps = np.array(self._steps)
-        data, compute, work = np.median(steps, axis=0).tolist()
-        mine = Load(data, compute, np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist(), _peak_memory(), work)
-        everyone = self._ranks.gather(asdict(mine))
+        everyone = self._ranks.gather(asdict(self.load()))
         loads = {rank: Load(**load) for rank, load in zip(self._ranks.members, everyone, strict=True)}
         results = {check: check(loads) for check in self._checks}
         self._checks = [check for check, findings in results.items() if not findings]
         return [finding for findings in results.values() for finding in findings]
+
+    def load(self) -> Load:
+        steps = np.array(list(self._steps) or [(0.0, 0.0, 0.0)])
+        data, compute, work = np.median(steps, axis=0).tolist()
+        return Load(data, compute, np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist(), _peak_memory(), work)
 
 
 def _peak_memory() -> int:

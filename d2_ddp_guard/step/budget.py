@@ -1,10 +1,11 @@
-"""How much training data may be dropped before the run is no longer the one that was meant."""
+"""How much training data may be dropped, replaced or skipped before the run is no longer the one that was meant."""
 
 from dataclasses import dataclass, replace
 
 from d2_ddp_guard.core.finding import Finding
 
 FREE_OBJECTS = 50
+FREE_STEPS, MOST_STEPS_IN_A_ROW = 25, 10
 MOST_SHARE = 0.05
 
 
@@ -25,4 +26,34 @@ class DropBudget:
             f"the guard has dropped {self.dropped:,} of {self.seen:,} objects on this rank, "
             f"past its budget of {MOST_SHARE:.0%}"
         )
+        return replace(finding, severity="error", evidence=[*finding.evidence, told])
+
+
+@dataclass
+class SkipBudget:
+    """The same on every rank."""
+
+    skipped: int = 0
+    in_a_row: int = 0
+    last: int = -1
+
+    @property
+    def key(self) -> int:
+        """For the reporter: the first skips are reported one by one."""
+        return min(self.skipped, FREE_STEPS)
+
+    def spend(self, step: int) -> None:
+        self.in_a_row = self.in_a_row + 1 if step == self.last + 1 else 1
+        self.skipped, self.last = self.skipped + 1, step
+
+    def judge(self, finding: Finding, step: int) -> Finding:
+        """`finding` as a warning that says its step is skipped, or as an error if one more skip is too many."""
+        if step == self.last + 1 and self.in_a_row >= MOST_STEPS_IN_A_ROW:
+            told = f"the guard has skipped the {self.in_a_row} steps before this one, which is its budget"
+        elif self.skipped >= max(FREE_STEPS, MOST_SHARE * step):
+            told = f"the guard has skipped {self.skipped:,} of {step:,} steps, past its budget of {MOST_SHARE:.0%}"
+        else:
+            told = "all ranks skipped this update and went on (GUARD.ON_BAD_STEP skip)"
+            fix = "if this recurs, let one such step stop the run: the guard then finds the image and the module"
+            return replace(finding, severity="warning", evidence=[*finding.evidence, told], fix=fix)
         return replace(finding, severity="error", evidence=[*finding.evidence, told])

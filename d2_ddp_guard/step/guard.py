@@ -1,8 +1,10 @@
 """The per-step guard. It knows no framework: a hook drives it, or a plain loop does."""
 
 import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -17,10 +19,19 @@ from d2_ddp_guard.ddp.keeper import Keeper
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.ddp.start_checks import check_replicas
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
+from d2_ddp_guard.step.account import Account
 from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.history import History
+from d2_ddp_guard.step.investigator import Investigator
+from d2_ddp_guard.step.model_watch import ModelWatch, only_for
 from d2_ddp_guard.step.peers import Peers
 from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.rules.losses import is_about_non_finite_values, weights_not_finite
+from d2_ddp_guard.step.scene import Adapter, Scene
 from d2_ddp_guard.step.targets import Reader, TargetScreen
+from d2_ddp_guard.step.updates import Updates
+
+__all__ = ["Call", "Guard", "Screen", "only_for"]
 
 T = TypeVar("T")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -44,6 +55,7 @@ class Guard:
         num_classes: labels must be below it. It is read from a torchvision detector.
         ground_truth: takes the model's arguments and returns a `GroundTruth` for each image. Not needed for
             torchvision's targets or for `BoxList`.
+        scaler: the `GradScaler`, if any. The guard then reports a scale that collapses.
         settings: the fields of `Settings`, such as `ignore=["unused-parameters"]`.
     """
 
@@ -54,6 +66,7 @@ class Guard:
         output_dir: str | os.PathLike[str] | None = None,
         num_classes: int | None = None,
         ground_truth: Reader | None = None,
+        scaler: Any = None,
         **settings: Any,
     ) -> None:
         self.settings = Settings().updated(settings)
@@ -62,6 +75,16 @@ class Guard:
         self.check = self.job.check
         self.probes = Probes()
         self.peers = Peers(self.job)
+        self.scaler, self.adapter = scaler, Adapter()
+        self.history = History()
+        self.watch = ModelWatch(torch.nn.Module(), may_skip=False)
+        self.updates = Updates(self)
+        self.account = Account(self.job, self.history, self.peers.balance)
+        self.counts = self.account.counts
+        """What this rank has skipped, dropped and replaced. `account.totals` has the same for all ranks."""
+        self.investigator = Investigator(self)
+        self.peers.riders += [self.updates, self.account]
+        self.job.examiner, self.job.on_end = self.investigator, self.account.close
         self.pixels = 0
         self.images: list[dict[str, Any]] = []
         """The `file_name` and `image_id` of this step's images, if you fill them in. Findings name them."""
@@ -72,7 +95,6 @@ class Guard:
         self._model: torch.nn.Module | None = None
         self._keeper: Keeper | None = None
         self._hooks: list[Any] = []
-        self._model_losses: dict[str, torch.Tensor] = {}
         self._voted = self._in_forward = False
         self.job.progress.enter(Phase.IDLE)
         if model is not None:
@@ -83,15 +105,23 @@ class Guard:
         """All that this rank has reported."""
         return list(self.job.reporter.findings)
 
+    @property
+    def skipping(self) -> bool:
+        """Under `on_bad_step="skip"`: all ranks leave out this step's update. `optimizer.step()` then does nothing."""
+        return self.updates.skipping
+
     def attach(self, model: torch.nn.Module) -> None:
         """On all ranks: guard `model`, for a guard that was built without one."""
         self._model, self._keeper = model, None
         self._targets.follow(model)
-        wrapper = getattr(model, "_orig_mod", model)  # under torch.compile
-        if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
+        self.watch = watch = ModelWatch(model, may_skip=self.settings.on_bad_step == "skip")
+        self.account.device = str(watch.device)
+        if wrapper := watch.wrapper:
             self.job.agree(check_replicas(wrapper.module, wrapper.device_ids, wrapper.process_group))
             self._keeper = GuardedDDP.adopt(wrapper).keeper
             self._keeper.serve(self.job)
+            self._keeper.on_own_gradients = partial(self.check, "gradients", watch.gradients.measure_own)
+            self._keeper.on_reduced = partial(self.check, "gradients", watch.gradients.note_reduced)
         self.peers.follow(self._keeper)
 
     def steps(self, batches: Iterable[T], *, start: int | None = None) -> Iterator[T]:
@@ -105,27 +135,30 @@ class Guard:
                     batch = next(iterator)
                 except StopIteration:
                     self.job.progress.cancel_step()
+                    self.history.steps.pop()
                     return
                 self.job.progress.enter(Phase.FORWARD)
                 yield batch
                 self.end_step()
         finally:
-            self._unhook()
+            self.unhook()
             self.job.progress.enter(Phase.IDLE)
 
     def begin_step(self, iteration: int | None = None) -> None:
         """Before the batch is loaded."""
         self.job.obey()
-        self._unhook()
+        self.unhook()
         self.job.progress.begin_step(iteration)
         self.peers.begin_step()
-        self.images, self.pixels, self._model_losses, self._voted = [], 0, {}, False
-        self.truths = []
+        self.history.begin(self.job.progress.iteration or 0)
+        self.watch.begin_step(self.job.progress.steps)
+        self.updates.begin_step()
+        self.images, self.truths, self.pixels, self._voted = [], [], 0, False
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))
         if self._model is not None:
             before = only_for(self._model, self._before_forward)
-            self.hook_this_step(self._model.register_forward_pre_hook(before, with_kwargs=True))
+            self.hook_this_step(self._model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             self.hook_this_step(self._model.register_forward_hook(only_for(self._model, self._after_forward)))
 
     def after_backward(self, losses: Any = None, *, logged_as: Iterable[str] = ()) -> None:
@@ -140,15 +173,18 @@ class Guard:
         if not self.job.progress.in_step:
             self.begin_step()
             self.after_backward(losses, logged_as=logged_as)
-            self.end_step()
-            self.job.progress.enter(Phase.IDLE)
+            self._leave_step(Phase.IDLE)
+            self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))  # the update is still to come
             return
         self._voted = True
         self.job.progress.enter(Phase.VOTE)
-        named = self._model_losses if losses is None else losses if isinstance(losses, Mapping) else {"loss": losses}
-        self._model_losses = {}
-        self.check("losses", self.probes.add_losses, named)
-        errors = self._report_all_but_errors(self._read_probes())
+        watch = self.watch
+        named = watch.losses if losses is None else losses if isinstance(losses, Mapping) else {"loss": losses}
+        watch.losses, watch.had_backward = {}, False
+        self.check("losses", self.probes.add_losses, named, self.history.add_losses)
+        self.check("buffers", watch.buffers.probe, self.probes)
+        self.check("gradients", watch.gradients.probe, self.probes, self.scaler, self.updates.receive)
+        errors = self.updates.before_vote(self.report_all_but_errors(self._read_probes()))
         self.peers.loss_names.declare(logged_as or (losses if isinstance(losses, Mapping) else ()))
         self.peers.vote(errors, self.pixels)
         self.job.progress.enter(Phase.UPDATE)
@@ -158,22 +194,31 @@ class Guard:
         self._in_forward = False
         if self.vote_is_due:
             self.after_backward()
-        self._unhook()
-        self.images, self.truths = [], []
-        self.job.progress.enter(Phase.BETWEEN_STEPS)
+        if self.skipping:
+            self.watch.buffers.restore()
+            self.watch.gradients.discard()  # no later step may add to them
+        self._leave_step(Phase.BETWEEN_STEPS)
+
+    def before_saving(self) -> None:
+        """On the rank that saves: stops the run if a checkpoint would hold a NaN or an infinity."""
+        spoilt, everything = self.check("the weights", self.watch.spoilt_tensors) or ([], [])
+        if spoilt and not self.job.closed:
+            self.job.report([replace(weights_not_finite(spoilt, everything), iteration=self.job.progress.iteration)])
 
     def close(self) -> None:
         """On all ranks, when training is over. Optional: the guard also closes when the process exits."""
-        self._unhook()
+        self.unhook()
         self.job.close()
 
     def fail(self, error: BaseException, *, explained_by: Sequence[Finding] = ()) -> BaseException:
         """`error` is ending training on this rank. Stops the other ranks, and returns what to raise."""
-        self._unhook()
+        self.unhook()
         if isinstance(error, Exception) and not isinstance(error, GuardError) and not self.job.closed:
             # Bad anchors or a bad loss are the cause of what they made crash.
             suspects = [*self._read_probes_after_failure(), *self.locate(explained_by)]
             causes = errors_in(self.settings.apply_policy(suspects))[:1]
+            if causes and is_about_non_finite_values(causes[0]):
+                traceback.clear_frames(error.__traceback__)  # the diagnosis needs the memory of the failed pass
             error = GuardError(causes) if causes else error
         return self.job.fail(error, self.images)
 
@@ -191,15 +236,22 @@ class Guard:
     @property
     def vote_is_due(self) -> bool:
         """Once a step, and again after any later backward. The same on every rank."""
-        unsettled = self._keeper is not None and self._keeper.usage.open
+        unsettled = self._keeper.usage.open if self._keeper else self.watch.had_backward
         return self.job.progress.in_step and not self._in_forward and (unsettled or not self._voted)
 
     def hook_this_step(self, handle: Any) -> None:
         self._hooks.append(handle)
 
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def scene(self) -> Scene:
+        return Scene(self.job.progress.iteration, self.watch.forwards, self.images, self.truths)
+
     def report(self, findings: Sequence[Finding]) -> None:
         """Report what this rank found in this step. An error stops the job from here."""
-        if errors := self._report_all_but_errors(self.locate(findings)):
+        if errors := self.report_all_but_errors(self.locate(findings)):
             self.job.stop(errors)
 
     def locate(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -209,12 +261,18 @@ class Guard:
             replace(each, rank=rank, iteration=iteration, examples=each.examples or self.images) for each in findings
         ]
 
-    def _report_all_but_errors(self, findings: Sequence[Finding]) -> list[Finding]:
+    def report_all_but_errors(self, findings: Sequence[Finding]) -> list[Finding]:
         judged = self.settings.apply_policy(findings)
         for finding in judged:
             if finding.severity != "error":
                 self.job.reporter.report_recurring(finding)
         return errors_in(judged)
+
+    def _leave_step(self, phase: Phase) -> None:
+        self.unhook()
+        self.watch.end_step()
+        self.images, self.truths = [], []
+        self.job.progress.enter(phase)
 
     def _read_probes(self) -> list[Finding]:
         """Up to the first error: what comes after it in the step is its symptom."""
@@ -226,7 +284,7 @@ class Guard:
 
     def _read_probes_after_failure(self) -> list[Finding]:
         try:
-            self.probes.add_losses(self._model_losses)
+            self.probes.add_losses(self.watch.losses, self.history.add_losses)
             return self._read_probes()
         except RuntimeError:  # a device assert has destroyed the context
             return []
@@ -234,28 +292,25 @@ class Guard:
     def _before_forward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
         self._in_forward = True
         self.job.progress.enter(Phase.FORWARD)
+        forward = self.check("the batch for a replay", self.watch.record, arguments, keywords, len(self.truths))
         for what, screen in self.screens.items():
-            changed: Call | None = self.check(what, screen, arguments, keywords)
-            arguments, keywords = changed or (arguments, keywords)
+            if changed := self.check(what, screen, arguments, keywords):
+                arguments, keywords = changed
+                if forward:
+                    forward.take(arguments, keywords)
         return arguments, keywords
 
     def _after_forward(self, _inputs: Any, output: Any) -> None:
         self._in_forward = False
         self.job.progress.enter(Phase.BACKWARD)
-        for name, value in (output if isinstance(output, Mapping) else {"loss": output}).items():
-            if isinstance(value, torch.Tensor) and value.requires_grad and value.numel() == 1:
-                self._model_losses[name] = value.detach()
+        # With a wrapper, the reducer tells of a backward pass. Without one, a second vote is safe only when alone.
+        self.watch.after_forward(output, tell_of_backward=self._keeper is None and self.job.ranks.size == 1)
 
-    def _before_update(self, *_: Any) -> None:
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """The last chance to vote, for a loop that did not call `after_backward` after its backward."""
+        if self._in_forward:
+            return
         if self.vote_is_due:
             self.after_backward()
-
-    def _unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-
-def only_for(module: torch.nn.Module, hook: Callable[..., T]) -> Callable[..., T | None]:
-    """A module hook that `deepcopy` shares in place of copying, and that ignores the copies."""
-    return lambda caller, *arguments: hook(*arguments) if caller is module else None
+        self.history.add_rate(optimizer)
+        self.updates.before_update(optimizer)

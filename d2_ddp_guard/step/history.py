@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Mapping
+from typing import Any
 
 from d2_ddp_guard.stored.runs import Step
 
@@ -28,10 +29,17 @@ class History:
     def begin(self, iteration: int) -> None:
         self.steps.append(Step(iteration))
 
+    def add_rate(self, optimizer: Any) -> None:
+        rate = next((group.get("lr") for group in optimizer.param_groups), None)
+        if isinstance(rate, (int, float)) and self.current.learning_rate is None:
+            self.current.learning_rate = float(rate)
+
     def add_losses(self, losses: Mapping[str, float]) -> None:
+        if not (losses and self.steps):
+            return
         is_new, total = not self.current.losses, sum(losses.values())
         self.current.losses.update({str(name): value for name, value in losses.items()})
-        if is_new and losses and math.isfinite(total):
+        if is_new and math.isfinite(total):
             self.first_loss = total if self.first_loss is None else self.first_loss
             is_far_above = total > _GROWTH * max(abs(self.first_loss), 1.0)
             self._steps_far_above = self._steps_far_above + 1 if is_far_above else 0

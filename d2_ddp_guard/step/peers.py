@@ -28,19 +28,20 @@ class Peers:
     def __init__(self, job: Job) -> None:
         self.loss_names = LossNames(job.ranks)
         self._job = job
-        self._balance = Balance(job.ranks)
-        self._riders: list[Rider] = [self.loss_names]
+        self.balance = Balance(job.ranks)
+        self.riders: list[Rider] = [self.loss_names]
+        """Those that ride whatever the model is."""
+        self._of_wrapper: list[Rider] = []
         self._keeper: Keeper | None = None
         self._drift: DriftCheck | None = None
         self._voted_before = False
 
     def follow(self, keeper: Keeper | None) -> None:
         """A wrapper on another group of ranks votes there, by itself."""
-        self._keeper, self._drift = keeper, None
-        self._riders = [self.loss_names]
+        self._keeper, self._drift, self._of_wrapper = keeper, None, []
         if keeper and keeper.ranks is self._job.ranks:
             self._drift = DriftCheck(lambda: keeper.usage.parameters, self._job)
-            self._riders += [keeper, self._drift]
+            self._of_wrapper = [keeper, self._drift]
 
     def begin_step(self) -> None:
         if self._drift:
@@ -48,11 +49,11 @@ class Peers:
 
     def vote(self, errors: Sequence[Finding], pixels: float) -> None:
         """Collective, after backward. Raises on every rank if any has `errors`, or if they differ gravely."""
-        job, progress = self._job, self._job.progress
-        ballots = [rider.ballot() for rider in self._riders]
+        job, progress, riders = self._job, self._job.progress, [*self.riders, *self._of_wrapper]
+        ballots = [rider.ballot() for rider in riders]
         tally = job.vote(errors, np.concatenate(ballots))
         findings, start = [], 0
-        for rider, ballot in zip(self._riders, ballots, strict=True):
+        for rider, ballot in zip(riders, ballots, strict=True):
             findings += rider.settle(tally[start : start + len(ballot)])
             start += len(ballot)
         if not self._voted_before:
@@ -60,6 +61,6 @@ class Peers:
             findings += compare(job.ranks.camps({"resume iteration": str(progress.iteration)}))
         # What follows a rank's own gradients is waiting for the others'.
         own_end = self._keeper.watch.own_gradients_at if self._keeper else 0.0
-        findings += self._balance.add(*progress.seconds_until(own_end), pixels)
+        findings += self.balance.add(*progress.seconds_until(own_end), pixels)
         if findings:
             job.report([replace(each, iteration=progress.iteration) for each in findings], on_every_rank=True)

@@ -21,9 +21,17 @@ class Probes:
     def add(self, scalars: list[torch.Tensor], judge: Judge) -> None:
         self._pending.append((scalars, judge))
 
-    def add_losses(self, losses: Mapping[str, Any]) -> None:
-        scalars = [_scalar(loss) for loss in losses.values()]
-        self.add(scalars, lambda values: check_losses(dict(zip(losses, values, strict=True))))
+    def add_losses(self, losses: Mapping[str, Any], receive: Callable[[dict[str, float]], None]) -> None:
+        def judge(values: list[float]) -> list[Finding]:
+            named = dict(zip(losses, values, strict=True))
+            receive(named)
+            return check_losses(named)
+
+        self.add([_scalar(loss) for loss in losses.values()], judge)
+
+    def add_finding(self, finding: Finding) -> None:
+        """What is known already, but is to be judged with the rest of the step."""
+        self.add([], lambda _: [finding])
 
     def add_boxes(self, groups: Sequence[torch.Tensor], check: BoxCheck) -> None:
         """The boxes come to the host, for `check`, only if some side is not a positive number."""

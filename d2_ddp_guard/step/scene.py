@@ -51,6 +51,8 @@ class Adapter:
     """A mapping. It is stored as plain JSON."""
     around_forward: Callable[[int], AbstractContextManager[Any]] = lambda iteration: nullcontext()
     """What the model needs around it when it is run outside the trainer."""
+    replay_flags: tuple[str, ...] | None = None
+    """What `d2-guard replay` needs to build the model. None if only the user can."""
     class_names: tuple[str, ...] = ()
     is_bgr: bool = False
     rate_key: str = "the learning rate"

@@ -54,7 +54,10 @@ class Triage:
         before_any_update = self._guard.job.progress.steps <= 1 and finding.severity == "error"
         if settings.on_bad_sample == "stop" or finding.rule in settings.stop or before_any_update:
             return replace(finding, severity="error")
-        return self.budget.spend(finding)
+        spent = self.budget.spend(finding)
+        if spent.severity != "error":
+            self._guard.counts.dropped_objects += finding.count
+        return spent
 
     def _report(self, findings: Sequence[Finding]) -> None:
         findings = self._guard.locate([self._reword(finding) for finding in findings])

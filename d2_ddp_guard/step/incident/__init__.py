@@ -1,0 +1,1 @@
+"""Writes a failed step to an incident folder, and reads it back. Nothing in it is ever unpickled."""

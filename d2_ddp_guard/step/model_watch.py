@@ -1,0 +1,75 @@
+"""What a guard sees of the model in one step: its inputs, losses, gradients and buffers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+
+from d2_ddp_guard.step.buffers import BufferWatch
+from d2_ddp_guard.step.finite import not_finite
+from d2_ddp_guard.step.gradients import GradientWatch
+from d2_ddp_guard.step.scene import MOST_FORWARDS, Forward
+
+T = TypeVar("T")
+
+# Walking a model's modules takes as long as all the rest, so new parameters and buffers are looked for only so often.
+_REFRESH_PERIOD = 50
+
+
+class ModelWatch:
+    def __init__(self, model: torch.nn.Module, *, may_skip: bool) -> None:
+        wrapper = getattr(model, "_orig_mod", model)  # torch.compile, outside or inside the wrapper
+        self.wrapper = wrapper if isinstance(wrapper, torch.nn.parallel.DistributedDataParallel) else None
+        inner = self.wrapper.module if self.wrapper else wrapper
+        self.module: torch.nn.Module = getattr(inner, "_orig_mod", inner)
+        self.moves_inputs = bool(self.wrapper and self.wrapper.device_ids)
+        self.gradients = GradientWatch(self.module)
+        self.buffers = BufferWatch(self.module, everything=may_skip)
+        self.forwards: list[Forward] = []
+        self.losses: dict[str, torch.Tensor] = {}
+        self.had_backward = False
+        """Since the last vote. Known only where `after_forward` was asked to tell."""
+        self.device = next((each.device for each in self.module.parameters()), torch.device("cpu"))
+        # A quantisation observer starts at infinity.
+        self._meant_to_be_infinite = {
+            name for name, each in self.module.named_buffers() if "running_" not in name and not_finite([(name, each)])
+        }
+
+    def begin_step(self, steps: int) -> None:
+        self.end_step()
+        if steps % _REFRESH_PERIOD == 0 or steps <= 2:
+            self.gradients.refresh()
+            self.buffers.refresh()
+            self.device = next((each.device for each in self.module.parameters()), self.device)
+
+    def end_step(self) -> None:
+        self.forwards, self.losses, self.had_backward = [], {}, False
+        self.buffers.forget()
+
+    def record(self, arguments: tuple[Any, ...], keywords: dict[str, Any], first_image: int) -> Forward | None:
+        if not torch.is_grad_enabled() or len(self.forwards) >= MOST_FORWARDS:
+            return None
+        if not self.forwards:
+            self.buffers.save()
+        self.forwards.append(Forward.of(arguments, keywords, self.device.type, first_image))
+        return self.forwards[-1]
+
+    def after_forward(self, output: Any, *, tell_of_backward: bool) -> None:
+        for name, value in (output if isinstance(output, Mapping) else {"loss": output}).items():
+            if isinstance(value, torch.Tensor) and value.requires_grad and value.numel() == 1:
+                self.losses[name] = value.detach()
+                if tell_of_backward and value.grad_fn:
+                    value.grad_fn.register_prehook(self._on_backward)
+
+    def spoilt_tensors(self) -> tuple[list[str], list[str]]:
+        """Those that a checkpoint would hold and are not finite, and all of them."""
+        state = self.module.state_dict()
+        return [name for name in not_finite(state.items()) if name not in self._meant_to_be_infinite], list(state)
+
+    def _on_backward(self, _: Any) -> None:
+        self.had_backward = True
+
+
+def only_for(module: torch.nn.Module, hook: Callable[..., T]) -> Callable[..., T | None]:
+    """A module hook that `deepcopy` shares in place of copying, and that ignores the copies."""
+    return lambda caller, *arguments: hook(*arguments) if caller is module else None
