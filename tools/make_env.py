@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,6 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ENVIRONMENT = ROOT / "environment.yml"
-PREFIX = ROOT / ".conda"
 STAMPS = ROOT / ".make"
 
 _CREATE_WITH_RATTLER = """
@@ -66,37 +65,35 @@ def choose_python(wanted: str) -> str:
         active = with_detectron2(name)
         if active and (is_ready(active) or ask(active, "import detectron2.engine; print('works')")):
             return active
-    made_from = PREFIX / "made-from.yml"
-    if not made_from.exists() or made_from.read_bytes() != ENVIRONMENT.read_bytes():
-        create_environment()
-        shutil.copyfile(ENVIRONMENT, made_from)
-    return str(PREFIX / "bin" / "python")
+    return conda_python(ROOT / "environment.yml", ROOT / ".conda")
 
 
-def create_environment() -> None:
-    print(f"make env: creating {PREFIX.name}/ from {ENVIRONMENT.name}", file=sys.stderr)
-    shutil.rmtree(PREFIX, ignore_errors=True)
-    lines = ENVIRONMENT.read_text(encoding="utf-8").partition("dependencies:")[2].splitlines()
-    specs = [line.strip()[2:] for line in lines if line.strip().startswith("- ")]
+def conda_python(environment: Path, prefix: Path) -> str:
+    """The Python in `prefix`, which is created anew unless it was made from this very `environment` file."""
+    made_from = prefix / "made-from.yml"
+    if not made_from.exists() or made_from.read_bytes() != environment.read_bytes():
+        print(f"make env: creating {prefix.name}/ from {environment.name}", file=sys.stderr)
+        shutil.rmtree(prefix, ignore_errors=True)
+        create_environment(prefix, specs_in(environment))
+        shutil.copyfile(environment, made_from)
+    return str(prefix / "bin" / "python")
+
+
+def specs_in(environment: Path) -> list[str]:
+    lines = environment.read_text(encoding="utf-8").partition("dependencies:")[2].splitlines()
+    return [line.strip()[2:] for line in lines if line.strip().startswith("- ")]
+
+
+def create_environment(prefix: Path, specs: list[str]) -> None:
     manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if manager:
-        run(
-            manager,
-            "create",
-            "--yes",
-            "--quiet",
-            "--prefix",
-            PREFIX,
-            "--override-channels",
-            "-c",
-            "conda-forge",
-            *specs,
-        )
+        only_conda_forge = ["--override-channels", "-c", "conda-forge"]
+        run(manager, "create", "--yes", "--quiet", "--prefix", prefix, *only_conda_forge, *specs)
         return
     with tempfile.TemporaryDirectory() as folder:
         run(*pip_for_bootstrap(Path(folder)), "install", "--quiet", "--target", Path(folder, "site"), "py-rattler")
         env = {**os.environ, "PYTHONPATH": str(Path(folder, "site"))}
-        run(sys.executable, "-c", _CREATE_WITH_RATTLER.strip(), PREFIX, *map(strict_spec, specs), env=env)
+        run(sys.executable, "-c", _CREATE_WITH_RATTLER.strip(), prefix, *map(strict_spec, specs), env=env)
 
 
 def pip_for_bootstrap(folder: Path) -> list[object]:
@@ -108,7 +105,10 @@ def pip_for_bootstrap(folder: Path) -> list[object]:
 
 
 def strict_spec(spec: str) -> str:
-    """`detectron2=0.6=cpu*` as rattler wants it: `detectron2 0.6.* cpu*`."""
+    """`detectron2=0.6=cpu*` as rattler wants it: `detectron2 0.6.* cpu*`; `setuptools<80` as `setuptools <80`."""
+    bounded = re.fullmatch(r"([\w.-]+) *([<>!].*)", spec)
+    if bounded:
+        return " ".join(bounded.groups())
     name, *rest = spec.split("=")
     if rest and rest[0] != "*":
         rest[0] += ".*"
@@ -136,7 +136,13 @@ def install_project(python: str) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print the path of a Python that has detectron2 and this project.")
-    parser.add_argument("--python", default="", help="use this one")
-    chosen = choose_python(parser.parse_args().python)
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--python", default="", help="use this one")
+    choice.add_argument("--compat", action="store_true", help="use .conda-compat/, from environment-compat.yml")
+    args = parser.parse_args()
+    if args.compat:
+        chosen = conda_python(ROOT / "environment-compat.yml", ROOT / ".conda-compat")
+    else:
+        chosen = choose_python(args.python)
     install_project(chosen)
     print(chosen)

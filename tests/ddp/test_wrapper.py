@@ -1,5 +1,7 @@
 """GuardedDDP against gradients averaged by hand, with momentum and weight decay."""
 
+import inspect
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -26,6 +28,12 @@ UNUSED += ["freeze never", "unfreeze skip_one", "left_out instances", "left_out 
 UNUSED += ["never empty_batch skip_one", "accumulate_synced skip_last_micro", "skip_often small_buckets collective"]
 UNUSED += [f"{healthy} skip_one skip_all never" for healthy in HEALTHY[1:]]
 REBUILT = ["freeze", "unfreeze", "freeze unfreeze fp16_hook"]
+# Where it does not, as in torch 2.1, a hook that is already on a stock wrapper cannot be carried to a new reducer.
+STOCK_REMEMBERS_COMM_HOOKS = "_comm_hooks" in inspect.getsource(DistributedDataParallel.register_comm_hook)
+
+
+def can_rebuild(case, how):
+    return STOCK_REMEMBERS_COMM_HOOKS or how != "adopted" or "fp16_hook" not in case
 
 
 def wrap(kind, features, **options):
@@ -59,9 +67,8 @@ def train_cases(rank, cases, how):
 
 @pytest.fixture(scope="module", params=["alone", "adopted", pytest.param("always", marks=pytest.mark.slow)])
 def trained(request, zygote, tmp_path_factory):
-    job = zygote.run(
-        tmp_path_factory.mktemp("cases"), train_cases, HEALTHY + UNUSED + REBUILT, request.param, deadline=180
-    )
+    cases = HEALTHY + UNUSED + [case for case in REBUILT if can_rebuild(case, request.param)]
+    job = zygote.run(tmp_path_factory.mktemp("cases"), train_cases, cases, request.param, deadline=180)
     return request.param, job.results
 
 
@@ -71,8 +78,11 @@ def assert_same(weights, expected, *, exactly):
 
 @pytest.mark.xdist_group("wrapper")
 @pytest.mark.parametrize("case", HEALTHY + UNUSED + REBUILT)
-def test_gradients_are_the_average_and_the_flag_is_on_only_when_needed(trained, case):
+def test_gradients_are_the_average_and_the_flag_is_on_only_when_needed(ranks, trained, case):
     how, results = trained
+    if case in REBUILT and not can_rebuild(case, how):
+        assert ranks(train_cases, [case], how).crashed_with("error[wrapper-unsupported]")
+        return
     for weights, by_hand, stock, flag, rules in (result[case] for result in results):
         # Averaging each part, or a sparse sum, rounds differently from averaging the total.
         assert_same(weights, by_hand, exactly="accumulate_synced" not in case and "sparse" not in case)
@@ -86,7 +96,7 @@ def test_gradients_are_the_average_and_the_flag_is_on_only_when_needed(trained, 
         elif case not in UNUSED:
             assert not flag
         elif "reentrant" not in case:
-            assert flag
+            assert flag == can_rebuild(case, how)
 
 
 def train_one(rank, kind, case, **options):
