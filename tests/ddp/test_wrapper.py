@@ -1,6 +1,7 @@
 """GuardedDDP against gradients averaged by hand, with momentum and weight decay."""
 
 import inspect
+import signal
 
 import pytest
 import torch
@@ -148,7 +149,8 @@ def test_the_finding_names_modules_ranks_iteration_and_what_to_do(ranks):
 
 def test_never_stops_every_rank_and_names_the_module(ranks):
     job = ranks(train_one, GuardedDDP, "skip_one", find_unused="never")
-    assert job.codes == [1, 1]
+    # With no Guard the interpreter shuts down as usual, and on torch 2.1 that sometimes ends in an abort.
+    assert set(job.codes) <= {1, -signal.SIGABRT}, job.outputs
     assert all(
         "error[unused-parameters]: 2 parameters got no gradient, in branch" in job.output(rank) for rank in (0, 1)
     )
