@@ -44,6 +44,8 @@ class Job:
         self.reporter = Reporter(output_dir, self.ranks.rank)
         self.progress = Progress()
         self.closed = False
+        self.reword: Callable[[Finding], Finding] = lambda finding: finding
+        """An adapter whose config has other keys than the rules name puts its own in."""
         self._broken: set[str] = set()
         self._pid = os.getpid()
         self._board = Board(self.ranks.new_store()) if self.ranks.size > 1 else None
@@ -63,7 +65,7 @@ class Job:
             self.stop(errors)
 
     def report_all_but_errors(self, findings: Sequence[Finding], *, on_every_rank: bool = False) -> list[Finding]:
-        judged = worst_first(self.settings.apply_policy(findings))
+        judged = worst_first(self.settings.apply_policy([self.reword(each) for each in findings]))
         for finding in judged:
             if finding.severity != "error":
                 self.reporter.report(finding, on_every_rank=on_every_rank)
