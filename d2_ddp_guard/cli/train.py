@@ -2,16 +2,18 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from d2_ddp_guard.cli.usage import UsageError, add_coco_flag
 from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.core.settings import SettingsError
 
-_EXAMPLE = """example:
+_EXAMPLE = """examples:
   %(prog)s --guard --config-file configs/mask_rcnn_tiny_cpu.yaml --num-gpus 2 \\
       --coco parts train.json images/ \\
       DATASETS.TRAIN '("parts",)' DATASETS.TEST '("parts",)' MODEL.ROI_HEADS.NUM_CLASSES 3
+  %(prog)s --guard --config-file configs/mask_rcnn_tiny_cpu.py --num-gpus 2 \\
+      --coco parts train.json images/ dataloader.train.dataset.names=parts model.roi_heads.num_classes=3
 """
 
 
@@ -20,27 +22,35 @@ def main(argv: Sequence[str] | None = None) -> None:
         with hint_if_missing("training"):
             import cv2  # noqa: F401  (detectron2 imports it only when it first needs it)
 
-            from d2_ddp_guard.d2 import script
+            from d2_ddp_guard.d2 import lazy_script, script
             from d2_ddp_guard.d2.launch import launch
+            from d2_ddp_guard.d2.lazy_loading import is_lazy_file
     except ModuleNotFoundError as error:
         sys.exit(str(error))
 
     parser = script.default_argument_parser(epilog=_EXAMPLE)
     args = parse_arguments(parser, sys.argv[1:] if argv is None else argv)
+    run: Callable[..., None]
     try:
-        cfg = script.load_config(args.config_file, [*args.opts, *(["GUARD.ENABLED", "True"] if args.guard else [])])
+        if is_lazy_file(args.config_file):
+            file = lazy_script.ConfigFile(args.config_file, [*args.opts, *(["guard.enabled=True"] * args.guard)])
+            lazy_script.refuse_what_cannot_run(file, eval_only=args.eval_only, resume=args.resume)
+            run, config, device = lazy_script.run, file, file.cfg.train.device
+        else:
+            cfg = script.load_config(args.config_file, [*args.opts, *(["GUARD.ENABLED", "True"] * args.guard)])
+            run, config, device = script.run, cfg, cfg.MODEL.DEVICE
         script.register_datasets(args.coco)
     except (UsageError, SettingsError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
-    backend = "gloo" if cfg.MODEL.DEVICE == "cpu" else None
-    launch(script.run, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args, cfg), backend=backend)
+    backend = "gloo" if device == "cpu" else None
+    launch(run, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url, (args, config), backend=backend)
 
 
 def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """detectron2's parser takes all that follows the first override as overrides, so ours go first."""
     ours = argparse.ArgumentParser(prog=parser.prog, add_help=False, allow_abbrev=False)
     for each in (ours, parser):
-        each.add_argument("--guard", action="store_true", help="guard this run; the same as GUARD.ENABLED True")
+        each.add_argument("--guard", action="store_true", help="guard this run; it sets GUARD.ENABLED or guard.enabled")
         add_coco_flag(each)
     stock_url = parser.get_default("dist_url")
     parser.set_defaults(dist_url=None)

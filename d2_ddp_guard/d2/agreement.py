@@ -10,7 +10,8 @@ from detectron2.data import MetadataCatalog
 
 from d2_ddp_guard.core.finding import Finding, plain
 from d2_ddp_guard.core.settings import Settings, flatten
-from d2_ddp_guard.d2 import datasets, private
+from d2_ddp_guard.d2 import datasets, lazy, private
+from d2_ddp_guard.d2.config import is_lazy
 from d2_ddp_guard.ddp.ranks import digest
 from d2_ddp_guard.ddp.rules.agreement import Camps, compare, compare_hooks, compare_records
 from d2_ddp_guard.step.guard import Guard
@@ -18,6 +19,14 @@ from d2_ddp_guard.step.guard import Guard
 # The training data is compared by its records, so that shards may have names of their own.
 _MAY_DIFFER = re.compile(r"(.*\.)?(OUTPUT_DIR|SEED|DEVICE|NUM_WORKERS|(LOCAL|MACHINE)_RANK)|GUARD\..*|DATASETS\.TRAIN")
 _TRAINING_SECTIONS = ("MODEL.", "SOLVER.", "INPUT.", "DATASETS.", "DATALOADER.", "TEST.")
+# A LazyConfig may hold anything, so only what detectron2's own script trains by is compared.
+_LAZY_COMPARED = re.compile(
+    r"(model|optimizer|lr_multiplier|dataloader\.train|train\.(amp|ddp))\..*|train\.(max_iter|eval_period|init_checkpoint)"
+)
+_LAZY_MAY_DIFFER = re.compile(
+    r"dataloader\.train\.(dataset|sampler)(\..*)?"
+    r"|.*[._](seed|rank|device|device_ids|dir|num_workers|prefetch_factor|pin_memory|persistent_workers)"
+)
 _SKETCH = 64
 
 
@@ -44,6 +53,11 @@ def _agree(guard: Guard, what: str, facts: Callable[[], Any], rule: Callable[[Ca
 
 def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
     facts = {f"GUARD.{key}": value for key, value in flatten(settings.as_node()) if not key.startswith("WATCHDOG")}
+    if is_lazy(cfg):
+        compared = (each for each in lazy.leaves(cfg) if _LAZY_COMPARED.fullmatch(each[0]))
+        return {key.lower(): value for key, value in facts.items()} | {
+            key: _without_folders(value) for key, value in compared if not _LAZY_MAY_DIFFER.fullmatch(key)
+        }
     for key, value in flatten(cfg) if isinstance(cfg, Mapping) else ():
         # Text outside these sections is a run's name or a log's address.
         if not _MAY_DIFFER.fullmatch(key) and (key.startswith(_TRAINING_SECTIONS) or not isinstance(value, str)):

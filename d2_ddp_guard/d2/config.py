@@ -1,11 +1,13 @@
-"""The GUARD node of a yacs config."""
+"""What the guard reads from a config, be it a yacs one or a LazyConfig."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from detectron2.config import CfgNode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core.settings import Settings, SettingsError
 
 
 def add_guard_config(cfg: CfgNode) -> None:
@@ -14,9 +16,37 @@ def add_guard_config(cfg: CfgNode) -> None:
         cfg.GUARD = CfgNode(Settings().as_node())
 
 
+def config_of(trainer: Any) -> CfgNode | DictConfig | None:
+    """The trainer's yacs config or LazyConfig, if it has one."""
+    cfg = getattr(trainer, "cfg", None)
+    return cfg if isinstance(cfg, (CfgNode, DictConfig)) else None
+
+
+def is_lazy(cfg: Any) -> bool:
+    return isinstance(cfg, DictConfig)
+
+
 def guard_node(cfg: Any) -> Mapping[str, Any] | None:
-    node = getattr(cfg, "GUARD", None)
-    return node if isinstance(node, Mapping) else None
+    if not is_lazy(cfg):
+        node = getattr(cfg, "GUARD", None)
+        return node if isinstance(node, Mapping) else None
+    name = next((name for name in ("guard", "GUARD") if name in cfg), None)
+    if name is None:
+        return None
+    try:
+        settings: Any = OmegaConf.to_container(cfg[name], resolve=True) if is_lazy(cfg[name]) else None
+    except OmegaConfBaseException as error:
+        raise SettingsError(f"cannot read {name}: {str(error).splitlines()[0]}") from None
+    if settings is None:
+        raise SettingsError(f"{name} must be a dict of settings, such as dict(enabled=True)")
+    return dict(settings)
+
+
+def output_dir_in(cfg: Any) -> Any:
+    """Under the keys at which detectron2's `default_setup` looks."""
+    if is_lazy(cfg):
+        return value_at(cfg, "OUTPUT_DIR") or value_at(cfg, "output_dir") or value_at(cfg, "train.output_dir")
+    return getattr(cfg, "OUTPUT_DIR", None)
 
 
 def without_guard(cfg: CfgNode) -> CfgNode:
@@ -26,8 +56,11 @@ def without_guard(cfg: CfgNode) -> CfgNode:
     return stock
 
 
-def value_at(cfg: Any, key: str) -> Any:
-    """None if `cfg` has no such dotted key."""
-    for part in key.split("."):
-        cfg = cfg.get(part) if isinstance(cfg, Mapping) else None
-    return cfg
+def value_at(cfg: Any, key: str, default: Any = None) -> Any:
+    """`default` if `cfg` has no such dotted key, or only a reference that leads nowhere."""
+    try:
+        for part in key.split("."):
+            cfg = cfg.get(part) if isinstance(cfg, Mapping) else None
+    except OmegaConfBaseException:
+        return default
+    return default if cfg is None else cfg

@@ -1,5 +1,6 @@
 """Gathers the facts that the config rules judge."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from detectron2.solver import build_lr_scheduler
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings, flatten
+from d2_ddp_guard.d2 import lazy_checks
+from d2_ddp_guard.d2.config import is_lazy, value_at
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.data.rules.sources import not_a_tuple
 
 
 def check_config(cfg: Any) -> list[Finding]:
     """What holds whoever builds the model and the loader."""
+    if is_lazy(cfg):
+        return lazy_checks.check_config(cfg)
     if not isinstance(cfg, CfgNode):
         return []
     config, real = dict(flatten(cfg)), dict(flatten({**get_cfg(), "GUARD": Settings().as_node()}))
@@ -54,8 +59,11 @@ def check_frozen_layers(model: torch.nn.Module, cfg: Any) -> list[Finding]:
     if not frozen:
         return []
     values = [torch.cat([each.weight - 1, each.bias, each.running_mean]).cpu() for each in frozen.values()]
-    weights = cfg.MODEL.WEIGHTS if isinstance(cfg, CfgNode) else ""
-    return [] if torch.cat(values).any() else [rules.frozen_without_weights(list(frozen), weights)]
+    if torch.cat(values).any():
+        return []
+    weights = value_at(cfg, "train.init_checkpoint" if is_lazy(cfg) else "MODEL.WEIGHTS")
+    finding = rules.frozen_without_weights(list(frozen), weights or "")
+    return [replace(finding, evidence=()) if weights is None else finding]
 
 
 def _is_text(value: Any) -> bool:

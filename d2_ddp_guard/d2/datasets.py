@@ -14,6 +14,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.stacks import format_frames
+from d2_ddp_guard.d2 import lazy
+from d2_ddp_guard.d2.config import is_lazy
 from d2_ddp_guard.d2.randomness import random_state_kept
 from d2_ddp_guard.data.checks import examine_test_data
 from d2_ddp_guard.data.coco import read_coco
@@ -59,6 +61,8 @@ class Source:
 
 
 def names_in(cfg: Any, split: str = "TRAIN") -> list[str]:
+    if is_lazy(cfg):
+        return lazy.dataset_names(cfg, split.lower())
     names = getattr(getattr(cfg, "DATASETS", None), split, ())
     return list(filter(None, [names])) if isinstance(names, str) else list(names)
 
@@ -115,11 +119,22 @@ def read_registered(name: str, records: Any = None) -> Source | None:
 
 def read_loaded(name: str | None, records: Sequence[Any]) -> Source:
     """For records that a loader holds: their file if they are all of it, unchanged, and otherwise the records."""
-    if name and (path := stock_coco_file(name)):
+    for each in [name] if name else _may_have_given(records):
         with suppress(GuardError):
-            if _are_all_of(table := _read_file(name, path), records):
+            if (path := stock_coco_file(each)) and _are_all_of(table := _read_file(each, path), records):
                 return Source(table, records)
     return _read_records(name, records)
+
+
+def _may_have_given(records: Sequence[Any]) -> list[str]:
+    """With no config to name it: the COCO files that this process has loaded, from the folder of these images."""
+    file_name = str(records[0].get("file_name"))
+    return [
+        name
+        for name in DatasetCatalog.list()
+        if metadata(name, "thing_dataset_id_to_contiguous_id")
+        and file_name.startswith(os.path.join(str(metadata(name, "image_root")), ""))
+    ]
 
 
 def _read_file(name: str, path: Any) -> Table:

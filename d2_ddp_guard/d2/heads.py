@@ -41,7 +41,7 @@ def head_of_model(model: torch.nn.Module, cfg: Any) -> Head | None:
 
 def head_of_config(cfg: Any) -> Head | None:
     """The head that `build_model(cfg)` will have. None unless all its parts are detectron2's own."""
-    architecture = cfg.MODEL.META_ARCHITECTURE
+    architecture = value_at(cfg, "MODEL.META_ARCHITECTURE")
     if not _is_stock(META_ARCH_REGISTRY, architecture):
         return None
     if architecture == "RetinaNet":

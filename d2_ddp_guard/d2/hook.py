@@ -6,13 +6,15 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 
 from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.d2 import private
-from d2_ddp_guard.d2.config import guard_node
+from d2_ddp_guard.d2.config import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.d2.session import Session, wrap_method
+from d2_ddp_guard.ddp.ranks import Ranks
 from d2_ddp_guard.step.guard import Guard
 
 
@@ -22,13 +24,16 @@ class GuardHook(HookBase):
         trainer.register_hooks([GuardHook()])
 
     Args:
-        output_dir: where the findings log goes; the default is `cfg.OUTPUT_DIR`.
-        settings: the fields of `Settings`, such as `find_unused="never"`. They win over `cfg.GUARD`.
+        cfg: the LazyConfig or yacs config of a trainer that has none, such as a `SimpleTrainer`. It becomes
+            `trainer.cfg`. Without one there is no guard node to read, and no config for the ranks to compare.
+        output_dir: where the findings log goes; the default is the config's, or else the checkpointer's.
+        settings: the fields of `Settings`, such as `find_unused="never"`. They win over the config's guard node.
     """
 
-    def __init__(self, *, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+    def __init__(self, *, cfg: Any = None, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         Settings().updated(settings)  # a typo should fail on the line that holds it
-        self._output_dir, self._keywords = output_dir, settings
+        Settings().updated(guard_node(cfg) or {})
+        self._cfg, self._output_dir, self._keywords = cfg, output_dir, settings
         self._prepared: tuple[Guard, Preflight] | None = None
         self._trainer: Any = None
         self._session: Session | None = None
@@ -53,6 +58,8 @@ class GuardHook(HookBase):
         """Set on registration. From here the hook gets ahead of the hooks that were registered before it."""
         self._trainer = trainer
         if trainer is not None:
+            if self._cfg is not None and getattr(trainer, "cfg", None) is None:
+                trainer.cfg = self._cfg
             wrap_method(trainer, "before_train", self._before_all_hooks, self._undo)
 
     def before_train(self) -> None:
@@ -80,12 +87,24 @@ class GuardHook(HookBase):
         cfg = getattr(self.trainer, "cfg", None)
         settings = Settings(enabled=True).updated(guard_node(cfg) or {}).updated(self._keywords)
         if not settings.enabled:
-            logging.getLogger("detectron2.guard").warning("GUARD.ENABLED is False, so this run is not guarded.")
+            key = "guard.enabled" if is_lazy(cfg) else "GUARD.ENABLED"
+            logging.getLogger("detectron2.guard").warning(f"{key} is False, so this run is not guarded.")
             return
         if prepared:
             self.guard, preflight = prepared
         else:
-            self.guard = Guard(output_dir=self._output_dir or getattr(cfg, "OUTPUT_DIR", None), **vars(settings))
+            self.guard = Guard(output_dir=self._find_output_dir(cfg), **vars(settings))
             preflight = Preflight(self.guard)
         self._session = Session(self.trainer, self.guard, preflight)
         self._session.open()
+
+    def _find_output_dir(self, cfg: Any) -> Any:
+        """Collective, for a trainer with no yacs config: as a rule only rank 0 has a checkpointer."""
+        own = self._output_dir or output_dir_in(cfg)
+        if isinstance(cfg, CfgNode):
+            return own
+        holders = [self.trainer, *private.hooks_of(self.trainer)]
+        folders = (getattr(getattr(each, "checkpointer", None), "save_dir", None) for each in holders)
+        saved_to = next((os.fspath(each) for each in folders if each and isinstance(each, (str, os.PathLike))), None)
+        everyones = Ranks.of().gather(saved_to)
+        return own or saved_to or next(filter(None, everyones), None)

@@ -1,5 +1,6 @@
 """What a config, or a built model with its mapper, asks of the data."""
 
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ from detectron2.data import DatasetMapper
 from detectron2.modeling import ROIHeads
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 
-from d2_ddp_guard.d2 import heads
+from d2_ddp_guard.d2 import heads, lazy
 from d2_ddp_guard.d2.config import value_at
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.classes import Head
@@ -38,7 +39,7 @@ def recipe_of_config(cfg: Any) -> Recipe:
 
 def recipe_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Recipe:
     """The built objects know better than the config, which may be absent."""
-    recipe = recipe_of_config(cfg) if value_at(cfg, "MODEL.META_ARCHITECTURE") else Recipe()
+    recipe = recipe_of_config(cfg) if value_at(cfg, "MODEL.META_ARCHITECTURE") else _recipe_of_lazy(model, cfg)
     roi_heads = next((module for module in model.modules() if isinstance(module, ROIHeads)), None)
     semantic = next((module for module in model.modules() if isinstance(module, SemSegFPNHead)), None)
     keypoint_head = getattr(roi_heads, "keypoint_head", None) if getattr(roi_heads, "keypoint_on", False) else None
@@ -54,3 +55,20 @@ def recipe_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Recipe:
         mask_format = mapper.instance_mask_format if isinstance(mapper, DatasetMapper) else recipe.mask_format
         recipe = replace(recipe, needs_flip_map=False, mask_format=mask_format)
     return recipe
+
+
+def _recipe_of_lazy(model: torch.nn.Module, cfg: Any) -> Recipe:
+    """`cfg` may be None. Where it leaves a key out, detectron2's default holds."""
+    names = ("test_topk_per_image", "max_detections_per_image")
+    found = [getattr(module, name, None) for module in model.modules() for name in names]
+    # A negative cap is no cap.
+    caps = [cap if cap > 0 else sys.maxsize for cap in found if isinstance(cap, int)]
+    recipe = Recipe(most_detections=max(caps, default=Recipe.most_detections))
+    if not lazy.has_stock_loader(cfg, "train"):
+        return recipe
+    return replace(
+        recipe,
+        mask_format=value_at(cfg, "dataloader.train.mapper.instance_mask_format", "polygon"),
+        skips_empty_images=bool(value_at(cfg, "dataloader.train.dataset.filter_empty", True)),
+        fewest_keypoints=value_at(cfg, "dataloader.train.dataset.min_keypoints", 0),
+    )

@@ -7,29 +7,33 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 import yaml
 from detectron2 import evaluation
 from detectron2.checkpoint import DetectionCheckpointer
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode, get_cfg, instantiate
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import default_argument_parser, default_setup
+from detectron2.modeling import build_model
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
+from omegaconf import DictConfig
 
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import Settings, flatten
 from d2_ddp_guard.core.words import did_you_mean
 from d2_ddp_guard.d2 import private, recipes
 from d2_ddp_guard.d2.config import add_guard_config, without_guard
+from d2_ddp_guard.d2.lazy_loading import is_lazy_file, load_lazy_config
 from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.d2.trainer import GuardedTrainer
 from d2_ddp_guard.data.rules.config import head_discarded
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.step.guard import Guard
 
-__all__ = ["default_argument_parser", "load_config", "register_datasets", "run"]
+__all__ = ["default_argument_parser", "load_config", "load_model", "register_datasets", "run"]
 
 
 class Trainer(GuardedTrainer):
@@ -55,7 +59,7 @@ class Trainer(GuardedTrainer):
 
 def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]] = ()) -> CfgNode:
     """`modules` are the globals of the user's code, whose `add_*_config` functions add its keys."""
-    _silence_iopath()
+    silence_iopath()
     cfg = get_cfg()
     add_guard_config(cfg)
     for name, function in (each for module in modules for each in module.items()):
@@ -64,6 +68,8 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
     known = dict(flatten(cfg))
     if not os.path.isfile(path):
         raise UsageError(f"--config-file {path}: no such file" if path else "--config-file is needed")
+    if is_lazy_file(path):
+        raise UsageError(f"{path} is a LazyConfig, and this command takes a yacs config")
     try:
         cfg.merge_from_file(path)
     except (
@@ -91,7 +97,27 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
     return cfg
 
 
-def _silence_iopath() -> None:
+def load_model(
+    path: str, overrides: Sequence[str] = (), modules: Sequence[Mapping[str, Any]] = ()
+) -> tuple[CfgNode | DictConfig, torch.nn.Module]:
+    """A yacs config or a LazyConfig, and its model on the CPU with no weights loaded. Raises UsageError.
+
+    `overrides` are KEY VALUE pairs for the former, and key=value words for the latter.
+    """
+    silence_iopath()
+    is_lazy = is_lazy_file(path)
+    cfg = load_lazy_config(path, overrides) if is_lazy else load_config(path, overrides, modules)
+    try:
+        if is_lazy:
+            return cfg, instantiate(cfg.model).cpu()
+        cfg.merge_from_list(["MODEL.DEVICE", "cpu"])
+        return cfg, build_model(cfg)
+    except Exception as error:
+        reason = next(iter(str(error).splitlines()), "")
+        raise UsageError(f"cannot build the model of {path}: {type(error).__name__}: {reason}") from None
+
+
+def silence_iopath() -> None:
     """Its telemetry, which reports to nobody, prints a traceback in 0.1.9."""
     for manager in (PathManager, g_pathmgr):
         if hasattr(manager, "set_logging"):
@@ -122,12 +148,16 @@ def register_datasets(files: Sequence[Sequence[str]]) -> None:
         register_coco_instances(name, {}, annotations, images)
 
 
-def run(args: argparse.Namespace, cfg: CfgNode) -> None:
-    _silence_iopath()
+def register_on_this_rank(files: Sequence[Sequence[str]]) -> None:
     if comm.get_world_size() > 1:  # a spawned rank has none of its parent's datasets
-        for name, _, _ in args.coco:
+        for name, _, _ in files:
             DatasetCatalog.pop(name, None)
-        register_datasets(args.coco)
+        register_datasets(files)
+
+
+def run(args: argparse.Namespace, cfg: CfgNode) -> None:
+    silence_iopath()
+    register_on_this_rank(args.coco)
     # The config.yaml that this saves is what people give to stock tools for inference.
     default_setup(without_guard(cfg), args)
     if not args.eval_only:

@@ -8,7 +8,9 @@ from detectron2.engine import DefaultTrainer
 from detectron2.engine.hooks import EvalHook
 
 from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.d2 import agreement, config_checks, datasets, private, recipes
+from d2_ddp_guard.d2 import agreement, config_checks, datasets, lazy_checks, lazy_evaluation, private, recipes
+from d2_ddp_guard.d2.config import is_lazy
+from d2_ddp_guard.d2.lazy_words import lazy_keys_for, reworded
 from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper, unwrapped
 from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.d2.reading import FilesBeingRead
@@ -28,23 +30,26 @@ def check_before_training(
     """Collective."""
     cfg: Any = getattr(trainer, "cfg", None)
     job = guard.job
-    findings = guard.check("the config", config_checks.check_config, cfg) or []
-    findings += guard.check("anchors", check_cell_anchors, model) or []
-    findings += guard.check("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
-    job.agree(findings)
-    agreement.agree_on_trainer(guard, trainer, regions.anchor_generators)
-
     parts = (
         guard.check("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
     )
     mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
+    findings = guard.check("the config", config_checks.check_config, cfg) or []
+    findings += guard.check("anchors", check_cell_anchors, model) or []
+    findings += guard.check("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
+    if cfg is None or is_lazy(cfg):
+        job.reword = partial(reworded, lazy_keys_for(model))
+        is_last = len(parts.maps) == 1  # a later mapper may add what the first one leaves out
+        findings += guard.check("the model", lazy_checks.check_parts, model, mapper if is_last else None) or []
+    job.agree(findings)
+    agreement.agree_on_trainer(guard, trainer, regions.anchor_generators)
+
     recipe = guard.check("the model", recipes.recipe_of_model, model, mapper, cfg) or Recipe()
     settled = preflight.on_loader(parts, datasets.names_in(cfg), model, recipe)
-    evaluates = inherits(trainer, "test") and any(isinstance(hook, EvalHook) for hook in private.hooks_of(trainer))
-    tests = datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
-    # A loader of the user's may know datasets that are not registered.
-    if not job.ranks.vote([not tests or not inherits(trainer, "build_test_loader")]).result()[0]:
-        preflight.on_test_sets(tests, partial(trainer.build_evaluator, cfg), recipe)
+    tests = _sets_to_rehearse(trainer, cfg)
+    if not job.ranks.vote([not tests]).result()[0]:
+        build_evaluator = lazy_evaluation.build_evaluator if is_lazy(cfg) else trainer.build_evaluator
+        preflight.on_test_sets(tests, partial(build_evaluator, cfg), recipe)
     preflight.forget()
 
     if not guard.check("records", _install_mapper, trainer, guard, parts, recipe, settled):
@@ -52,6 +57,17 @@ def check_before_training(
         fix = "wrap your mapper in GuardedMapper where you build the loader"
         if not any(isinstance(each, GuardedMapper) for each in parts.mappers):
             job.report([not_checked("each record before it is mapped", why, fix)], on_every_rank=True)
+
+
+def _sets_to_rehearse(trainer: Any, cfg: Any) -> list[str]:
+    hooks = private.hooks_of(trainer)
+    if is_lazy(cfg):
+        is_known = any(isinstance(hook, lazy_evaluation.LazyEvalHook) for hook in hooks)
+        return lazy_evaluation.sets_to_rehearse(cfg) if is_known else []
+    # A loader of the user's may know datasets that are not registered.
+    is_stock = inherits(trainer, "test") and inherits(trainer, "build_test_loader")
+    evaluates = is_stock and any(isinstance(hook, EvalHook) for hook in hooks)
+    return datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
 
 
 def _install_mapper(

@@ -1,7 +1,7 @@
 """A `DefaultTrainer` that can also explain a fault in its own constructor."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -70,27 +70,37 @@ class GuardedTrainer(DefaultTrainer):
             recipe = Recipe(masks=False, keypoints=0, skips_empty_images=recipe.skips_empty_images)
         return preflight.before_building(datasets.names_in(cfg), recipe)
 
-    @contextmanager
-    def _guarded(self, cfg: CfgNode) -> Iterator[None]:
+    def _guarded(self, cfg: CfgNode) -> AbstractContextManager[None]:
         if self.guard is None or self.guard.job.closed:
-            yield
-            return
-        self.guard.job.progress.enter(Phase.BETWEEN_STEPS)
-        try:
-            yield
-        except BaseException as error:
-            stop = self.guard.fail(error, explained_by=_explain(error, cfg))
-            if stop is error:
-                raise
-            raise stop from error
-        self.guard.job.progress.enter(Phase.IDLE)
+            return nullcontext()
+        return stops_every_rank(self.guard, partial(_explain, cfg=cfg))
 
 
-def _explain(error: BaseException, cfg: CfgNode) -> list[Finding]:
-    if isinstance(error, GuardError) or not isinstance(error, Exception):
-        return []
+@contextmanager
+def stops_every_rank(guard: Guard, explain: Callable[[Exception], list[Finding]]) -> Iterator[None]:
+    """Around the work before training, where no hook sees a failure."""
+    guard.job.progress.enter(Phase.BETWEEN_STEPS)
+    try:
+        yield
+    except BaseException as error:
+        causes = explain(error) if isinstance(error, Exception) and not isinstance(error, GuardError) else []
+        stop = guard.fail(error, explained_by=causes)
+        if stop is error:
+            raise
+        raise stop from error
+    guard.job.progress.enter(Phase.IDLE)
+
+
+def _explain(error: Exception, cfg: CfgNode) -> list[Finding]:
     if not crashes.raised_in(error, "detectron2/data/"):
         return crashes.explain_building(error, cfg)
+    return explain_loading(error, cfg)
+
+
+def explain_loading(error: Exception, cfg: Any) -> list[Finding]:
+    """For an error from building a loader: what in the training sets caused it."""
+    if not crashes.raised_in(error, "detectron2/data/"):
+        return []
     with suppress(Exception):  # explaining must not hide the error itself
         try:
             sources = [datasets.read_registered(name, datasets.load(name)[0]) for name in datasets.names_in(cfg)]
