@@ -33,8 +33,6 @@ def _resize():
     return L(T.ResizeShortestEdge)(short_edge_length=144, max_size=192)
 
 
-guard = {"enabled": False}  # --guard turns it on
-
 model = L(modeling.GeneralizedRCNN)(
     backbone=L(modeling.FPN)(
         bottom_up=L(modeling.ResNet)(

@@ -48,6 +48,8 @@ def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
         raise UsageError(f"cannot use {path}: {_in_lower_case(error)}") from None
     if flags := [word for word in overrides if word.startswith("--")]:
         raise UsageError(f"{flags[0]} must come before the key=value overrides")
+    cfg.pop("GUARD", None)
+    cfg.guard = _with_lower_case_keys(settings.as_node())  # already now, to be suggested for a typo
     changes = DictConfig({})
     for word in overrides:
         if "=" not in word:
@@ -61,7 +63,6 @@ def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
         settings = settings.updated(guard_node(changes) or {})
     except SettingsError as error:
         raise UsageError(_in_lower_case(error)) from None
-    cfg.pop("GUARD", None)
     cfg.guard = _with_lower_case_keys(settings.as_node())
     return cfg
 

@@ -13,6 +13,7 @@ from tests.support.commands import TINY, TRAIN_NET, Command, training
 from tests.support.jobs import ROOT, headlines, logged
 
 as_xyxy = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))["as_xyxy"]
+LAZY = TINY.with_suffix(".py")
 QUICK = ["SOLVER.MAX_ITER", "2", "MODEL.ROI_HEADS.SCORE_THRESH_TEST", "0.0"]
 
 
@@ -54,6 +55,73 @@ def test_wrong_use_gets_one_line(capsys, words, said):
         main(["--config-file", str(TINY), *words])
     error = capsys.readouterr().err
     assert stop.value.code == 2 and said in error.splitlines()[-1]
+
+
+def refusal(capsys, *words):
+    with pytest.raises(SystemExit) as stop:
+        main(["--config-file", *map(str, words)])
+    assert stop.value.code == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("guard.enabeld=True", "did you mean enabled?"),
+        ("gaurd.enabled=True", "there is no key gaurd.enabled; did you mean guard.enabled?"),
+        ("guard=True", "guard must be a dict"),
+        ("guard.ddp.find_unused=no", "guard.ddp.find_unused is 'no'"),
+        ("model.roi_heads.num_class=3", "did you mean model.roi_heads.num_classes?"),
+        ("train.max_iters=3", "did you mean train.max_iter?"),
+        ("train.ddp.find_unused=True", "did you mean train.ddp.find_unused_parameters?"),
+        ("train.max_iter=many", "it takes a value like 400"),
+        ("dataloader.train.dataset.names=(a,b)", "write a list as [a,b]"),
+        ("SOLVER.MAX_ITER 3", "takes overrides as key=value"),
+        ("train.seed=1 --resume", "--resume must come before"),
+        ("train.amp.enabled=True", "needs a GPU"),
+        ("train.init_checkpoint=none.pth", "none.pth: no such file"),
+        ("optimizer=null", "does not define optimizer"),
+        ("--eval-only dataloader.evaluator=null", "does not define dataloader.evaluator"),
+    ],
+)
+def test_wrong_use_of_a_lazy_config_gets_one_line(capsys, words, said):
+    assert said in refusal(capsys, LAZY, *words.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("model = (", "SyntaxError"),
+        ("\nmodel = nothing", "line 2: NameError"),
+        ("from .base import model", "line 1: ImportError"),
+        ("train = {}", "defines no `model`"),
+        (LAZY.read_text() + "guard = dict(ignor=[])", "did you mean ignore?"),
+    ],
+    ids=["syntax", "name", "import", "no model", "guard typo"],
+)
+def test_a_broken_lazy_config_is_named_with_its_cause(capsys, tmp_path, text, said):
+    (tmp_path / "mine.py").write_text(text)
+    line = refusal(capsys, tmp_path / "mine.py")
+    assert "mine.py" in line and said in line
+
+
+@pytest.mark.slow
+def test_a_lazy_config_learns_resumes_and_evaluates(shapes, tmp_path):
+    """It holds a lambda, which cannot be pickled, and registers its dataset, which cannot be done twice."""
+    registration = f"data.datasets.register_coco_instances('shapes', {{}}, '{shapes}', '{shapes.parent / 'images'}')"
+    (tmp_path / "mine.py").write_text(f"{LAZY.read_text()}{registration}\nextra = dict(function=lambda: 0)")
+    words = [TRAIN_NET, "--guard", "--config-file", "mine.py"]
+    first = Command(tmp_path, *words, "--num-gpus", 2, "train.output_dir=out", "train.max_iter=150")
+    assert first.finish(400) == 0 and box_ap50(tmp_path) >= 80, first.output
+    assert {each.severity for rank in (0, 1) for each in logged(tmp_path / "out", rank)} <= {"note"}
+    resumed = Command(tmp_path, *words, "--resume", "train.output_dir=out", "train.max_iter=152")
+    assert resumed.finish() == 0 and "Starting training from iteration 150" in resumed.output, resumed.output
+    words += ["--eval-only", "train.init_checkpoint=out/model_final.pth"]
+    scored = Command(tmp_path, *words)
+    assert scored.finish() == 0 and "Task: segm" in scored.output and headlines(scored.output) == [], scored.output
+    other_head = Command(tmp_path, *words, "model.roi_heads.num_classes=2")
+    assert other_head.finish() == 0 and "weights-not-loaded" in headlines(other_head.output), other_head.output
 
 
 @pytest.mark.parametrize("name", ["mask_rcnn_R_50_FPN", "faster_rcnn_R_50_FPN", "retinanet_R_50_FPN"])

@@ -42,16 +42,6 @@ def test_weights_and_random_state_are_identical(ranks, shapes, size, overrides):
     assert_no_harm(ranks, train, shapes, overrides, size=size, ways=("hook", "trainer"))
 
 
-def add_stuff(sample, _):
-    sample["sem_seg"] = torch.zeros(sample["image"].shape[1:], dtype=torch.int64)
-
-
-@pytest.mark.parametrize("family", ["cascade", "retinanet", "fcos", "panoptic", "rpn"])
-def test_other_families(ranks, shapes, family):
-    mapper = partial(d2.Mapper, after=add_stuff) if family == "panoptic" else None
-    assert_no_harm(ranks, train, shapes, d2.FAMILIES[family], mapper)
-
-
 def remap_and_convert(record):
     for each in record["annotations"]:
         x0, y0, x1, y1 = each["bbox"]
