@@ -10,6 +10,7 @@ from d2_ddp_guard.core.finding import worst_first
 from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.data.checks import DatasetReport, examine_for_coco_evaluation, examine_training_data
 from d2_ddp_guard.data.paths import read_path
+from d2_ddp_guard.data.portrait import Observations
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.records import is_record, table_from_records
@@ -43,6 +44,15 @@ def check_dataset(
     Raises:
         GuardError: `source` cannot be read as a dataset.
     """
+    return check_and_observe(
+        source, images=images, num_classes=num_classes, cfg=cfg, decode=decode, test_set=test_set, ranks=ranks
+    )[0]
+
+
+def check_and_observe(
+    source: Any, *, images: Any, num_classes: int | Head | None, cfg: Any, decode: bool, test_set: bool, ranks: int
+) -> tuple[DatasetReport, Observations]:
+    """`check_dataset`, and what its checks saw, for the pictures of a report."""
     folder = None if isinstance(images, bool) else images
     if folder is not None and not os.path.isdir(folder):
         raise GuardError([unreadable(os.fspath(folder), "there is no such image folder")])
@@ -50,32 +60,37 @@ def check_dataset(
     head = Head(num_classes) if isinstance(num_classes, int) else num_classes
     is_configured = cfg is not None and isinstance(source, str) and source in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
     table = None if source is None or is_configured else _read(source, folder)
+    report: DatasetReport
     if cfg is not None:
         from d2_ddp_guard.d2.dry_run import dry_run
 
         report = dry_run(cfg, table, head=head, probing=probing, ranks=ranks)
+        observed = report.observed
     elif table is None:
         raise ValueError("check_dataset needs a source or a cfg")
     else:
-        report = _check_alone(table, Recipe(head=head), probing)
+        report, observed = _check_alone(table, Recipe(head=head), probing)
     if test_set and table is not None:
-        report.findings += [fault.finding for fault in examine_for_coco_evaluation(table, Recipe())]
+        faults = examine_for_coco_evaluation(table, Recipe())
+        report.findings += [fault.finding for fault in faults]
+        observed.faults += [fault for fault in faults if all(fault.finding != each.finding for each in observed.faults)]
     elif cfg is None:
         report.not_checked.append("COCO evaluation on it, as a test set")
     distinct = [finding for index, finding in enumerate(report.findings) if finding not in report.findings[:index]]
-    return DatasetReport(worst_first(distinct), report.summary, list(dict.fromkeys(report.not_checked)))
+    return DatasetReport(worst_first(distinct), report.summary, list(dict.fromkeys(report.not_checked))), observed
 
 
-def _check_alone(table: Table, recipe: Recipe, probing: Probing | None) -> DatasetReport:
+def _check_alone(table: Table, recipe: Recipe, probing: Probing | None) -> tuple[DatasetReport, Observations]:
     examined = examine_training_data([table], recipe, probing)
     not_checked = [*examined.not_checked, "masks, keypoints and anchors against a config"]
     if recipe.head is None:
         not_checked.append("class ids against a model's class count")
     if table.kind == "panoptic":
         not_checked.append("the panoptic PNG files and the stuff segments")
-    return DatasetReport(
+    report = DatasetReport(
         [fault.finding for fault in examined.faults], {**examined.summary, "format": table.kind}, not_checked
     )
+    return report, Observations([table], examined.faults, recipe.head.count if recipe.head else None)
 
 
 def _read(source: Any, images: Any) -> Table:

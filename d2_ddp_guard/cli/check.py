@@ -42,16 +42,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a module or .py file that registers datasets or model parts; its add_*_config functions are called",
     )
     parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--report", metavar="FILE.html", help="also write a page with the findings and pictures")
     parser.add_argument("--strict", action="store_true", help="exit 1 on a warning too")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.report is not None:
+        from d2_ddp_guard.report.destination import refuse_unfit
+
+        annotations = [path for _, path, _ in args.coco]
+        refuse_unfit(args.report, inputs=[*args.words[:1], args.config_file or "", *args.imports, *annotations])
     with contextlib.redirect_stdout(sys.stderr):  # the user's code and pycocotools print
-        report = _check(args)
+        report, observed = _check(args)
     if args.format == "json":
         print(json.dumps(report.to_json(), allow_nan=False))
     else:
         print(render_report(report))
+    if args.report is not None:
+        _write_page(args.report, report, observed)
     failing = ("error", "warning") if args.strict else ("error",)
     return int(any(finding.severity in failing for finding in report.findings))
 
@@ -69,8 +77,19 @@ def render_report(report: Any) -> str:
     return "\n\n".join(filter(None, [findings, "\n".join(map(text.printable, lines))]))
 
 
-def _check(args: argparse.Namespace) -> Any:
-    from d2_ddp_guard.check import check_dataset
+def _write_page(path: str, report: Any, observed: Any) -> None:
+    from d2_ddp_guard.data.checks import account_in_words
+    from d2_ddp_guard.report.destination import write_page
+    from d2_ddp_guard.report.page import page_of_check
+
+    portrait = observed.portray(account_in_words(report.summary), report.not_checked)
+    sys.stdout.flush()
+    write_page(path, page_of_check(report.findings, portrait))
+    print(text.printable(f"Wrote {path}"), file=sys.stderr)
+
+
+def _check(args: argparse.Namespace) -> tuple[Any, Any]:
+    from d2_ddp_guard.check import check_and_observe
     from d2_ddp_guard.data.rules.classes import Head
 
     has_path = len(args.words) % 2 == 1
@@ -86,4 +105,4 @@ def _check(args: argparse.Namespace) -> Any:
         cfg = script.load_config(args.config_file, overrides, modules) if args.config_file else None
     head = args.num_classes and Head(args.num_classes, "--num-classes (NUM_CLASSES in your config)")
     options = {"decode": args.decode, "test_set": args.test_set, "ranks": args.num_gpus}
-    return check_dataset(source, images=args.images, num_classes=head, cfg=cfg, **options)
+    return check_and_observe(source, images=args.images, num_classes=head, cfg=cfg, **options)

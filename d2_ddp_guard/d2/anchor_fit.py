@@ -14,7 +14,8 @@ from detectron2.modeling.matcher import Matcher
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.d2.randomness import random_state_kept
 from d2_ddp_guard.data.geometry import XYWHA, Floats, Mask
-from d2_ddp_guard.data.rules.anchor_fit import Anchors, check_fit
+from d2_ddp_guard.data.portrait import Observations
+from d2_ddp_guard.data.rules.anchor_fit import Anchors, best_overlaps, check_fit
 from d2_ddp_guard.data.table import Table
 
 _MOST_OBJECTS = 4000
@@ -23,14 +24,11 @@ _RESIZING = (T.ResizeShortestEdge, T.Resize, T.RandomCrop)
 _KEEPING_SIZES = (T.RandomFlip, T.RandomBrightness, T.RandomContrast, T.RandomSaturation, T.RandomLighting)
 
 
-def check_anchor_fit(model: torch.nn.Module, mapper: Any, tables: Sequence[Table]) -> list[Finding] | str:
-    """Findings, or why the fit cannot be measured."""
-    owners: list[Any] = [
-        module
-        for module in model.modules()
-        if type(getattr(module, "anchor_generator", None)) is DefaultAnchorGenerator
-        and isinstance(getattr(module, "anchor_matcher", None), Matcher)
-    ]
+def check_anchor_fit(
+    model: torch.nn.Module, mapper: Any, tables: Sequence[Table], observed: Observations
+) -> list[Finding] | str:
+    """Findings, or why the fit cannot be measured. What is measured goes into `observed`."""
+    owners = _owners_in(model)
     if len(owners) != 1:
         return "the model does not match upright anchors by IoU"
     augmentations = mapper.augmentations.augs if type(mapper) is DatasetMapper else None
@@ -57,7 +55,23 @@ def check_anchor_fit(model: torch.nn.Module, mapper: Any, tables: Sequence[Table
             )
         )
 
-    return check_fit(boxes, _anchors_of(generator), is_background, make)
+    anchors = _anchors_of(generator)
+    observed.fit = boxes, is_background(best_overlaps(boxes, anchors))
+    return check_fit(boxes, anchors, is_background, make)
+
+
+def upright_anchors_in(model: torch.nn.Module) -> list[Floats]:
+    """XYXY, for each feature level. FCOS has such a generator too, but only for its grid."""
+    return [level for owner in _owners_in(model) for level in _anchors_of(owner.anchor_generator).cells]
+
+
+def _owners_in(model: torch.nn.Module) -> list[Any]:
+    return [
+        module
+        for module in model.modules()
+        if type(getattr(module, "anchor_generator", None)) is DefaultAnchorGenerator
+        and isinstance(getattr(module, "anchor_matcher", None), Matcher)
+    ]
 
 
 def _anchors_of(generator: Any) -> Anchors:

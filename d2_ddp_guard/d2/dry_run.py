@@ -24,7 +24,6 @@ from d2_ddp_guard.d2.config import guard_node
 from d2_ddp_guard.d2.inspection import Inspection
 from d2_ddp_guard.d2.randomness import random_state_kept
 from d2_ddp_guard.d2.regions import check_cell_anchors
-from d2_ddp_guard.data.checks import DatasetReport
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.config import inconsistent
@@ -34,7 +33,7 @@ from d2_ddp_guard.data.table import Table
 
 def dry_run(
     cfg: CfgNode, table: Table | None, *, head: Any = None, probing: Probing | None, ranks: int = 1
-) -> DatasetReport:
+) -> Inspection:
     """`table` stands in for the config's training sets, and `head` for its class count."""
     cfg, report = DefaultTrainer.auto_scale_workers(cfg, ranks).clone(), Inspection()
     cfg.defrost()
@@ -60,8 +59,8 @@ def dry_run(
     if not tests:
         report.not_checked.append("evaluation: DATASETS.TEST names no dataset")
     report.not_checked.append("what a trainer, loader, mapper or evaluator of your own would change")
-    findings = Settings().updated(guard_node(cfg) or {}).apply_policy(report.findings)
-    return DatasetReport(findings, report.summary, report.not_checked)
+    report.findings = Settings().updated(guard_node(cfg) or {}).apply_policy(report.findings)
+    return report
 
 
 def _build(cfg: CfgNode, report: Inspection) -> Any:
@@ -137,8 +136,5 @@ def _rehearse(
         MetadataCatalog.remove(stand_in)
     pattern = os.path.join(glob.escape(cfg.OUTPUT_DIR), "**", glob.escape(f"{name}_coco_format.json"))
     cached = [] if "json_file" in about else glob.glob(pattern, recursive=True)
-    report.findings += [
-        *findings,
-        *(stale_conversion(table, path) for path in cached if rehearsal.is_stale(path, table)),
-    ]
-    report.not_checked += left
+    findings += [stale_conversion(table, path) for path in cached if rehearsal.is_stale(path, table)]
+    report.add_test_set(table, findings, left)

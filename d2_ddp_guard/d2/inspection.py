@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.d2.anchor_fit import check_anchor_fit
-from d2_ddp_guard.data.checks import DatasetReport, examine_training_data
+from d2_ddp_guard.d2.anchor_fit import check_anchor_fit, upright_anchors_in
+from d2_ddp_guard.data.checks import DatasetReport, account_in_words, examine_training_data
+from d2_ddp_guard.data.exhibits import faults_behind
 from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.portrait import Observations, Portrait
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
@@ -22,6 +24,7 @@ from d2_ddp_guard.data.table import Table
 class Inspection(DatasetReport):
     settled: set[str] = field(default_factory=set)
     """Rules that were reported or dismissed, and that the mapper need not raise again."""
+    observed: Observations = field(default_factory=Observations)
 
     def add_training_data(
         self,
@@ -34,6 +37,7 @@ class Inspection(DatasetReport):
         examined = examine_training_data(tables, recipe, probing)
         self.summary = examined.summary
         self.not_checked += examined.not_checked
+        self.observed.tables, self.observed.model_classes = tables, recipe.head.count if recipe.head else None
         for fault in examined.faults:
             finding = fault.finding
             self.settled.add(finding.rule)
@@ -43,17 +47,27 @@ class Inspection(DatasetReport):
             answer = comes_through(fault) if needs_proof and (fault.rows.any() or fault.images) else True
             if answer is not False:
                 self.findings.append(finding if answer else unconfirmed(finding, "mapper"))
+                self.observed.faults.append(fault)
 
     def add_anchor_fit(self, model: torch.nn.Module, mapper: Any, tables: Sequence[Table]) -> None:
         has_anchors = any(hasattr(module, "anchor_generator") for module in model.modules())
         if not has_anchors or not any(map(len, tables)):
             return
+        self.observed.anchors = upright_anchors_in(model)
         unsound = errors_in(self.findings) or self.settled & {BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id}
-        fit = "other faults come first" if unsound else check_anchor_fit(model, mapper, tables)
+        fit = "other faults come first" if unsound else check_anchor_fit(model, mapper, tables, self.observed)
         if isinstance(fit, str):
             self.not_checked.append(f"how the anchors fit the objects: {fit}")
         else:
             self.findings += fit
+
+    def add_test_set(self, table: Table, findings: Sequence[Finding], not_checked: Sequence[str]) -> None:
+        self.findings += findings
+        self.not_checked += not_checked
+        self.observed.faults += faults_behind(table, findings)
+
+    def portray(self) -> Portrait:
+        return self.observed.portray(account_in_words(self.summary) if self.summary else [], self.not_checked)
 
 
 def unconfirmed(finding: Finding, part: str) -> Finding:

@@ -1,0 +1,27 @@
+"""`d2-guard report`: what a run left in its output folder, as one page."""
+
+import argparse
+from pathlib import Path
+
+from d2_ddp_guard.core.text import printable
+
+HELP = "write a run's findings, pictures and curves as one HTML page"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output_dir", metavar="OUTPUT_DIR", help="the run's output folder, which holds guard/")
+    parser.add_argument("-o", "--output", metavar="FILE.html", help="the default is OUTPUT_DIR/guard/report.html")
+
+
+def run(args: argparse.Namespace) -> int:
+    """0 once the page is written, whatever became of the run."""
+    from d2_ddp_guard.report.destination import refuse_unfit, write_page
+    from d2_ddp_guard.report.folder import read_folder
+    from d2_ddp_guard.report.page import page_of_run
+
+    folder = read_folder(Path(args.output_dir))
+    target = str(folder.path / "guard" / "report.html") if args.output is None else args.output
+    refuse_unfit(target)
+    write_page(target, page_of_run(folder))
+    print(printable(f"Wrote {target}"))
+    return 0

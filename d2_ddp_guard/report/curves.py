@@ -1,0 +1,121 @@
+"""Loss, gradient norm and learning rate over the recent steps."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.report import axes
+from d2_ddp_guard.report.axes import Axis
+from d2_ddp_guard.report.histories import Histories, Range, total_loss
+from d2_ddp_guard.stored.runs import Step
+
+_HEIGHT, _MOST_TERMS = 230, 6
+_LOGARITHMIC_FROM = 50
+"""The greatest value over the median: beyond this, a linear axis would flatten all before the blow-up."""
+_LAST_ITERATION = 10**15
+
+Series = list[tuple[int, float]]
+
+
+@dataclass
+class Line:
+    name: str
+    path: str
+    last: str
+
+
+@dataclass
+class Curves:
+    title: str
+    x: Axis
+    y: Axis
+    lines: list[Line]
+    band: str
+    """The outline of the range over all ranks."""
+    not_finite: list[float]
+    skipped: list[float]
+    summary: str
+    height: int = _HEIGHT
+
+
+def curves_of(steps: Sequence[Step], all_ranks: Histories | None = None) -> list[Curves]:
+    steps = sorted((step for step in steps if abs(step.iteration) < _LAST_ITERATION), key=lambda step: step.iteration)
+    if not steps:
+        return []
+    ranges = all_ranks if all_ranks and all_ranks.count > 1 else Histories()
+    names = Counter(name for step in steps for name in step.losses)
+    broken = {name for step in steps for name, value in step.losses.items() if not math.isfinite(value)}
+    terms = sorted(names, key=lambda name: name not in broken)[:_MOST_TERMS] if len(names) > 1 else []
+    losses = [(next(iter(names)) if len(names) == 1 else "total", _series(steps, list(map(total_loss, steps))))]
+    losses += [(name, _series(steps, [step.losses.get(name) for step in steps])) for name in terms]
+    charts = [
+        ("Loss", losses, ranges.losses),
+        ("Gradient norm", [("norm", _series(steps, [step.gradient_norm for step in steps]))], ranges.gradient_norms),
+        ("Learning rate", [("rate", _series(steps, [step.learning_rate for step in steps]))], {}),
+    ]
+    x = axes.linear([steps[0].iteration, steps[-1].iteration], axes.LEFT, axes.RIGHT, whole=True)
+    skipped = sorted({x.place(step.iteration) for step in steps if step.skipped})
+    return [_chart(title, x, lines, band, skipped) for title, lines, band in charts if lines[0][1]]
+
+
+def _series(steps: Sequence[Step], values: Sequence[float | None]) -> Series:
+    return [(step.iteration, value) for step, value in zip(steps, values, strict=True) if value is not None]
+
+
+def _chart(title: str, x: Axis, lines: Sequence[tuple[str, Series]], band: Range, skipped: list[float]) -> Curves:
+    band = {iteration: each for iteration, each in sorted(band.items()) if x.low <= iteration <= x.high}
+    values = [value for _, series in lines for _, value in series if math.isfinite(value)]
+    values += [value for extremes in band.values() for value in extremes]
+    y = _value_axis(values, [value for _, value in lines[0][1] if 0 < value < math.inf])
+    broken = [iteration for iteration, value in lines[0][1] if not math.isfinite(value)]
+    summary = f"Not finite at iteration {broken[-1]:,}" if broken else ""
+    if len(broken) > 1:
+        summary += f", and at {counted(len(broken) - 1, 'step')} before it, from iteration {broken[0]:,}"
+    return Curves(
+        title,
+        x,
+        y,
+        lines=[Line(name, _path(series, x, y), f"{series[-1][1]:.4g}") for name, series in lines],
+        band=_outline(band, x, y),
+        not_finite=sorted({float(round(x.place(iteration))) for iteration in broken}),
+        skipped=skipped,
+        summary=summary,
+    )
+
+
+def _value_axis(values: Sequence[float], of_main_line: Sequence[float]) -> Axis:
+    bottom = _HEIGHT - axes.BELOW
+    if of_main_line and min(values) >= 0:
+        usual = min(of_main_line[0], sorted(of_main_line)[len(of_main_line) // 2])
+        if max(values) > _LOGARITHMIC_FROM * usual and len(set(of_main_line)) > 1:
+            floor = max(min(value for value in values if value > 0), min(of_main_line) / 1000)
+            return axes.logarithmic([floor, max(values)], bottom, axes.TOP, 10)
+    return axes.linear([0.0, *values], bottom, axes.TOP)
+
+
+def _path(series: Series, x: Axis, y: Axis) -> str:
+    """At most two points to a column, its extremes, so that no spike is lost. A value that is not finite is a gap."""
+    parts, pen = [], "M"
+    for _, column in groupby(series, key=lambda point: round(x.place(point[0]))):
+        points = list(column)
+        finite = [point for point in points if math.isfinite(point[1])]
+        extremes = {pick(finite, key=lambda point: point[1]) for pick in (min, max)} if finite else ()
+        for iteration, value in sorted(extremes):
+            # With round caps, a stroke of no length shows a point that stands alone.
+            parts.append(f"{pen}{x.place(iteration)} {y.place(value)}{'h0' if pen == 'M' else ''}")
+            pen = "L"
+        if not math.isfinite(points[-1][1]):
+            pen = "M"
+    return "".join(parts)
+
+
+def _outline(band: Mapping[int, tuple[float, float]], x: Axis, y: Axis) -> str:
+    upper, lower = [], []
+    for place, column in groupby(band.items(), key=lambda item: round(x.place(item[0]))):
+        values = [value for _, extremes in column for value in extremes]
+        upper.append(f"{place},{y.place(max(values))}")
+        lower.append(f"{place},{y.place(min(values))}")
+    return " ".join(upper + lower[::-1])

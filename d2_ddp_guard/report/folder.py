@@ -1,0 +1,158 @@
+"""Gathers what is under OUTPUT_DIR/guard, and tells the latest run from those before it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from d2_ddp_guard.core.error import UsageError
+from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.data.portrait import Portrait
+from d2_ddp_guard.report.histories import Histories
+from d2_ddp_guard.report.logs import Log, checked_finding, read_logs
+from d2_ddp_guard.stored.data import DataRecord, Start, data_path, files_by_rank, read_data
+from d2_ddp_guard.stored.incidents import Incident, read_incident
+from d2_ddp_guard.stored.runs import Run, read_run
+
+_MOST_INCIDENTS = 5
+# A stop is logged before its run record is written. Copying a folder may shuffle the two a little.
+_SECONDS_OF_DOUBT = 5.0
+
+
+@dataclass
+class StoredIncident:
+    path: Path
+    incident: Incident
+    causes: list[Finding]
+    is_latest: bool = True
+
+
+@dataclass
+class Folder:
+    path: Path
+    start: Start | None = None
+    portrait: Portrait | None = None
+    logs: dict[int, Log] = field(default_factory=dict)
+    runs: dict[int, Run] = field(default_factory=dict)
+    """The latest run's. Their histories are in `histories`."""
+    earlier_runs: list[int] = field(default_factory=list)
+    """The ranks whose record an earlier run left."""
+    incidents: list[StoredIncident] = field(default_factory=list)
+    """The newest first."""
+    histories: Histories = field(default_factory=Histories)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def ranks(self) -> int | None:
+        if self.start:
+            return self.start.ranks
+        stated = [run.ranks for run in self.runs.values()] + [each.incident.ranks for each in self.latest_incidents]
+        return stated[0] if stated else None
+
+    @property
+    def latest_incidents(self) -> list[StoredIncident]:
+        return [each for each in self.incidents if each.is_latest]
+
+    @property
+    def errors(self) -> list[Finding]:
+        """The latest run's, with repeats."""
+        logged = [finding for log in self.logs.values() for finding in log.latest]
+        return errors_in(logged + [cause for each in self.latest_incidents for cause in each.causes])
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.runs) and all(run.ended == "finished" for run in self.runs.values()) and not self.errors
+
+
+def read_folder(output_dir: Path) -> Folder:
+    """Raises UsageError if no guarded run has left anything there. Damage is listed in `problems`."""
+    if not os.path.isdir(output_dir):
+        raise UsageError(f"{output_dir} is not a folder; give the OUTPUT_DIR of a guarded run")
+    if output_dir.name == "guard" and not os.path.isdir(output_dir / "guard"):
+        output_dir = output_dir.parent
+    try:
+        return _read(output_dir)
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename or output_dir}: {error.strerror}") from None
+
+
+def _read(output_dir: Path) -> Folder:
+    logs, runs = (files_by_rank(output_dir, stem) for stem in ("findings", "run"))
+    incidents = sorted((output_dir / "guard").glob("incident-*"), reverse=True)
+    has_data = os.path.lexists(data_path(output_dir))
+    if not (logs or runs or incidents or has_data):
+        raise UsageError(f"nothing to report: {output_dir / 'guard'} holds no findings, run record or incident")
+    folder = Folder(output_dir)
+    if has_data:
+        try:
+            record = read_data(output_dir, DataRecord[Portrait])
+            folder.start, folder.portrait = record.start, record.portrait
+        except UsageError as error:
+            folder.problems.append(str(error))
+    folder.logs = read_logs(logs, folder.start.log_bytes if folder.start else {}, folder.problems)
+    _read_runs(folder, runs)
+    _leave_earlier_findings_behind(folder)
+    _read_incidents(folder, [path for path in incidents if path.is_dir()])
+    return folder
+
+
+def _read_runs(folder: Folder, paths: dict[int, Path]) -> None:
+    blamed = [error.rank for error in folder.errors if error.rank is not None]
+    folder.histories.wanted_rank = blamed[-1] if blamed else None
+    for rank, path in paths.items():
+        try:
+            run = read_run(path)
+        except UsageError as error:
+            folder.problems.append(str(error))
+            continue
+        if _is_left_over(folder, rank, run, path.stat().st_mtime):
+            folder.earlier_runs.append(rank)
+        else:
+            folder.histories.add(rank, run.history)
+            run.history = []  # a thousand ranks' would not fit in memory
+            folder.runs[rank] = run
+
+
+def _is_left_over(folder: Folder, rank: int, run: Run, written: float) -> bool:
+    """A run that is killed, or has fewer ranks, or is still going, leaves the records of the run before it."""
+    start, log = folder.start, folder.logs.get(rank)
+    if start and rank in start.run_times and written <= start.run_times[rank]:
+        return True
+    if folder.ranks not in (None, run.ranks):
+        return True
+    return bool(log and errors_in(log.latest[-1:]) and log.written > written + _SECONDS_OF_DOUBT)
+
+
+def _leave_earlier_findings_behind(folder: Folder) -> None:
+    """For logs whose start was not noted: a plain loop's, or another machine's. An error always ends a run."""
+    ranks, all_finished = folder.ranks, {run.ended for run in folder.runs.values()} == {"finished"}
+    for rank, log in folder.logs.items():
+        is_error = [finding.severity == "error" for finding in log.latest]
+        stops = [at + 1 for at, error in enumerate(is_error) if error and not any(is_error[at + 1 : at + 2])]
+        if ranks is not None and rank >= ranks:
+            log.leave_behind(len(log.latest))
+        elif stops and all_finished and rank in folder.runs:
+            log.leave_behind(stops[-1])
+        elif len(stops) > 1:
+            log.leave_behind(stops[-2])
+
+
+def _read_incidents(folder: Folder, paths: list[Path]) -> None:
+    errors, finished = {(error.rule, error.iteration) for error in folder.errors}, folder.finished
+    if len(paths) > _MOST_INCIDENTS:
+        folder.problems.append(f"of {len(paths):,} incidents, only the newest {_MOST_INCIDENTS} are shown")
+    for path in paths[:_MOST_INCIDENTS]:
+        try:
+            incident = read_incident(path)
+        except UsageError as error:
+            folder.problems.append(str(error))
+            continue
+        causes = [cause for cause in map(checked_finding, incident.findings) if cause]
+        if len(causes) < len(incident.findings):
+            folder.problems.append(f"{path} holds a damaged finding")
+        if finished or folder.latest_incidents:
+            is_latest = False
+        elif folder.start:
+            is_latest = path.name not in folder.start.incidents
+        else:
+            is_latest = not errors or any((cause.rule, cause.iteration) in errors for cause in causes)
+        folder.incidents.append(StoredIncident(path, incident, causes, is_latest))

@@ -1,0 +1,142 @@
+"""Puts a page together."""
+
+import base64
+import hashlib
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.text import printable
+from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.data.portrait import Portrait
+from d2_ddp_guard.report import axes, census, ranks
+from d2_ddp_guard.report.cards import Deck, clipped, deal, identity
+from d2_ddp_guard.report.curves import Curves, curves_of
+from d2_ddp_guard.report.figures import Figure
+from d2_ddp_guard.report.folder import Folder, StoredIncident
+from d2_ddp_guard.report.gallery import Gallery
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_LATEST = {"most": 80, "letters": 120_000}
+_EARLIER = {"most": 20, "letters": 30_000}
+
+
+@dataclass
+class _IncidentView:
+    stored: StoredIncident
+    command: str
+    figures: list[Figure]
+    curves: list[Curves]
+
+
+def page_of_check(findings: Sequence[Finding], portrait: Portrait) -> str:
+    gallery, deck = Gallery(portrait.exhibits), deal(findings, **_LATEST)
+    _illustrate(deck, gallery)
+    tone = "error" if errors_in(findings) else "warning" if any(f.severity == "warning" for f in findings) else "good"
+    verdict = f"Found {deck.tally}" if findings else "Found no fault"
+    subject = listed(portrait.datasets) or "a config"
+    return _render(gallery, portrait, deck=deck, kind="check", subject=subject, tone=tone, verdict=verdict)
+
+
+def page_of_run(folder: Folder) -> str:
+    portrait, incidents = folder.portrait or Portrait(), folder.latest_incidents
+    gallery = Gallery(portrait.exhibits, folder.start.working_dir if folder.start else "")
+    # A log's copy of a cause comes last, and so wins: only it can name the incident's folder.
+    latest = [cause for each in incidents for cause in each.causes]
+    latest += [finding for log in folder.logs.values() for finding in log.latest]
+    earlier = [cause for each in folder.incidents if not each.is_latest for cause in each.causes]
+    earlier += [finding for log in folder.logs.values() for finding in reversed(log.earlier)]
+    repeated = set(map(identity, latest))
+
+    deck, views = deal(latest, **_LATEST), [_view(each, gallery, with_curves=False) for each in incidents]
+    _illustrate(deck, gallery)
+    rank, steps = folder.histories.rank, folder.histories.steps
+    if incidents and incidents[0].incident.history:
+        rank, steps = incidents[0].incident.rank, incidents[0].incident.history
+    tone, verdict = _verdict(folder)
+    return _render(
+        gallery,
+        portrait,
+        deck=deck,
+        kind="run",
+        subject=str(folder.path),
+        tone=tone,
+        verdict=verdict,
+        folder=folder,
+        incidents=views,
+        curves=curves_of(steps, folder.histories),
+        curves_rank=rank,
+        ranks=ranks.table_of(folder),
+        earlier=deal((each for each in earlier if identity(each) not in repeated), **_EARLIER),
+        earlier_incidents=[_view(each, gallery, with_curves=True) for each in folder.incidents if not each.is_latest],
+    )
+
+
+def _verdict(folder: Folder) -> tuple[str, str]:
+    runs, errors = list(folder.runs.values()), folder.errors
+    if errors:
+        iteration = errors[0].iteration
+        when = "" if iteration is None else f" at iteration {iteration:,}"
+        return "error", f"Stopped{when}: {listed(list(dict.fromkeys(clipped(each.rule, 60) for each in errors)), 3)}"
+    if folder.finished:
+        return "good", f"Finished after {counted(max(run.steps for run in runs), 'step')}"
+    if runs or folder.latest_incidents:
+        return "warning", "Stopped, with no error logged here"
+    return "warning", "No end is recorded: the run is still going, or was killed"
+
+
+def _illustrate(deck: Deck, gallery: Gallery) -> None:
+    for card in deck.cards:
+        card.figures = gallery.of_finding(card.finding)
+
+
+def _view(stored: StoredIncident, gallery: Gallery, *, with_curves: bool) -> _IncidentView:
+    path = str(stored.path)
+    command = shlex.join(["d2-guard", "replay", os.path.join(".", path) if path.startswith("-") else path])
+    curves = curves_of(stored.incident.history) if with_curves else []
+    return _IncidentView(stored, command, gallery.of_incident(stored), curves)
+
+
+def _render(gallery: Gallery, portrait: Portrait, **parts: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(clipped=clipped, counted=counted, commas="{:,}".format, duration=_duration, size=_size)
+    environment.globals["axes"] = axes
+    style = (_TEMPLATES / "style.css").read_text(encoding="utf-8")
+    return environment.get_template("page.html").render(
+        style=Markup(style),
+        style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+        gallery=gallery,
+        portrait=portrait,
+        bars=census.bars_of(portrait.classes),
+        scatter=census.scatter_of(portrait.sizes),
+        **parts,
+    )
+
+
+def _as_text(value: Any) -> Any:
+    """Autoescape leaves control and direction characters, and lone surrogates, which cannot be encoded."""
+    if isinstance(value, float):
+        return round(value, 1)
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _duration(seconds: float) -> str:
+    return "" if not seconds else f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:.3g} s"
+
+
+def _size(count: int) -> str:
+    return f"{count >> 20:,} MiB" if count else ""

@@ -1,0 +1,106 @@
+"""The page's photographs. Whatever a name points to, only pixels that Pillow has decoded get in."""
+
+import base64
+import io
+import os
+import stat
+import time
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from PIL import Image, ImageOps
+
+# Not all that Pillow knows: some of its readers start other programs, or take any bytes for pixels.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_MOST_FILE_BYTES, _MOST_PIXELS = 256 << 20, 80_000_000
+_LONGEST_SIDE, _QUALITIES, _BYTES_EACH = 720, (82, 60, 35), 120_000
+_BYTES_IN_ALL, _SECONDS_IN_ALL = 1_800_000, 30.0
+
+
+@dataclass(frozen=True)
+class Picture:
+    id: str
+    size: tuple[int, int]
+    """Of the original, turned as its EXIF says."""
+    uri: str
+
+
+class Album:
+    """Each file is embedded once, however often it is drawn, until the page is full."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, Picture | str] = {}
+        self._bytes, self._seconds = 0, 0.0
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [each for each in self._results.values() if isinstance(each, Picture)]
+
+    def picture(self, path: str) -> Picture | str:
+        """The picture, or why there is none."""
+        if path not in self._results:
+            started = time.monotonic()
+            self._results[path] = self._load(path)
+            self._seconds += time.monotonic() - started
+        return self._results[path]
+
+    def picture_within(self, folder: Path, name: str) -> Picture | str:
+        try:
+            path = (folder / name).resolve()
+            is_inside = path.is_relative_to(folder.resolve())
+        except (OSError, ValueError, RuntimeError):
+            return "its name cannot be followed"
+        return self.picture(str(path)) if is_inside else "it lies outside the incident's folder"
+
+    def _load(self, path: str) -> Picture | str:
+        if self._bytes >= _BYTES_IN_ALL or self._seconds >= _SECONDS_IN_ALL:
+            return "the page has enough pictures"
+        if "://" in path:
+            return "it is not a local file"
+        try:
+            about = os.stat(path)
+            if not stat.S_ISREG(about.st_mode):
+                return "it is not a regular file"
+            if about.st_size > _MOST_FILE_BYTES:
+                return f"it is over {_MOST_FILE_BYTES >> 20} MiB"
+            with open(path, "rb") as file, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                size, data = _shrunk(file)
+        except (FileNotFoundError, NotADirectoryError):
+            return "the file was not found"
+        except Image.UnidentifiedImageError:
+            return "it is not an image in a common format"
+        except Image.DecompressionBombError:
+            return f"it has over {_MOST_PIXELS // 10**6} million pixels"
+        except Exception as error:  # decoders raise anything, and their messages may quote the file
+            return getattr(error, "strerror", None) or "it cannot be decoded"
+        self._bytes += len(data)
+        return Picture(
+            f"picture{len(self._results)}", size, "data:image/jpeg;base64," + base64.b64encode(data).decode()
+        )
+
+
+def _shrunk(file: BinaryIO) -> tuple[tuple[int, int], bytes]:
+    Image.init()
+    with Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        width, height = image.size
+        image.draft("RGB", (_LONGEST_SIDE, _LONGEST_SIDE))  # a JPEG decodes at a fraction of its size
+        if image.width * image.height > _MOST_PIXELS:
+            raise Image.DecompressionBombError
+        pixels = image.convert("RGB")
+    pixels.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    try:
+        if pixels.getexif().get(0x0112) in (5, 6, 7, 8):
+            width, height = height, width
+        pixels = ImageOps.exif_transpose(pixels) or pixels
+    except Exception:  # detectron2 ignores EXIF that it cannot read
+        pass
+    pixels.info.clear()  # Pillow would carry a comment over
+    for quality in _QUALITIES:
+        encoded = io.BytesIO()
+        pixels.save(encoded, "JPEG", quality=quality)
+        if encoded.tell() <= _BYTES_EACH:
+            break
+    return (width, height), encoded.getvalue()
