@@ -90,7 +90,7 @@ def _check_alone(table: Table, recipe: Recipe, probing: Probing | None) -> tuple
     report = DatasetReport(
         [fault.finding for fault in examined.faults], {**examined.summary, "format": table.kind}, not_checked
     )
-    return report, Observations([table], examined.faults, recipe.head.count if recipe.head else None)
+    return report, Observations([table], examined.faults, model_classes=recipe.head.count if recipe.head else None)
 
 
 def _read(source: Any, images: Any) -> Table:

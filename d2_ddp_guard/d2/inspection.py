@@ -1,7 +1,10 @@
 """The checks that need a config or a model. Training and `d2-guard check` both run these."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,15 +12,15 @@ import torch
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.d2.anchor_fit import check_anchor_fit, upright_anchors_in
 from d2_ddp_guard.data.checks import DatasetReport, account_in_words, examine_training_data
-from d2_ddp_guard.data.exhibits import faults_behind
 from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.portrait import Observations, Portrait
+from d2_ddp_guard.data.portrait import Observations, Portrait, joined
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE
 from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.stored.data import DataRecord, data_path, starting_now, write_data
 
 
 @dataclass
@@ -64,10 +67,40 @@ class Inspection(DatasetReport):
     def add_test_set(self, table: Table, findings: Sequence[Finding], not_checked: Sequence[str]) -> None:
         self.findings += findings
         self.not_checked += not_checked
-        self.observed.faults += faults_behind(table, findings)
+        self.observed.test_sets.append((table, findings))
 
     def portray(self) -> Portrait:
         return self.observed.portray(account_in_words(self.summary) if self.summary else [], self.not_checked)
+
+
+class DataFile:
+    """Keeps guard/data.json for `d2-guard report`. Only the report needs it, so no failure here reaches training."""
+
+    def __init__(self, output_dir: Path | None, ranks: int) -> None:
+        """Writes at once: from here on, what the logs already hold is an earlier run's."""
+        self._output_dir = output_dir
+        self._record: DataRecord[Portrait] | None = None
+        if output_dir is not None:
+            with _only_logged(output_dir):
+                self._record = DataRecord(starting_now(output_dir, ranks))
+                write_data(output_dir, self._record)
+
+    def add(self, inspection: Inspection) -> None:
+        """One of the training set replaces the portrait, and one of the test sets adds to it."""
+        if self._output_dir is None or self._record is None:
+            return
+        with _only_logged(self._output_dir):
+            portrait = inspection.portray()
+            self._record.portrait = portrait if inspection.summary else joined(self._record.portrait, portrait)
+            write_data(self._output_dir, self._record)
+
+
+@contextmanager
+def _only_logged(output_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logging.getLogger("detectron2.guard").info(f"Could not write {data_path(output_dir)} for the report: {error!r}")
 
 
 def unconfirmed(finding: Finding, part: str) -> Finding:

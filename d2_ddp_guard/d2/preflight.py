@@ -14,7 +14,7 @@ from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.d2 import agreement, datasets, private, rehearsal
 from d2_ddp_guard.d2.confirm import confirm
-from d2_ddp_guard.d2.inspection import Inspection, unconfirmed
+from d2_ddp_guard.d2.inspection import DataFile, Inspection, unconfirmed
 from d2_ddp_guard.d2.mapper import is_stock, unwrapped
 from d2_ddp_guard.data.checks import account_in_words, examine_training_data
 from d2_ddp_guard.data.fault import Fault
@@ -38,6 +38,7 @@ class Preflight:
         self._tables: list[Table] = []
         self._early: tuple[Recipe, Inspection] | None = None
         self._records_read: Any = None
+        self._data_file = DataFile(guard.job.output_dir if self._is_first else None, self._ranks.size)
 
     def before_building(self, names: Sequence[str], recipe: Recipe) -> dict[str, Any]:
         """For a trainer that will use detectron2's own loader and mapper on the datasets `names`.
@@ -96,8 +97,7 @@ class Preflight:
                     findings, left = rehearsal.examine_test_set(
                         name, source.table, self._tables, evaluators[name], recipe, probing, comm.get_world_size()
                     )
-                    inspection.findings += findings
-                    inspection.not_checked += left
+                    inspection.add_test_set(source.table, findings, left)
             return inspection
 
         self._share("the test sets", inspect if self._is_first else None, announce=True)
@@ -163,6 +163,8 @@ class Preflight:
             if self._guard.job.closed:
                 raise
             mine = Inspection(refusal.findings)
+        if mine:
+            self._data_file.add(mine)
         if mine and announce:
             _announce(mine)
         results = self._ranks.gather(mine and [[each.to_json() for each in mine.findings], sorted(mine.settled)])

@@ -13,6 +13,7 @@ from d2_ddp_guard.data.geometry import XYWHA, Floats, Ints, Mask
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
 from d2_ddp_guard.data.rules.images import IMAGE_MISSING, IMAGE_UNREADABLE
+from d2_ddp_guard.data.rules.masks import BOX_MASK_DISAGREE
 from d2_ddp_guard.data.table import Table
 
 _MOST_IMAGES, _MOST_BOXES, _LONGEST_LABEL, _LONGEST_PATH = 3, 60, 60, 4096
@@ -115,4 +116,6 @@ def _views(fault: Fault, rows: Ints, faulty: Mask) -> tuple[View, View | None]:
     if fault.finding.rule == BBOX_NORMALIZED.id:
         scaled = corners * np.tile(table.sizes[table.image[rows]], 2)
         return view("Read as pixels, as detectron2 does", corners), view("Scaled by the image's size", scaled)
+    if fault.finding.rule == BOX_MASK_DISAGREE.id and table.masks is not None:
+        return view("The boxes", corners), view("The extents of their masks", table.masks.extents[rows])
     return view("", corners), None

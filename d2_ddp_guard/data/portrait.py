@@ -9,10 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.exhibits import Exhibit, class_label, exhibits_of
+from d2_ddp_guard.data.exhibits import Exhibit, class_label, exhibits_of, faults_behind
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.geometry import Floats, Mask
+from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_SMALL
 from d2_ddp_guard.data.table import Table
 
 MOST_CLASSES, MOST_POINTS, MOST_ANCHORS, _MOST_EXHIBITS = 1300, 1500, 200, 48
@@ -59,6 +61,7 @@ class Observations:
 
     tables: Sequence[Table] = ()
     faults: list[Fault] = field(default_factory=list)
+    test_sets: list[tuple[Table, Sequence[Finding]]] = field(default_factory=list)
     model_classes: int | None = None
     anchors: Sequence[Floats] = ()
     """XYXY, for each feature level."""
@@ -66,13 +69,16 @@ class Observations:
     """Boxes at training size, and those of them that no anchor reaches."""
 
     def portray(self, account: Sequence[str], not_checked: Sequence[str]) -> Portrait:
-        worst_first = sorted(self.faults, key=lambda fault: fault.finding.severity != "error")
+        faults = self.faults + [fault for each in self.test_sets for fault in faults_behind(*each)]
+        worst_first = sorted(faults, key=lambda fault: fault.finding.severity != "error")
+        # Without that finding, ids past the count are ones that a custom mapper renumbers.
+        are_too_many = any(fault.finding.rule == NUM_CLASSES_TOO_SMALL.id for fault in self.faults)
         with np.errstate(all="ignore"):
             return Portrait(
                 datasets=[table.name for table in self.tables],
                 account=list(account),
                 not_checked=list(dict.fromkeys(not_checked)),
-                classes=_count_classes(self.tables, self.model_classes),
+                classes=_count_classes(self.tables, self.model_classes if are_too_many else None),
                 sizes=self._sizes(),
                 exhibits=list(islice((each for fault in worst_first for each in exhibits_of(fault)), _MOST_EXHIBITS)),
             )

@@ -81,7 +81,7 @@ def _card(finding: Finding) -> Card:
         examples=_lines(_as_in_the_terminal(finding), _MOST_LINES),
         stack=[clipped(line) for line in finding.stack.splitlines()[-_MOST_STACK_LINES:]],
         fix=clipped(finding.fix, _LONGEST_ADVICE),
-        replay=clipped(getattr(finding, "replay", "") or "", _LONGEST_ADVICE),
+        replay=clipped(finding.replay, _LONGEST_ADVICE),
         rule=all_rules().get(finding.rule),
     )
 

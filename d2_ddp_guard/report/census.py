@@ -67,7 +67,7 @@ def scatter_of(sizes: Sizes) -> Scatter | None:
         anchors=[(x.place(width), y.place(height), f"{width:.0f}x{height:.0f}") for width, height in anchors],
         reached=sizes.reached,
         count=len(everything),
-        middle=" by ".join(f"{median(column):.4g}" for column in zip(*everything, strict=True)),
+        middle=" by ".join(f"{round(median(column), 1):g}" for column in zip(*everything, strict=True)),
     )
 
 

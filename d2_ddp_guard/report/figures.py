@@ -9,7 +9,7 @@ from d2_ddp_guard.data.exhibits import View
 from d2_ddp_guard.report.pictures import Picture
 
 _SPAN, _PAD = 400.0, 6.0
-_WIDEST_MARGIN = 0.6
+_WIDEST_MARGIN = 0.4
 """Of the image's longer side. A box that goes further runs off the figure."""
 _MOST_BOXES, _MOST_LABELS, _TINY, _LETTER_WIDTH = 60, 10, 5.0, 7.5
 _LARGEST = 1e9
@@ -60,7 +60,9 @@ def draw(
     boxes, marked = views[0].boxes, set(faulty)
     shown = sorted(range(len(boxes)), key=lambda at: at not in marked)[:_MOST_BOXES]
     names = {at: labels[at][:60] if at < len(labels) else "" for at in shown}
-    shapes = [{at: points for at in shown if (points := _corners(view.boxes[at : at + 1]))} for view in views]
+    shapes = [
+        {at: points for at in shown if at < len(view.boxes) and (points := _corners(view.boxes[at]))} for view in views
+    ]
     canvas = _Canvas(size, [point for view in shapes for points in view.values() for point in points])
     figure.extent, figure.frame = canvas.extent, canvas.frame
     for view, drawn, kind in zip(views, shapes, ("faulty", "mended"), strict=False):
@@ -112,8 +114,7 @@ class _Canvas:
         return (x - self._left) * self._scale + _PAD, (y - self._top) * self._scale + _PAD
 
 
-def _corners(at_most_one: Sequence[Sequence[float]]) -> Points | None:
-    box = at_most_one[0] if at_most_one else ()
+def _corners(box: Sequence[float]) -> Points | None:
     if len(box) not in (4, 5) or not all(abs(number) < _LARGEST for number in box):
         return None
     if len(box) == 4:

@@ -117,6 +117,9 @@ def _is_left_over(folder: Folder, rank: int, run: Run, written: float) -> bool:
     start, log = folder.start, folder.logs.get(rank)
     if start and rank in start.run_times and written <= start.run_times[rank]:
         return True
+    # Times may not survive a copy, but a log whose start is known cannot be wrong about an error since then.
+    if start and log and run.ended == "finished" and errors_in(log.latest) and (rank == 0 or rank in start.run_times):
+        return True
     if folder.ranks not in (None, run.ranks):
         return True
     return bool(log and errors_in(log.latest[-1:]) and log.written > written + _SECONDS_OF_DOUBT)
@@ -149,10 +152,11 @@ def _read_incidents(folder: Folder, paths: list[Path]) -> None:
         causes = [cause for cause in map(checked_finding, incident.findings) if cause]
         if len(causes) < len(incident.findings):
             folder.problems.append(f"{path} holds a damaged finding")
-        if finished or folder.latest_incidents:
+        if finished:
             is_latest = False
         elif folder.start:
             is_latest = path.name not in folder.start.incidents
         else:
-            is_latest = not errors or any((cause.rule, cause.iteration) in errors for cause in causes)
+            is_the_cause = not errors or any((cause.rule, cause.iteration) in errors for cause in causes)
+            is_latest = is_the_cause and not folder.latest_incidents
         folder.incidents.append(StoredIncident(path, incident, causes, is_latest))
