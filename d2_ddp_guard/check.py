@@ -122,5 +122,8 @@ def _read_records(records: list[Any], images: Any) -> Table:
             raise GuardError([unreadable("the records", reason)])
     table = table_from_records(records, name="the records", image_folder=images and os.fspath(images))
     if images:
-        table.file_names = [name and os.path.join(images, name) for name in table.file_names]
+        table.file_names = [
+            os.path.join(images, name) if name and isinstance(name, (str, os.PathLike)) else name
+            for name in table.file_names
+        ]
     return table

@@ -38,6 +38,7 @@ class Curves:
     not_finite: list[float]
     skipped: list[float]
     summary: str
+    ends_not_finite: bool
     height: int = _HEIGHT
 
 
@@ -83,6 +84,7 @@ def _chart(title: str, x: Axis, lines: Sequence[tuple[str, Series]], band: Range
         not_finite=sorted({float(round(x.place(iteration))) for iteration in broken}),
         skipped=skipped,
         summary=summary,
+        ends_not_finite=not math.isfinite(lines[0][1][-1][1]),
     )
 
 

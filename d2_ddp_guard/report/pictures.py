@@ -98,7 +98,8 @@ def _shrunk(file: BinaryIO) -> tuple[tuple[int, int], bytes]:
     except Exception:  # detectron2 ignores EXIF that it cannot read
         pass
     pixels.info.clear()  # Pillow would carry a comment over
-    for quality in _QUALITIES:
+    # A small image is shown enlarged, flaws and all.
+    for quality in (97,) if max(pixels.size) <= _LONGEST_SIDE // 3 else _QUALITIES:
         encoded = io.BytesIO()
         pixels.save(encoded, "JPEG", quality=quality)
         if encoded.tell() <= _BYTES_EACH:

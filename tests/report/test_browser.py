@@ -44,7 +44,7 @@ def failed_run(folder):
 @pytest.mark.parametrize(("scheme", "background"), [(1, (246, 247, 249)), (0, (18, 21, 26))], ids=["light", "dark"])
 def test_the_style_the_picture_and_its_boxes_are_painted(tmp_path, scheme, background):
     failed_run(tmp_path)
-    flags = [f"--screenshot={tmp_path / 'shot.png'}", "--window-size=1200,900"]
+    flags = [f"--screenshot={tmp_path / 'shot.png'}", "--window-size=1200,1200"]
     run = browse(tmp_path / "guard" / "report.html", *flags, f"--blink-settings=preferredColorScheme={scheme}")
     assert "CONSOLE" not in run.stderr
     pixels = np.asarray(Image.open(tmp_path / "shot.png").convert("RGB")).astype(int)

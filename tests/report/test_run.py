@@ -48,6 +48,12 @@ def test_a_stop_is_shown_once_with_its_batch_curves_and_ranks(tmp_path):
     assert "1 step skipped, 4 objects dropped, 6 images replaced" in page["ranks"]
 
 
+def test_an_overflow_that_training_survived_is_no_alarm(tmp_path):
+    end(tmp_path, history=[Step(at, {"loss": 1.0}, math.inf if at == 2 else 1.0) for at in range(9)])
+    page = report(tmp_path)
+    assert "Not finite at iteration 2. Training went on." in page["steps"] and not page.all("b", "error")
+
+
 def test_a_rotated_box_turns_as_in_detectron2(tmp_path):
     incident(tmp_path, [Sample("a.png", size=(400, 400), boxes=[[200, 200, 200, 0, 30]])])
     (polygon,) = report(tmp_path).all("polygon", "sound")
