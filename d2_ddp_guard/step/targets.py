@@ -3,7 +3,6 @@
 import math
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,17 +13,15 @@ from d2_ddp_guard.data.rules.boxes import GEOMETRY_RULES
 from d2_ddp_guard.step import forms
 from d2_ddp_guard.step.detectors import Detector, describe
 from d2_ddp_guard.step.ground_truth import GroundTruth, on_host
+from d2_ddp_guard.step.pool import Pool
 from d2_ddp_guard.step.rules.targets import LOOP_WORDING, check_background, check_pooled_format, unless_meant
-from d2_ddp_guard.step.samples import check_truth, rows_without, table_of
+from d2_ddp_guard.step.samples import check_truth, rows_without
 from d2_ddp_guard.step.triage import Triage
 
 if TYPE_CHECKING:
     from d2_ddp_guard.step.guard import Call, Guard
 
 Reader = Callable[..., Iterable[GroundTruth] | None]
-
-# One image cannot show a format, so the first ones are judged together.
-_MOST_POOLED_IMAGES = 128
 
 
 class TargetScreen:
@@ -40,8 +37,9 @@ class TargetScreen:
         self._guard, self._num_classes, self._reader = guard, num_classes, reader
         self._triage = Triage(guard, LOOP_WORDING)
         self._detector = Detector("the model", None)
-        self._pool: list[GroundTruth] | None = []
-        self._settled: set[str] = set()
+        self._pool = Pool()
+        self._settled: frozenset[str] = frozenset()
+        self._warned_of_background = False
         self._is_first = True
 
     def follow(self, model: torch.nn.Module) -> None:
@@ -108,29 +106,18 @@ class TargetScreen:
         self._guard.job.report([finding], on_every_rank=True)
 
     def _judge_pool(self, truths: Sequence[GroundTruth], is_assumed: bool) -> None:
-        if self._pool is None:
+        table, detector = self._pool.add(truths), self._detector
+        if table is None:
             return
-        # With a side of x1 - x0 + 1, another format would be off by a pixel; the trial allows for an empty box.
-        self._pool += [
-            replace(each, image=None, box_format=each.box_format.removesuffix("_inclusive")) for each in truths
-        ]
-        pool = [each for each in self._pool if each.box_format in ("xyxy", "xywh")]
-        if len(self._pool) >= _MOST_POOLED_IMAGES:
-            self._pool = None
-        if not pool:
-            return
-        table, detector = table_of(pool, "the first batches", "records"), self._detector
-        findings = []
         if finding := check_pooled_format(table, in_pixels=detector.is_torchvision and not self._reader):
-            findings.append(unless_meant(finding, detector.name) if is_assumed else finding)
-            self._settled, self._pool = self._settled | GEOMETRY_RULES, None
-        elif detector.zero_is_background and detector.head and not self._reader:
-            findings += check_background(table, "num_classes")
-        news = [
-            each for each in findings if each.severity == "error" or f"{each.rule} in the pool" not in self._settled
-        ]
-        self._settled |= {f"{each.rule} in the pool" for each in news}
-        self._triage.report(news)
+            self._pool.close()
+            self._settled = GEOMETRY_RULES
+            self._triage.report([unless_meant(finding, detector.name) if is_assumed else finding])
+        elif detector.zero_is_background and not self._reader:
+            finding = check_background(table)
+            if finding and (finding.severity == "error" or not self._warned_of_background):
+                self._warned_of_background = True
+                self._triage.report([finding])
 
     def _screen(self, item: Any, index: int, is_assumed: bool) -> Any:
         truth = self._guard.truths[index]

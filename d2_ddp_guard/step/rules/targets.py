@@ -1,6 +1,5 @@
 """What only the targets of a plain loop can show, and the advice that fits such a loop."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -62,20 +61,21 @@ def unless_meant(finding: Finding, model: str) -> Finding:
     )
 
 
-def check_background(table: Table, count_key: str) -> Iterator[Finding]:
+def check_background(table: Table) -> Finding | None:
     """For a model whose label 0 is the background."""
     sides = geometry.sides(table.corners)
     # A dot, or the whole frame, with label 0 is the usual stand-in for an image without objects.
     real = table.candidates & (sides > 2).all(axis=1) & ~(sides >= table.object_sizes - 2).all(axis=1)
     rows = real & (table.categories == 0)
-    if rows.any():
-        is_all = rows.sum() >= _FEWEST_FOR_ALL_BACKGROUND and not np.any(table.categories > 0)
-        yield fault_in(
-            table,
-            rows,
-            CATEGORY_INVALID,
-            "label 0, which this model trains as background",
-            of="category_id",
-            severity="error" if is_all else "warning",
-            fix=f"number your classes from 1, and make {count_key} one more than the number of classes",
-        ).finding
+    if not rows.any():
+        return None
+    is_all = rows.sum() >= _FEWEST_FOR_ALL_BACKGROUND and not np.any(table.categories > 0)
+    return fault_in(
+        table,
+        rows,
+        CATEGORY_INVALID,
+        "label 0, which this model trains as background",
+        of="category_id",
+        severity="error" if is_all else "warning",
+        fix="number your classes from 1, and make num_classes one more than the number of classes",
+    ).finding

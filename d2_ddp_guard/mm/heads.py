@@ -1,0 +1,51 @@
+"""The class counts of an MMDetection model, under the keys that set them."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from d2_ddp_guard.data.rules.classes import Head
+
+_COUNTS = {"bbox_head": "num_classes", "mask_head": "num_classes", "panoptic_head": "num_things_classes"}
+_HEAD_NAME = re.compile(rf"(?:.*\.)?({'|'.join(_COUNTS)})(?:\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Heads:
+    narrowest: Head | None = None
+    """Every label must fit it."""
+    widest: Head | None = None
+    """Of those that predict a class."""
+    why_none: str = ""
+    """Empty for a model that has no classes to check."""
+
+
+def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:
+    if num_classes is not None:
+        head = Head(num_classes, "the num_classes of GuardHook")
+        return Heads(head, head)
+    name = type(model).__name__
+    if hasattr(model, "language_model"):
+        return Heads(why_none=f"{name} takes its classes from text")
+    if not is_openmmlabs(getattr(model, "loss", None)):
+        return Heads(why_none=f"{name} has a loss method of its own, which may renumber them")
+    heads, proposes_only = [], False
+    for path, module in model.named_modules():
+        match = _HEAD_NAME.fullmatch(path)
+        count = getattr(module, _COUNTS[match[1]], None) if match else None
+        if not match or not isinstance(count, int) or getattr(module, "class_agnostic", False):
+            continue
+        if any("RPN" in kind.__name__ for kind in type(module).__mro__):
+            proposes_only = True
+        else:
+            heads.append(Head(count, f"model.{path}.{_COUNTS[match[1]]}"))
+    if not heads:
+        return Heads(why_none="" if proposes_only else f"{name} has no class count that the guard knows")
+    classifiers = [head for head in heads if "mask_head" not in head.key] or heads
+    return Heads(min(heads, key=lambda head: head.count), max(classifiers, key=lambda head: head.count))
+
+
+def is_openmmlabs(code: object) -> bool:
+    """Whether a class or a method is part of MMDetection, or of what it is built on."""
+    return (getattr(code, "__module__", None) or "").partition(".")[0] in ("mmdet", "mmcv", "mmengine")

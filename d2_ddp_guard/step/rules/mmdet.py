@@ -1,0 +1,161 @@
+"""What MMDetection makes of a COCO file, and findings in the terms of its configs. Plain facts only."""
+
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.rules.account import OBJECTS_DROPPED, Account
+from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_NOT_FINITE, BOX_OUTSIDE_IMAGE
+from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
+from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.step.rules.targets import LOOP_WORDING
+from d2_ddp_guard.step.rules.wording import Wording
+
+_WORDS = {"which detectron2 makes class": "which is label", "detectron2": "MMDetection", "thing_classes": "metainfo"}
+_FILE_WORDING = Wording(
+    words=_WORDS,
+    fixes={
+        BOX_DEGENERATE.id: "correct or remove these objects",
+        BOX_OUTSIDE_IMAGE.id: "correct these boxes, or the sizes of their images",
+        CLASSES_DIFFER.id: 'list the same categories, in the same order, under "categories" in every file, also those '
+        "with no objects: MMDetection numbers each file's classes in the order in which the file lists them",
+    },
+)
+_LOADED_WORDING = replace(_FILE_WORDING, words={**_WORDS, "category_id": "bbox_label"})
+BATCH_WORDING = Wording(
+    words=LOOP_WORDING.words,
+    fixes={
+        BOX_NOT_FINITE.id: "correct or remove these objects; look for a division by zero in your own transforms",
+        BOX_DEGENERATE.id: 'put dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)) before PackDetInputs in the '
+        "pipeline",
+    },
+)
+_ALIKE = 0.8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The classes that a dataset's `metainfo` picks from a COCO file."""
+
+    key: str
+    asked: Sequence[str]
+    is_text: bool = False
+    is_default: bool = False
+    by_label: Sequence[str]
+    """The file's name for each label."""
+    objects: Mapping[str, int]
+    """How many each category has, in the order of the file."""
+    undeclared: Mask
+    crowd: Mask
+
+
+def check_metainfo(selection: Selection, file: str) -> Iterator[Finding]:
+    """To train on some of a file's classes is ordinary. To ask for names that it lacks, while others go, is not."""
+    key, asked = selection.key, list(selection.asked)
+    left_out = {name: count for name, count in selection.objects.items() if count and name not in selection.by_label}
+    absent = [name for name in asked if name not in selection.objects]
+    meant = {name: twin for name in absent if (twin := _lookalike(name, list(left_out)))}
+    moved = [label for label, name in enumerate(selection.by_label) if asked[label : label + 1] != [name]]
+    if absent and left_out:
+        yield _vanishing(selection, file, left_out, absent, meant)
+    elif selection.is_text:
+        yield CATEGORY_INVALID.finding(
+            f'the classes of {key} are the text "{asked[0]}", not a tuple of names',
+            severity="warning",
+            fix=f'add a comma: classes=("{asked[0]}",)',
+        )
+    elif moved:
+        yield CLASSES_DIFFER.finding(
+            f"{key} and {file} number their classes differently, so predictions will be shown under wrong names",
+            severity="warning",
+            count=len(moved),
+            evidence=[
+                f'label {label} is trained on "{selection.by_label[label]}", but is called "{asked[label]}"'
+                for label in moved[:5]
+                if label < len(asked)
+            ],
+            fix=f"MMDetection numbers classes in the order of the file: set {_setting(key, selection.by_label)}",
+        )
+
+
+def _vanishing(
+    selection: Selection, file: str, left_out: Mapping[str, int], absent: Sequence[str], meant: Mapping[str, str]
+) -> Finding:
+    key, lost, total = selection.key, sum(left_out.values()), sum(selection.objects.values())
+    evidence = [f'{key} has "{name}" where the file has "{twin}"' for name, twin in list(meant.items())[:5]]
+    if selection.is_default:
+        evidence = [f"{key} is not set, so the classes are the dataset type's own: {listed(selection.asked, 3)}"]
+    elif unexplained := [name for name in absent if name not in meant]:
+        evidence.append(f"the file has no category named {listed(unexplained)}")
+    evidence.append(f"left out: {listed([f'{name} ({count:,})' for name, count in left_out.items()], 8)}")
+    is_mistyped = len(meant) == len(absent) and not selection.is_default
+    wanted = {*selection.by_label, *(meant.values() if is_mistyped else left_out)}
+    return OBJECTS_DROPPED.finding(
+        f"MMDetection leaves out {lost:,} of the {counted(total, 'object')} in {file}, because {key} does not "
+        "name their classes",
+        # One list may well serve several files, of which each lacks some names and has others.
+        severity="error" if is_mistyped or lost == total or 2 * len(absent) > len(selection.asked) else "warning",
+        count=lost,
+        evidence=evidence,
+        fix=f"set {_setting(key, [name for name in selection.objects if name in wanted])}",
+    )
+
+
+def _lookalike(name: str, others: Sequence[str]) -> str | None:
+    """A name that differs in its digits, as "class1" and "class2" do, is another class."""
+    digits = [each for each in name if each.isdigit()]
+    plainly = {other.strip().lower(): other for other in others if [each for each in other if each.isdigit()] == digits}
+    nearest = difflib.get_close_matches(name.strip().lower(), plainly, n=1, cutoff=_ALIKE)
+    return plainly[nearest[0]] if nearest else None
+
+
+def _setting(key: str, names: Sequence[str]) -> str:
+    if len(names) > 20:
+        return f'the classes of {key} to the {len(names)} names under "categories", in their order'
+    return f"{key} = dict(classes={tuple(names)!r})"
+
+
+def take_coco_account(table: Table, selection: Selection) -> Account:
+    """Follows `CocoDataset.parse_data_info`. Each object counts under its first reason."""
+    with np.errstate(invalid="ignore"):
+        frames = np.hstack([np.zeros_like(table.object_sizes), table.object_sizes])
+        is_inside = geometry.shared_area(table.corners, frames) > 0
+        meant = {
+            "are crowds": selection.crowd,
+            'are marked "ignore"': table.is_odd("ignore"),
+            "are of classes that metainfo leaves out": np.isnan(table.categories) & ~selection.undeclared,
+        }
+        faults = {
+            'have a "category_id" that is not declared under "categories"': selection.undeclared,
+            "have a box that is under a pixel, NaN or wholly outside the image": ~is_inside
+            | (table.boxes[:, 2:] < 1).any(axis=1),
+            'have an "area" of 0 or less': table.no_rows() if table.areas is None else table.areas <= 0,
+        }
+    left, counts = ~table.no_rows(), {}
+    for reason, rows in {**meant, **faults}.items():
+        counts[reason], left = int((rows & left).sum()), left & ~rows
+    lost = {"belong to no image": len(table.strays), **{reason: counts[reason] for reason in faults}}
+    return Account(
+        len(table) + len(table.strays),
+        left,
+        {reason: count for reason, count in lost.items() if count},
+        {reason: counts[reason] for reason in meant if counts[reason]},
+        table.no_rows(),
+    )
+
+
+def in_dataset_terms(fault: Fault) -> Finding:
+    if fault.table.is_coco:
+        return _FILE_WORDING(fault.finding)
+    finding = _LOADED_WORDING(fault.finding)
+    if fault.verdict is None:
+        return finding
+    layouts = f"from {fault.verdict.actual.layout} to {fault.verdict.declared.layout}"
+    return replace(finding, fix=f'where your dataset makes its "instances", rewrite each "bbox" {layouts}')

@@ -1,0 +1,101 @@
+import pytest
+
+pytest.importorskip("mmdet")
+
+from tests.mm import runners
+
+pytestmark = pytest.mark.compat
+
+BY_ITERATION = {"train_cfg": {"_delete_": True, "type": "IterBasedTrainLoop", "max_iters": 5, "val_interval": 2}}
+BY_ITERATION |= {"train_dataloader.sampler.type": "InfiniteSampler", "default_hooks.checkpoint.by_epoch": False}
+HEALTHY = {
+    "epochs": {"model.bbox_head.type": "FaultyHead", "model.bbox_head.fault": "NaN metric"},
+    "accumulation": {**BY_ITERATION, "optim_wrapper.accumulative_counts": 2, "optim_wrapper.type": "AmpOnCpu"},
+}
+
+
+def train(rank, shapes, way="guard", overrides=None, hooks=(), spoil=None, **wrapper):
+    cfg = runners.config(shapes, overrides)
+    cfg.custom_hooks += list(hooks)
+    runners.before_packing(cfg, **({"type": "Spoil", "how": spoil} if spoil else {"type": "Noise"}))
+    if way != "guard":
+        runners.without_guard(cfg, keep_hook=way == "hook alone", **wrapper)
+    return runners.finish(cfg)
+
+
+def with_head(fault, **more):
+    return {"model.bbox_head.type": "FaultyHead", "model.bbox_head.fault": fault, **more}
+
+
+@pytest.mark.parametrize(
+    ("case", "size", "ways"),
+    [("epochs", 2, ["guard", "hook alone"]), ("accumulation", 2, ["guard"]), ("accumulation", 1, ["guard"])],
+)
+def test_guard_on_equals_guard_off(ranks, shapes, case, size, ways):
+    hooks = [{"type": "EMAHook"}] if size == 1 or case == "epochs" else []
+    stock = ranks(train, shapes, "stock", HEALTHY[case], hooks, size=size).results
+    for way in ways:
+        job = ranks(train, shapes, way, HEALTHY[case], hooks, size=size)
+        assert job.results == stock
+        assert job.rules(0) == job.rules(size - 1) == []
+
+
+def test_an_unused_layer_trains_as_with_the_flag_on(ranks, shapes):
+    overrides = with_head("unused layer", **{"optim_wrapper.accumulative_counts": 2})
+    job = ranks(train, shapes, "hook alone", overrides)
+    assert job.results == ranks(train, shapes, "stock", overrides, find_unused_parameters=True).results
+    assert job.rules() == ["unused-parameters"] and "bbox_head.fc1" in job.finding("unused-parameters").message
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_nan_loss_on_one_rank_stops_both_before_it_is_saved(ranks, shapes, accumulate):
+    job = ranks(train, shapes, overrides=with_head("NaN loss", **{"optim_wrapper.accumulative_counts": accumulate}))
+    finding = job.stopped_by("loss-not-finite")
+    assert (finding.rank, finding.iteration) == (1, 4) and "loss_bbox is nan" in finding.message
+    assert finding.examples[0]["file_name"].endswith(".png")
+    assert [path.name for path in (job.folder / "out").glob("*.pth")] == ["epoch_1.pth"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ({"overrides": with_head("exception")}, "the forward pass: KeyError: 'in the head'"),
+        ({"spoil": "exception"}, "data loading: OSError: in the pipeline"),
+        ({"hooks": [{"type": "FailInValidation"}]}, "between steps: ValueError: in validation"),
+    ],
+)
+def test_an_exception_on_one_rank_is_the_cause_on_both(ranks, shapes, fault, said):
+    job = ranks(train, shapes, **fault)
+    finding = job.stopped_by("rank-failed")
+    assert finding.rank == 1 and said in finding.message and "closed by peer" not in job.outputs
+
+
+@pytest.mark.parametrize(("spoil", "rule"), [("label", "num-classes-too-small"), ("NaN box", "box-not-finite")])
+def test_a_bad_object_from_the_pipeline_is_dropped(ranks, shapes, spoil, rule):
+    job = ranks(train, shapes, spoil=spoil)
+    assert job.results[0]["bbox_head.retina_cls.bias"] == job.results[1]["bbox_head.retina_cls.bias"]
+    finding = job.finding(rule, rank=1)
+    assert (finding.severity, finding.iteration, job.rules(0)) == ("warning", 2, [])
+    assert 'on_bad_sample="drop"' in finding.evidence[-1]
+
+
+def test_settings_come_from_the_config(ranks, shapes):
+    overrides = {"custom_hooks": [{"type": "GuardHook", "on_bad_sample": "stop"}]}
+    finding = ranks(train, shapes, overrides=overrides, spoil="label").stopped_by("num-classes-too-small")
+    assert finding.rank == 1 and "model.bbox_head.num_classes" in finding.fix
+
+
+def validate_then_resume(rank, shapes):
+    runners.finish(runners.config(shapes, BY_ITERATION))
+    runner = runners.Runner.from_cfg(runners.config(shapes, {**BY_ITERATION, "train_cfg.max_iters": 7, "resume": True}))
+    (hook,) = (each for each in runner.hooks if type(each).__name__ == "GuardHook")
+    runner.val()
+    guard_of_validation = hook.guard
+    runner.train()
+    progress = hook.guard.job.progress
+    return guard_of_validation, progress.steps, progress.iteration, "call_hook" in vars(runner)
+
+
+def test_validation_alone_is_left_alone_and_a_resumed_run_counts_on(ranks, shapes):
+    job = ranks(validate_then_resume, shapes)
+    assert job.results == [(None, 2, 6, False)] * 2 and job.rules() == []
