@@ -6,7 +6,7 @@ import json
 import sys
 from typing import Any
 
-from d2_ddp_guard.cli.usage import UsageError, add_coco_flag, import_code, positive
+from d2_ddp_guard.cli.usage import UsageError, add_coco_flag, add_import_flag, import_code, positive
 from d2_ddp_guard.core import text
 from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.core.terminal import has_colour
@@ -33,14 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--num-gpus", type=positive, default=1, metavar="N", help="how many ranks will train, in all")
     add_coco_flag(parser)
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=[],
-        metavar="MODULE",
-        help="a module or .py file that registers datasets or model parts; its add_*_config functions are called",
-    )
+    add_import_flag(parser)
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_argument("--report", metavar="FILE.html", help="also write a page with the findings and pictures")
     parser.add_argument("--strict", action="store_true", help="exit 1 on a warning too")

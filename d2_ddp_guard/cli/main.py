@@ -5,12 +5,12 @@ import io
 import sys
 from collections.abc import Sequence
 
-from d2_ddp_guard.cli import check, doctor, explain, fix, report
+from d2_ddp_guard.cli import check, doctor, explain, fix, replay, report
 from d2_ddp_guard.core.error import GuardError, UsageError
 from d2_ddp_guard.core.settings import SettingsError
 from d2_ddp_guard.core.text import printable
 
-_COMMANDS = {"check": check, "fix": fix, "explain": explain, "report": report, "doctor": doctor}
+_COMMANDS = {"check": check, "fix": fix, "explain": explain, "replay": replay, "report": report, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

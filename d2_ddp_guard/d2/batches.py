@@ -4,11 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.d2 import samples
 from d2_ddp_guard.d2.mapper import REMARKS_KEY, Remarks
 from d2_ddp_guard.data.rules.classes import Head
-from d2_ddp_guard.step.guard import Guard
+from d2_ddp_guard.step.budget import ImageBudget
+from d2_ddp_guard.step.guard import Call, Guard
+from d2_ddp_guard.step.samples import check_truth
 from d2_ddp_guard.step.triage import Triage
 
 
@@ -17,36 +20,58 @@ class BatchScreen:
         """A model that is not `familiar` may well bear an empty box."""
         self._guard, self._head, self._familiar = guard, head, familiar
         self._triage = Triage(guard)
+        self._images = ImageBudget(files=guard.account.lost_files)
         self._spare: Any = None
 
-    def __call__(self, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """A forward pre-hook: the model's new arguments, or None to leave them as they are."""
-        batch = arguments[0] if arguments else None
+    def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call | None:
+        """The model's new arguments, or None to leave them as they are."""
+        guard, batch = self._guard, arguments[0] if arguments else None
         if not isinstance(batch, (list, tuple)) or not all(isinstance(sample, Mapping) for sample in batch):
             why = "the model's input is not a list of dicts"
-            self._guard.job.report([not_checked("ground truth", why)], on_every_rank=True)
+            guard.job.report([not_checked("ground truth", why)], on_every_rank=True)
             return None
-        self._guard.images += [{key: sample.get(key) for key in ("file_name", "image_id")} for sample in batch]
-        self._guard.pixels += sum(math.prod(getattr(sample.get("image"), "shape", (0,))[-2:]) for sample in batch)
-        screened = [self._screen(sample) for sample in batch]
+        first = len(guard.truths)
+        self._record(batch, first)
+        self._images.seen += len(batch)
+        guard.pixels += sum(math.prod(getattr(sample.get("image"), "shape", (0,))[-2:]) for sample in batch)
+        screened = [self._screen(sample, first + index) for index, sample in enumerate(batch)]
         sound = [new for new, _ in screened if _object_count(new)]
         self._spare = dict(sound[-1]) if sound else self._spare
         if all(new is old for (new, _), old in zip(screened, batch, strict=True)):
             return None
         # An image that lost all its objects would train them as background, and crashes some heads.
-        return ([dict(self._spare) if emptied and self._spare else new for new, emptied in screened], *arguments[1:])
+        batch = [dict(self._spare) if emptied and self._spare else new for new, emptied in screened]
+        self._record(batch, first)
+        return (batch, *arguments[1:]), keywords
 
-    def _screen(self, sample: Mapping[str, Any]) -> tuple[Any, bool]:
+    def _record(self, batch: Any, first: int) -> None:
+        self._guard.images[first:] = [{key: sample.get(key) for key in ("file_name", "image_id")} for sample in batch]
+        self._guard.truths[first:] = [samples.truth_of(sample, samples.instances_in(sample)) for sample in batch]
+
+    def _screen(self, sample: Mapping[str, Any], index: int) -> tuple[Any, bool]:
         """The sample to train on, and whether the guard took its last object."""
         remarks = Remarks()
         if REMARKS_KEY in sample:
             sample = dict(sample)
-            remarks = sample.pop(REMARKS_KEY)
-        faults, count = samples.check_sample(sample, self._head), _object_count(sample)
+            stored = sample.pop(REMARKS_KEY)
+            remarks = stored if isinstance(stored, Remarks) else remarks  # in a replay, only its fields are left
+        for finding in remarks.replaced:
+            self._report_replaced(finding)
+        truth = self._guard.truths[index]
+        faults, count = check_truth(truth, self._head, samples.NAME), len(truth.boxes)
         unsafe = self._triage.judge(faults, count, familiar=self._familiar, kept=remarks.kept, dropped=remarks.dropped)
         if unsafe:
             sample = samples.without_objects(sample, unsafe)
         return sample, bool(unsafe or remarks.dropped) and not _object_count(sample)
+
+    def _report_replaced(self, finding: Finding) -> None:
+        job = self._guard.job
+        spent, key = self._images.spend(finding)
+        (spent,) = self._guard.locate([job.reword(spent)])
+        if spent.severity == "error":
+            job.stop([spent])
+        self._guard.counts.replaced_images += 1
+        job.reporter.report_recurring(spent, key)
 
 
 def _object_count(sample: Any) -> int:

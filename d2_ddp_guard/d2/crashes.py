@@ -2,17 +2,23 @@
 
 import re
 import traceback
+from dataclasses import replace
 from typing import Any
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.d2.config import value_at
 from d2_ddp_guard.data.probing import probe_image
 from d2_ddp_guard.data.records import table_from_records
-from d2_ddp_guard.data.rules.images import check_images
+from d2_ddp_guard.data.rules import images
 from d2_ddp_guard.step.rules.losses import predictions_not_finite
 from d2_ddp_guard.step.rules.regions import anchors_cannot_be_built
 
 _ANCHOR_KEYS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
+_IMAGE_FAULTS = {
+    images.IMAGE_MISSING.id: "cannot be found",
+    images.IMAGE_UNREADABLE.id: "cannot be read",
+    images.IMAGE_SIZE_MISMATCH.id: "differs from its declared size",
+}
 
 
 def raised_in(error: BaseException, folder_or_file: str) -> bool:
@@ -32,14 +38,15 @@ def explain_building(error: Exception, cfg: Any) -> list[Finding]:
 def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
     """For the file on which a mapper raised: is the image itself at fault?"""
     declared = re.search(r"Mismatched image shape.*expect \((\d+), (\d+)\)", str(error))
-    if not (declared or isinstance(error, OSError)):
+    if not (declared or isinstance(error, (OSError, SyntaxError))):  # Pillow raises the latter on a broken PNG
         return []
     probe = probe_image(file_name, decode=True)
     if probe.missing and file_name not in str(error):  # a mapper of the user's may read from elsewhere
         return []
     width, height = map(int, declared.groups()) if declared else (None, None)
     table = table_from_records([{"file_name": file_name, "width": width, "height": height}], name="this step")
-    return [fault.finding for fault in check_images(table, {0: probe}, {})]
+    findings = [fault.finding for fault in images.check_images(table, {0: probe}, {})]
+    return [replace(each, message=f"{file_name} {_IMAGE_FAULTS[each.rule]}") for each in findings]
 
 
 def explain_step(error: BaseException) -> list[Finding]:

@@ -13,9 +13,10 @@ from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.d2 import private
 from d2_ddp_guard.d2.config import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.d2.preflight import Preflight
-from d2_ddp_guard.d2.session import Session, wrap_method
+from d2_ddp_guard.d2.session import Session
 from d2_ddp_guard.ddp.ranks import Ranks
 from d2_ddp_guard.step.guard import Guard
+from d2_ddp_guard.step.patching import wrap_method
 
 
 class GuardHook(HookBase):

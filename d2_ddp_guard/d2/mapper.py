@@ -1,7 +1,9 @@
 """Checks each record before detectron2 flips, clips or drops the evidence."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +16,10 @@ from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.reporter import Reporter
 from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.core.unchecked import check_broke
-from d2_ddp_guard.d2 import samples
+from d2_ddp_guard.d2 import crashes, samples
 from d2_ddp_guard.d2.confirm import confirm_format
 from d2_ddp_guard.d2.reading import Slate
+from d2_ddp_guard.d2.spares import Spares
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.records import is_record, table_from_records
@@ -35,6 +38,8 @@ class Remarks:
     kept: list[Finding] = field(default_factory=list)
     """About objects that went on to the mapper."""
     dropped: list[Finding] = field(default_factory=list)
+    replaced: list[Finding] = field(default_factory=list)
+    """About the image in whose place this sample stands."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Briefing:
     slate: Slate
     settled: frozenset[str] | None
     """The rules that the pre-flight has reported or dismissed. None if it could not read the records."""
+    spares: Sequence[Any] = ()
+    """Records that may stand in for one whose image cannot be read."""
 
 
 def is_stock(mapper: Any) -> bool:
@@ -74,10 +81,12 @@ class GuardedMapper:
         self._settled: frozenset[str] = frozenset()
         self._pool: list[Any] | None = []
         self._reporter: Reporter | None = None
+        self._spares = Spares()
         self._broken = False
 
     def brief(self, briefing: Briefing) -> "GuardedMapper":
         self._briefing, self._head = briefing, briefing.head
+        self._spares = Spares(briefing.spares)
         if briefing.settled is not None:
             self._settled, self._pool = briefing.settled, None
         return self
@@ -87,14 +96,18 @@ class GuardedMapper:
             return self._call_alone(record)
         name = record.get("file_name") if isinstance(record, Mapping) else None
         self._briefing.slate.now_reading(name)
+        self._spares.offer(record)
         try:
             sample, remarks = self._map(record)
-        except Exception:
-            self._briefing.slate.failed_on(name)
-            raise
+        except Exception as error:
+            replacement = self._replace(record, error, self._briefing.settings)
+            if replacement is None:
+                self._briefing.slate.failed_on(name)
+                raise
+            sample, remarks = replacement
         self._briefing.slate.now_reading(None)
         # The hook checks the sample itself, as the model will get it.
-        if (remarks.kept or remarks.dropped) and isinstance(sample, dict):
+        if (remarks.kept or remarks.dropped or remarks.replaced) and isinstance(sample, dict):
             sample = copy.copy(sample)
             sample[REMARKS_KEY] = remarks
         return sample
@@ -106,6 +119,23 @@ class GuardedMapper:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reporter": None}
+
+    def _replace(self, record: Any, error: Exception, settings: Settings) -> tuple[Any, Remarks] | None:
+        """Another record's sample, if `error` is the fault of this one's image and the user allows it."""
+        if settings.on_bad_sample != "drop" or not isinstance(record, Mapping):
+            return None
+        files = (record.get(key) for key in ("file_name", "sem_seg_file_name"))
+        causes = (crashes.explain_loading(error, os.fspath(each)) for each in files if each)
+        cause = next((finding for findings in causes for finding in findings), None)
+        if cause is None or not settings.may_act_on(cause) or cause.rule in settings.stop:
+            return None
+        for spare in self._spares.in_turn():
+            with suppress(Exception):  # its image may be bad as well
+                sample, remarks = self._map(spare)
+                if isinstance(sample, dict):
+                    remarks.replaced.append(cause)
+                    return sample, remarks
+        return None
 
     def _call_alone(self, record: Any) -> Any:
         sample, remarks = self._map(record)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from detectron2.data import DatasetCatalog, common
-from detectron2.engine import defaults
+from detectron2.engine import PeriodicWriter, defaults
 from detectron2.utils import comm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
@@ -21,6 +21,7 @@ from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.ddp import torch_private
 
 _MAPS = (common.MapDataset, getattr(common, "_MapIterableDataset", common.MapDataset))
+_CHECKPOINTERS = ("checkpointer", "_checkpointer")
 _PASS_THROUGH = (DataLoader, common.AspectRatioGroupedDataset, common.ToIterableDataset)
 
 
@@ -31,6 +32,16 @@ def loop_of(trainer: Any) -> Any:
 
 def hooks_of(trainer: Any) -> list[Any]:
     return list(trainer._hooks)
+
+
+def checkpointers_of(trainer: Any) -> list[Any]:
+    found = (getattr(each, name, None) for each in (trainer, *trainer._hooks) for name in _CHECKPOINTERS)
+    return list({id(each): each for each in found if hasattr(each, "save")}.values())
+
+
+def writer_is_due(trainer: Any) -> bool:
+    periods = (hook._period for hook in trainer._hooks if isinstance(hook, PeriodicWriter))
+    return trainer.iter + 1 == trainer.max_iter or any((trainer.iter + 1) % period == 0 for period in periods)
 
 
 @contextmanager
@@ -50,6 +61,12 @@ def methods_after_backward(trainer: Any) -> list[tuple[Any, str]]:
         return [(loop, "after_backward")]
     owners = [trainer] if loop is trainer else [trainer, loop]
     return [(owner, "_write_metrics") for owner in owners if hasattr(owner, "_write_metrics")]
+
+
+def cascade_box_makers(model: torch.nn.Module) -> list[tuple[Any, str]]:
+    """The methods that turn one stage's boxes into the next one's proposals, and assert that they are finite."""
+    name = "_create_proposals_from_boxes"
+    return [(module, name) for module in model.modules() if hasattr(module, name)]
 
 
 @dataclass

@@ -12,9 +12,9 @@ from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.samples import check_truth, is_unsafe, rows_without, table_of
 
-__all__ = ["check_sample", "instances_in", "is_unsafe", "sample_table", "truth_of", "without_objects"]
+__all__ = ["NAME", "check_sample", "instances_in", "is_unsafe", "sample_table", "truth_of", "without_objects"]
 
-_NAME = "a mapped sample"
+NAME = "a mapped sample"
 
 
 def instances_in(sample: Any) -> Instances | None:
@@ -24,7 +24,10 @@ def instances_in(sample: Any) -> Instances | None:
     return instances if has_boxes and isinstance(instances.gt_boxes, Boxes) else None  # type: ignore[union-attr]
 
 
-def truth_of(sample: Mapping[str, Any], instances: Instances) -> GroundTruth:
+def truth_of(sample: Mapping[str, Any], instances: Instances | None) -> GroundTruth:
+    named: dict[str, Any] = {key: sample.get(key) for key in ("file_name", "image_id", "image")}
+    if instances is None:
+        return GroundTruth(np.zeros((0, 4)), **named)
     boxes = instances.gt_boxes.tensor.detach().float().cpu().numpy()
     classes: Any = instances.gt_classes if instances.has("gt_classes") else None
     classes = np.asarray(classes.detach().cpu() if hasattr(classes, "detach") else classes)
@@ -33,19 +36,17 @@ def truth_of(sample: Mapping[str, Any], instances: Instances) -> GroundTruth:
         classes.astype(float) if classes.shape == (len(boxes),) else None,
         "cxcywha" if isinstance(instances.gt_boxes, RotatedBoxes) else "xyxy",
         instances.image_size,
-        sample.get("file_name"),
-        sample.get("image_id"),
-        image=sample.get("image"),
+        **named,
     )
 
 
 def sample_table(sample: Mapping[str, Any], instances: Instances) -> Table:
-    return table_of([truth_of(sample, instances)], _NAME)
+    return table_of([truth_of(sample, instances)], NAME)
 
 
 def check_sample(sample: Any, head: Head | None) -> list[Fault]:
     instances = instances_in(sample)
-    return [] if instances is None else check_truth(truth_of(sample, instances), head, _NAME)
+    return [] if instances is None else check_truth(truth_of(sample, instances), head, NAME)
 
 
 def without_objects(sample: Mapping[str, Any], faults: Sequence[Fault]) -> dict[str, Any]:

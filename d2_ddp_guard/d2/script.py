@@ -57,7 +57,7 @@ class Trainer(GuardedTrainer):
         return evaluation.DatasetEvaluators([build() for build in builders[kind]])
 
 
-def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]] = ()) -> CfgNode:
+def default_config(modules: Sequence[Mapping[str, Any]]) -> CfgNode:
     """`modules` are the globals of the user's code, whose `add_*_config` functions add its keys."""
     silence_iopath()
     cfg = get_cfg()
@@ -65,6 +65,11 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
     for name, function in (each for module in modules for each in module.items()):
         if re.fullmatch(r"add_\w+_config", name) and callable(function):
             function(cfg)
+    return cfg
+
+
+def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]] = ()) -> CfgNode:
+    cfg = default_config(modules)
     known = dict(flatten(cfg))
     if not os.path.isfile(path):
         raise UsageError(f"--config-file {path}: no such file" if path else "--config-file is needed")
@@ -83,6 +88,14 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
         yaml.YAMLError,
     ) as error:
         raise UsageError(f"cannot use {path}: {_reason(error, known)}") from None
+    apply_overrides(cfg, overrides)
+    Settings().updated(cfg.GUARD)
+    cfg.freeze()
+    return cfg
+
+
+def apply_overrides(cfg: CfgNode, overrides: Sequence[str]) -> None:
+    known = dict(flatten(cfg))
     if flags := [word for word in overrides if word.startswith("--")]:
         raise UsageError(f"{flags[0]} must come before the KEY VALUE overrides")
     if len(overrides) % 2:
@@ -92,9 +105,6 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
             cfg.merge_from_list([key, value])
         except (KeyError, ValueError, AssertionError) as error:
             raise UsageError(f"cannot set {key} to {value}: {_reason(error, known, key)}") from None
-    Settings().updated(cfg.GUARD)
-    cfg.freeze()
-    return cfg
 
 
 def load_model(
@@ -107,14 +117,18 @@ def load_model(
     silence_iopath()
     is_lazy = is_lazy_file(path)
     cfg = load_lazy_config(path, overrides) if is_lazy else load_config(path, overrides, modules)
+    return cfg, build_on_cpu(cfg, path)
+
+
+def build_on_cpu(cfg: CfgNode | DictConfig, source: str) -> torch.nn.Module:
     try:
-        if is_lazy:
-            return cfg, instantiate(cfg.model).cpu()
+        if isinstance(cfg, DictConfig):
+            return instantiate(cfg.model).cpu()  # type: ignore[no-any-return]
         cfg.merge_from_list(["MODEL.DEVICE", "cpu"])
-        return cfg, build_model(cfg)
+        return build_model(cfg)  # type: ignore[no-any-return]
     except Exception as error:
         reason = next(iter(str(error).splitlines()), "")
-        raise UsageError(f"cannot build the model of {path}: {type(error).__name__}: {reason}") from None
+        raise UsageError(f"cannot build the model of {source}: {type(error).__name__}: {reason}") from None
 
 
 def silence_iopath() -> None:

@@ -4,25 +4,22 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import torch
 from detectron2.engine import SimpleTrainer
 from detectron2.engine.hooks import EvalHook
+from msgspec.structs import asdict
 
 from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.d2 import agreement, clipping, crashes, heads, private, start_up
-from d2_ddp_guard.d2.batches import BatchScreen
+from d2_ddp_guard.d2 import agreement, clipping, crashes, private, start_up
 from d2_ddp_guard.d2.preflight import Preflight
-from d2_ddp_guard.d2.regions import RegionWatch
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.d2.steps import StepChecks
 from d2_ddp_guard.ddp.progress import Phase
-from d2_ddp_guard.step.guard import Guard, only_for
+from d2_ddp_guard.step.guard import Guard
+from d2_ddp_guard.step.patching import wrap_method
 
 _LOOP_LOGGER = logging.getLogger("detectron2.engine.train_loop")
-_ABSENT = object()
 
 
 class Session:
@@ -36,7 +33,8 @@ class Session:
         self._handled_outside = sys.exc_info()[1]
         self._stop: BaseException | None = None
         self._model: Any = None
-        self._head: Head | None = None
+        self._counts: dict[str, int] = {}
+        self._checks: StepChecks | None = None
 
     def open(self) -> None:
         """Before any hook's `before_train`, so that a failure there stops every rank too."""
@@ -58,36 +56,42 @@ class Session:
     def start(self) -> None:
         with self._one_stop():
             agreement.agree_on_config(self._guard, self._cfg)
-            self._follow_model()
-            start_up.check_before_training(self._trainer, self._guard, self._preflight, self._inner, self._regions)
+            checks = self._follow_model()
+            start_up.check_before_training(self._trainer, self._guard, self._preflight, checks.inner, checks.regions)
+            self._guard.scaler = getattr(private.loop_of(self._trainer), "grad_scaler", None)
+            for checkpointer in private.checkpointers_of(self._trainer):
+                wrap_method(checkpointer, "save", self._save_if_finite, self._undo)
 
-    def _follow_model(self) -> None:
-        self._model = model = self._trainer.model
-        self._guard.attach(model)
-        self._inner = inner = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-        self._head = self._guard.check("class ids", heads.head_of_model, inner, self._cfg)
-        self._screen = BatchScreen(self._guard, self._head, familiar=heads.has_stock_detection_part(inner))
-        self._regions = RegionWatch(self._guard, inner)
-        if self._head is None and not heads.uses_no_object_classes(inner):
-            why = f"{type(inner).__name__} does not have exactly one class count that the guard knows"
-            self._guard.job.report([not_checked("class ids", why)], on_every_rank=True)
+    def _follow_model(self) -> StepChecks:
+        self._model, self._checks = self._trainer.model, StepChecks(self._guard, self._trainer.model, self._cfg)
+        return self._checks
 
     def _run_step(self, run_step: Callable[[], Any]) -> Any:
         guard = self._guard
         with self._one_stop():
-            if self._trainer.model is not self._model:  # a later hook has wrapped or replaced it
-                self._follow_model()
+            # A later hook may have wrapped or replaced it.
+            checks = self._checks if self._checks and self._trainer.model is self._model else self._follow_model()
             guard.begin_step(self._trainer.iter)
-            for what, hook in (("ground truth", self._screen), ("proposals", self._regions.check_precomputed)):
-                checked = only_for(self._model, partial(guard.check, what, hook))
-                guard.hook_this_step(self._model.register_forward_pre_hook(checked))
-            self._regions.hook_this_step()
+            checks.hook_this_step()
             with ExitStack() as undo:
                 if clipping.clips_by_value(self._cfg) and isinstance(self._trainer.optimizer, torch.optim.Optimizer):
                     wrap_method(self._trainer.optimizer, "step", self._update_used_only, undo)
                 result = run_step()
             guard.end_step()
+            self._put_counts()
         return result
+
+    def _put_counts(self) -> None:
+        """Not in every step, since the storage keeps all that it is given."""
+        counts, storage = asdict(self._guard.account.totals), getattr(self._trainer, "storage", None)
+        if storage and (counts != self._counts or private.writer_is_due(self._trainer)):
+            self._counts = counts
+            for name, count in counts.items():
+                storage.put_scalar(f"guard/{name}", count, smoothing_hint=False)
+
+    def _save_if_finite(self, save: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._guard.before_saving()
+        return save(*arguments, **keywords)
 
     def _update_used_only(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if self._guard.vote_is_due:
@@ -103,7 +107,8 @@ class Session:
             self._guard.after_backward(metrics if is_stock else None, logged_as=metrics or ())
             if metrics is not None and (missing := self._guard.peers.loss_names.missing):
                 arguments = ({**metrics, **dict.fromkeys(missing, torch.zeros(()))}, *arguments[1:])
-        return write_metrics(*arguments, **keywords)
+        # It would raise on this step's losses. All ranks leave out its gather together.
+        return None if self._guard.skipping and metrics is not None else write_metrics(*arguments, **keywords)
 
     def _run_hooks(self, run_hooks: Callable[[], None]) -> None:
         self._guard.job.progress.iteration = self._trainer.iter
@@ -149,13 +154,3 @@ class Session:
         return not (
             record.exc_info and (record.exc_info[1] is self._stop or isinstance(record.exc_info[1], GuardError))
         )
-
-
-def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    """On the instance, until `undo` closes. `wrapper` gets the original first."""
-    own = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
-    if own is _ABSENT:
-        undo.callback(vars(owner).pop, name, None)
-    else:
-        undo.callback(setattr, owner, name, own)

@@ -15,6 +15,7 @@ from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper, unwrapped
 from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.d2.reading import FilesBeingRead
 from d2_ddp_guard.d2.regions import RegionWatch, check_cell_anchors
+from d2_ddp_guard.d2.spares import spread_over
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.step.guard import Guard
 
@@ -76,5 +77,5 @@ def _install_mapper(
     if not parts.maps:
         return False
     files = guard.job.progress.files_being_read = FilesBeingRead()
-    briefing = Briefing(guard.settings, recipe.head, files.slate, settled)
+    briefing = Briefing(guard.settings, recipe.head, files.slate, settled, spread_over(parts.records))
     return private.replace_mapper(trainer, parts, GuardedMapper(parts.mappers[0]).brief(briefing))

@@ -13,12 +13,13 @@ from d2_ddp_guard.ddp.exits import wait_until
 from d2_ddp_guard.ddp.stop import Stop
 
 SECONDS_TO_RECORD = 4.0
-SECONDS_TO_DIAGNOSE = 45.0
-"""With the recording. A diagnosis that can still run gives up much sooner by itself."""
 _SECONDS_FOR_OTHER_SUSPECTS = 0.3
 
 
 class Examiner(Protocol):
+    seconds: float
+    """After which a diagnosis gives up by itself. One that is stuck, or its incident, gets three times as long."""
+
     def can_diagnose(self, errors: list[Finding]) -> bool: ...
 
     def diagnose(self, errors: list[Finding]) -> tuple[list[Finding], bool]:
@@ -34,7 +35,8 @@ class Examiner(Protocol):
 def hold_inquest(errors: list[Finding], examiner: Examiner, stop: Stop, board: Board | None) -> None:
     """Returns once the job has an ending. A NaN may have spread to many ranks: one that fails alone speaks."""
     diagnosable = examiner.can_diagnose(errors)
-    is_first = stop.stand(Ending(errors), SECONDS_TO_DIAGNOSE if diagnosable else SECONDS_TO_RECORD)
+    limit = 3 * examiner.seconds
+    is_first = stop.stand(Ending(errors), limit if diagnosable else SECONDS_TO_RECORD)
     with suppress(StoreLost):
         speaks = is_first
         if diagnosable:
@@ -45,7 +47,7 @@ def hold_inquest(errors: list[Finding], examiner: Examiner, stop: Stop, board: B
             speaks = fails_alone or _all_are_cleared(stop, board)
         if speaks and not stop.ending and _count(board, "speakers", 1) == 1:
             stop.propose(Ending(examiner.record(errors)), final=True)
-    wait_until(lambda: stop.ending, SECONDS_TO_DIAGNOSE)
+    wait_until(lambda: stop.ending, limit)
     if not stop.ending:
         stop.propose(Ending(errors))
 

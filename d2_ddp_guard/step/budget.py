@@ -6,7 +6,8 @@ from d2_ddp_guard.core.finding import Finding
 
 FREE_OBJECTS = 50
 FREE_STEPS, MOST_STEPS_IN_A_ROW = 25, 10
-MOST_SHARE = 0.05
+FREE_FILES, MOST_FILES_NAMED = 10, 1000
+MOST_SHARE, MOST_SHARE_OF_FEW_FILES = 0.05, 0.25
 
 
 @dataclass
@@ -57,3 +58,26 @@ class SkipBudget:
             fix = "if this recurs, let one such step stop the run: the guard then finds the image and the module"
             return replace(finding, severity="warning", evidence=[*finding.evidence, told], fix=fix)
         return replace(finding, severity="error", evidence=[*finding.evidence, told])
+
+
+@dataclass
+class ImageBudget:
+    """For one rank. In a small dataset, one bad file is a large share of every epoch."""
+
+    files: list[str]
+    seen: int = 0
+    replaced: int = 0
+
+    def spend(self, finding: Finding) -> tuple[Finding, str | None]:
+        """As `DropBudget.spend`, with a key under which the reporter names each file once."""
+        self.replaced += 1
+        name = str(finding.examples[0].get("file_name"))
+        if name not in self.files and len(self.files) < MOST_FILES_NAMED:
+            self.files.append(name)
+        key, share = name if name in self.files else None, self.replaced / max(self.seen, 1)
+        is_too_much = share > MOST_SHARE_OF_FEW_FILES and self.replaced > FREE_OBJECTS
+        if not (is_too_much or (len(self.files) > FREE_FILES and share > MOST_SHARE)):
+            told = "the guard trained on another image in its place, and went on (GUARD.ON_BAD_SAMPLE drop)"
+            return replace(finding, severity="warning", evidence=[*finding.evidence, told]), key
+        told = f"the guard has replaced {self.replaced:,} of {self.seen:,} images on this rank, past its budget"
+        return replace(finding, severity="error", evidence=[*finding.evidence, told]), key

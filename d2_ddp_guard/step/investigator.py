@@ -12,7 +12,7 @@ from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.step.diagnosis.bench import Bench
 from d2_ddp_guard.step.diagnosis.search import diagnose
 from d2_ddp_guard.step.incident.writing import write_incident
-from d2_ddp_guard.step.rules.causes import Diagnosis, Trend, with_cause
+from d2_ddp_guard.step.rules.causes import Diagnosis, Trend, blames_the_rate, with_cause
 from d2_ddp_guard.step.rules.losses import is_about_non_finite_values
 from d2_ddp_guard.step.samples import check_truth
 from d2_ddp_guard.step.scene import Scene
@@ -41,7 +41,8 @@ class Investigator:
 
     def record(self, errors: list[Finding]) -> list[Finding]:
         try:
-            return write_incident(self._guard, self._scene(), errors, self.found.guilty or {})
+            at_fault = {} if blames_the_rate(errors[0]) else self.found.at_fault
+            return write_incident(self._guard, self._scene(), errors, at_fault)
         except Exception as error:
             return _with_evidence(errors, f"no incident could be written: {error}")
 

@@ -86,7 +86,8 @@ def read_incident(folder: str | os.PathLike[str]) -> Incident:
     path = Path(folder, MANIFEST)
     incident = documents.read(path, Incident, SCHEMA)
     try:
-        incident.causes()
+        if not incident.causes():
+            raise ValueError("it holds no finding")
     except (ValueError, TypeError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     return incident

@@ -19,7 +19,7 @@ def diagnose(bench: Bench, forwards: Sequence[Forward]) -> Diagnosis:
     try:
         found.spoilt_weights = not_finite(bench.model.named_parameters())
         found.weight_norm = 0.0 if found.spoilt_weights else norm_of(bench.model.parameters())
-        for forward in forwards:
+        for found.forward, forward in enumerate(forwards):
             whole = _trace(bench, forward, found)
             if found.fails_again:
                 _narrow_down(bench, forward, whole, found)
@@ -93,7 +93,8 @@ def _guilty_images(forward: Forward, fails: Callable[[Forward], bool | None]) ->
 
 def _guilty_objects(image: Forward, fails: Callable[[Forward], bool | None]) -> list[int]:
     """Those that fail with no other object beside them, if the image passes without them."""
-    everything, guilty = list(range(parts.object_count(image))), []
+    everything = list(range(parts.object_count(image)))
+    guilty: list[int] = []
     if not everything or fails(parts.with_objects(image, [])):
         return []
     suspects = [everything]

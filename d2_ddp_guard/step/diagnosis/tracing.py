@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from d2_ddp_guard.core.words import near
 from d2_ddp_guard.ddp.graph import tensors_in
 from d2_ddp_guard.step.finite import is_finite, values_of
 from d2_ddp_guard.step.rules.causes import Origin
@@ -155,4 +156,5 @@ def _users_line() -> str:
     if frame is None:
         return ""
     source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" + (f": {source[:100]}" if source else "")
+    path = near(frame.f_code.co_filename.rpartition("-packages/")[2])
+    return f"{path}:{frame.f_lineno}" + (f": {source[:100]}" if source else "")

@@ -15,6 +15,7 @@ _STEPS_SHOWN = 5
 _RISE, _STEEP_RISE = 10, 100
 # A sound update moves the weights by well under a hundredth of their norm.
 _WILD_UPDATE = 0.3
+_RATE = "training diverged, most likely because the learning rate is too high"
 _SKIP = 'to train through such steps if they are rare, set GUARD.ON_BAD_STEP to "skip"'
 
 
@@ -42,6 +43,8 @@ class Diagnosis:
     """Filled in as far as time allows."""
 
     fails_again: bool = False
+    forward: int = 0
+    """Which of the step's forward passes."""
     remark: str = ""
     """Why it goes no further."""
     origin: Origin | None = None
@@ -53,6 +56,16 @@ class Diagnosis:
     """How many were run one by one."""
     guilty: dict[int, list[int]] | None = None
     """The images that fail alone, by their place in the step, each with the objects that explain it."""
+
+    @property
+    def passes_without_them(self) -> bool:
+        guilty = self.guilty or {}
+        return any(guilty.values()) or 0 < len(guilty) < self.images
+
+    @property
+    def at_fault(self) -> dict[int, list[int]]:
+        """`guilty`, unless that is every image of several."""
+        return (self.guilty or {}) if self.passes_without_them or self.images == 1 else {}
 
 
 @dataclass(frozen=True)
@@ -117,26 +130,28 @@ def with_cause(
     finding: Finding, found: Diagnosis, trend: Trend, culprits: Sequence[Mapping[str, Any]], rate_key: str
 ) -> Finding:
     """`culprits` describes `found.guilty`: an example for each object, or else for each image."""
-    guilty = found.guilty or {}
-    some_pass = any(guilty.values()) or 0 < len(guilty) < found.images
     evidence = [*finding.evidence, *_what_was_seen(found), *trend.in_words()]
-    if trend.has_run_away(found.weight_norm, rise=_STEEP_RISE if some_pass else _RISE):
+    if trend.has_run_away(found.weight_norm, rise=_STEEP_RISE if found.passes_without_them else _RISE):
         rate = next((step.learning_rate for step in reversed(trend.steps) if step.learning_rate), None)
         return replace(
             finding,
             rule=TRAINING_DIVERGED.id,
-            message=f"training diverged, most likely because the learning rate is too high: {finding.message}",
+            message=f"{_RATE}: {finding.message}",
             evidence=[*evidence, *_why_not_a_sample(trend, found, rate)],
             fix=f"lower {rate_key} at least tenfold, lengthen the warm-up or clip the gradients; "
             "then resume from a checkpoint from before the loss rose",
         )
-    names_a_sample = bool(guilty) and (some_pass or found.images == 1)
+    names_a_sample = bool(found.at_fault)
     return replace(
         finding,
         evidence=evidence,
         examples=culprits[:MAX_EXAMPLES] if names_a_sample else finding.examples,
         fix=_advice(found, finding.fix, names_a_sample, has_trained=bool(trend.steps)),
     )
+
+
+def blames_the_rate(finding: Finding) -> bool:
+    return finding.message.startswith(_RATE)
 
 
 def _why_not_a_sample(trend: Trend, found: Diagnosis, rate: float | None) -> list[str]:
@@ -172,7 +187,8 @@ def _origin_in_words(origin: Origin) -> list[str]:
 def _images_in_words(guilty: Mapping[int, Sequence[int]], images: int) -> str:
     objects = sum(map(len, guilty.values()))
     if objects:
-        return f"{counted(objects, 'annotation')} below: the step fails with each, and passes without"
+        them = "the annotation below" if objects == 1 else f"each of {counted(objects, 'annotation')}"
+        return f"run again, the step fails with {them}, and passes without"
     if not guilty:
         return f"none of the {images} images fails when run alone, so it takes them together"
     if images == 1:

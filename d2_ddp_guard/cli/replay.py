@@ -1,0 +1,102 @@
+"""`d2-guard replay`: does the step of an incident still fail?"""
+
+import argparse
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from d2_ddp_guard.cli.usage import UsageError, add_import_flag, import_code
+from d2_ddp_guard.core import text
+from d2_ddp_guard.core.requirements import hint_if_missing
+from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core.terminal import has_colour
+from d2_ddp_guard.core.words import listed, near
+
+HELP = "run the step of an incident again, in one process on the CPU"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="INCIDENT_DIR", help="an incident, or an OUTPUT_DIR for its newest one")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="changes to the config, to try a fix")
+    add_import_flag(parser)
+    parser.add_argument("--config-file", metavar="CFG", help="build the model from this, not from the stored config")
+    parser.add_argument("--build", metavar="MODULE:FUNCTION", help="a function of no arguments that returns the model")
+    parser.add_argument("--debug", "--pdb", action="store_true", help="open the debugger at the line that fails")
+
+
+def run(args: argparse.Namespace) -> int:
+    """1 if the step fails, 0 if it passes."""
+    from d2_ddp_guard.stored.incidents import MANIFEST, incidents_in, read_incident
+
+    folder = Path(args.folder)
+    folder = folder.parent if folder.name == MANIFEST else folder
+    if not (folder / MANIFEST).exists():
+        found = incidents_in(folder) or incidents_in(folder.parent if folder.name == "guard" else folder)
+        if not found:
+            raise UsageError(f"{args.folder} is not an incident, and has none under guard/")
+        folder = found[-1]
+    incident = read_incident(folder)
+    if args.build and (args.config_file or args.overrides):
+        raise UsageError("--build makes the model by itself: give it no --config-file and no overrides")
+    with hint_if_missing("replay"):
+        from d2_ddp_guard.replay import Source, replay
+
+    modules, build = [import_code(name) for name in args.imports], None
+    if args.build:
+        module, build = _builder(args.build)
+        modules.append(module)
+    cause = incident.causes()[0]
+    _say(f"Replaying iteration {incident.iteration} of rank {incident.rank} from {near(folder)}, which stopped with")
+    _say(f"  {cause.rule}: {cause.message}")
+    result = replay(folder, incident, Source(build, args.config_file, args.overrides, modules))
+    for remark in result.remarks:
+        _say(f"Note: {remark}.")
+    if result.findings:
+        print(f"\n{text.render(result.findings, colour=has_colour(sys.stdout))}\n")
+    _say(_verdict(result))
+    if args.debug:
+        result.debug()
+    return 1 if result.findings else 0 if result.losses else 2
+
+
+def _say(line: str) -> None:
+    print(text.printable(line), flush=True)
+
+
+def _verdict(result: Any) -> str:
+    from d2_ddp_guard.step.rules.causes import blames_the_rate
+
+    cause = result.incident.causes()[0]
+    if not result.findings and not result.losses:
+        return "Cannot tell: the model's outputs are finite, and your loop computes the loss outside the model."
+    if not result.findings:
+        losses = listed([f"{name} {value:.4g}" for name, value in result.losses.items()], 10)
+        passed = f"The step passes: its gradients and losses are finite ({losses})."
+        if any("did not reproduce" in line for line in cause.evidence):
+            return f"{passed} It passed when the run tried it again too, so this proves no fix."
+        return f"{passed} Either it is fixed, or the cause lies outside the model, its weights and this batch."
+    if result.findings[0].rule != cause.rule:
+        return f"The step still fails, but now with {result.findings[0].rule}."
+    if blames_the_rate(result.findings[0]):
+        return "The step still fails. These weights have diverged already, so only a new run can try a lower rate."
+    return "The step still fails. The batch was stored after your mapper, so only a change to the model can show here."
+
+
+def _builder(name: str) -> tuple[Mapping[str, Any], Callable[[], Any]]:
+    source, _, function = name.rpartition(":")
+    module = import_code(source, "--build") if source else {}
+    if not callable(module.get(function)):
+        raise UsageError(f"--build {name}: it takes FILE.py:FUNCTION or MODULE:FUNCTION, with a function that exists")
+    return module, partial(_call_builder, name, module[function])
+
+
+def _call_builder(name: str, function: Callable[[], Any]) -> Any:
+    try:
+        model = function()
+    except Exception as error:
+        raise UsageError(f"--build {name} failed:\n{format_error(error)}") from None
+    if not hasattr(model, "named_modules"):
+        raise UsageError(f"--build {name} returned a {type(model).__name__}, not a torch.nn.Module")
+    return model
