@@ -154,6 +154,8 @@ class Job:
         if self._board and failures.is_symptom(error) and wait_until(partial(self._stop.look, cut_off=True), 1.0):
             return self._take()
         progress = self.progress
+        if progress.left_in_forward:
+            progress.enter(Phase.FORWARD)
         phase = None if progress.phase is Phase.IDLE else progress.phase_name
         finding = failures.raised(error, self.ranks.rank, phase, progress.iteration, images)
         if progress.in_step:

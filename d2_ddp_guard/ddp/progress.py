@@ -68,6 +68,8 @@ class Progress:
         self.patient = self.waiting = self.finished = False
         self.voted = True
         """In the last step begun."""
+        self.left_in_forward = False
+        """An exception in the model has ended a plain loop, and may yet reach the guard."""
         self.steps_are_only_training = False
         """True under a trainer. The body of a plain loop may also evaluate."""
         self._place: list[tuple[str, int | None]] = []
@@ -91,6 +93,7 @@ class Progress:
     def begin_step(self, iteration: int | None = None) -> None:
         following = 0 if self.iteration is None else self.iteration + 1
         self.steps, self.iteration = self.steps + 1, following if iteration is None else iteration
+        self.left_in_forward = False
         self.enter(Phase.DATA)
 
     def cancel_step(self) -> None:

@@ -142,6 +142,7 @@ class Guard:
                 self.end_step()
         finally:
             self.unhook()
+            self.job.progress.left_in_forward = self._in_forward
             self.job.progress.enter(Phase.IDLE)
 
     def begin_step(self, iteration: int | None = None) -> None:
@@ -153,7 +154,8 @@ class Guard:
         self.history.begin(self.job.progress.iteration or 0)
         self.watch.begin_step(self.job.progress.steps)
         self.updates.begin_step()
-        self.images, self.truths, self.pixels, self._voted = [], [], 0, False
+        self.images, self.truths, self.pixels = [], [], 0
+        self._voted = self._in_forward = False
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))
         if self._model is not None:

@@ -24,9 +24,9 @@ from d2_ddp_guard.step.incident.packing import Packer, Unpacker
 from d2_ddp_guard.stored.incidents import incidents_in, read_incident
 from d2_ddp_guard.stored.runs import read_run
 from tests.step.test_updates import in_a_new_folder, stop_of  # noqa: F401
-from tests.support import loops
+from tests.support import numerics
 
-BUILD = ["--build", f"{loops.__file__}:build"]
+BUILD = ["--build", f"{numerics.__file__}:build"]
 STORED = Path(__file__).parent / "schema1"
 
 
@@ -58,14 +58,14 @@ def misbehave(how, guard, model):
     ],
 )
 def test_the_cause_outlives_its_diagnosis(ranks, how, words):
-    job = ranks(loops.train, "loss", prepare=partial(misbehave, how), deadline=30)
+    job = ranks(numerics.train, "loss", prepare=partial(misbehave, how), deadline=30)
     finding = job.stopped_by("loss-not-finite", dead=[1] if how == "is killed" else [])
     assert (finding.rank, finding.iteration) == (1, 2) and any(words in line for line in finding.evidence)
     assert job.rules(0) == job.rules(1) == ["loss-not-finite"]
 
 
 def test_a_diagnosis_leaves_the_model_and_the_random_state_as_they_were():
-    net, (inputs, offsets) = loops.build(), next(loops.batches(0, 1, "loss", (0,)))
+    net, (inputs, offsets) = numerics.build(), next(numerics.batches(0, 1, "loss", (0,)))
     net.in_forward = lambda: torch.rand(1)
     before, parameters = {name: each.clone() for name, each in net.state_dict().items()}, list(net.parameters())
     with pytest.raises(GuardError), Guard(net) as guard:
@@ -84,7 +84,7 @@ class Attends(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.scores, self.softmax, self.root = torch.nn.Linear(2, 2), torch.nn.Softmax(1), loops.Root()
+        self.scores, self.softmax, self.root = torch.nn.Linear(2, 2), torch.nn.Softmax(1), numerics.Root()
 
     def forward(self, images, targets):
         weights = self.softmax(self.scores(torch.ones(1, 2)) + torch.tensor([1.0, 0.0]).log())
@@ -109,10 +109,11 @@ def limit_file_size(size, *_):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
-def test_a_disk_that_fills_up_leaves_no_half_incident(ranks):
-    job = ranks(loops.train, "loss", prepare=partial(limit_file_size, 6000))
-    assert "no incident could be written" in job.stopped_by("loss-not-finite").evidence[-1]
-    assert not [path for path in (job.folder / "out" / "guard").iterdir() if "incident" in path.name]
+def test_a_disk_that_fills_up_leaves_no_half_file(ranks):
+    job = ranks(numerics.train, "loss", prepare=partial(limit_file_size, 6000))
+    finding = job.stopped_by("loss-not-finite")
+    assert "left out of the incident: the batch" in finding.evidence[-1] and not finding.replay
+    assert [path.name for path in (job.folder / "out" / "guard").glob("*incident*/*")] == ["incident.json"]
 
 
 def test_a_folder_that_cannot_be_written_does_not_hide_the_cause():
@@ -138,7 +139,7 @@ def fails_once(_, model):
 
 def test_an_exception_in_the_model_leaves_an_incident(capsys):
     with pytest.raises(ZeroDivisionError):
-        loops.train(0, None, prepare=fails_once)
+        numerics.train(0, None, prepare=fails_once)
     assert read_incident(incidents_in("out")[0]).causes()[0].rule == "rank-failed"
     assert main(["replay", "out", *BUILD]) == 0 and "The step passes" in capsys.readouterr().out
 

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from d2_ddp_guard import Guard, GuardedDDP, GuardError
-from tests.support import loops
+from tests.support import numerics
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch scales only on CUDA")
 RULES = {"gradient": "gradient-not-finite", "loss": "loss-not-finite", "statistics": "training-diverged"}
@@ -19,7 +19,7 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 def stop_of(*arguments, **options):
     with pytest.raises(GuardError) as stop:
-        loops.train(0, *arguments, **options)
+        numerics.train(0, *arguments, **options)
     return stop.value.findings[0]
 
 
@@ -32,10 +32,10 @@ def test_each_kind_stops_the_run_and_is_traced_to_its_row(fault):
 
 @pytest.mark.parametrize("fault", RULES)
 def test_a_skipped_step_is_as_if_its_batch_had_never_come(fault, monkeypatch):
-    skipped = loops.train(0, fault, on_bad_step="skip")
-    sound = [batch for step, batch in enumerate(loops.batches(0, 5, None, ())) if step != 2]
-    monkeypatch.setattr(loops, "batches", lambda *_: sound)
-    expected = loops.train(0, None)
+    skipped = numerics.train(0, fault, on_bad_step="skip")
+    sound = [batch for step, batch in enumerate(numerics.batches(0, 5, None, ())) if step != 2]
+    monkeypatch.setattr(numerics, "batches", lambda *_: sound)
+    expected = numerics.train(0, None)
     assert all(np.array_equal(skipped[name], expected[name]) for name in expected)
 
 
@@ -50,7 +50,7 @@ def test_skipping_has_a_budget(at, steps, last, words):
 
 def test_policy_wins_over_skip():
     assert stop_of("loss", on_bad_step="skip", stop=["loss-not-finite"]).rule == "loss-not-finite"
-    state = loops.train(0, "gradient", steps=3, on_bad_step="skip", warn=["gradient-not-finite"])
+    state = numerics.train(0, "gradient", steps=3, on_bad_step="skip", warn=["gradient-not-finite"])
     assert np.isnan(state["first.weight"]).all()
 
 
@@ -68,9 +68,9 @@ STYLES = {
 
 @pytest.mark.parametrize("style", STYLES)
 def test_the_guilty_rank_is_named_and_skipping_keeps_the_replicas_equal(ranks, style):
-    finding = ranks(loops.train, "gradient", **STYLES[style]).stopped_by("gradient-not-finite")
+    finding = ranks(numerics.train, "gradient", **STYLES[style]).stopped_by("gradient-not-finite")
     assert (finding.rank, finding.iteration, finding.examples) == (1, 2, ({"image_in_batch": 2},))
-    first, second = ranks(loops.train, "gradient", on_bad_step="skip", **STYLES[style]).results
+    first, second = ranks(numerics.train, "gradient", on_bad_step="skip", **STYLES[style]).results
     assert all(np.isfinite(each).all() for each in second.values())
     assert all(np.array_equal(first[name], second[name]) for name in first if "running_" not in name)
 
@@ -78,23 +78,23 @@ def test_the_guilty_rank_is_named_and_skipping_keeps_the_replicas_equal(ranks, s
 @needs_cpu_scaler
 @pytest.mark.parametrize("options", [{}, {"fused": True}, {"scaler": None}])
 def test_overflow_that_a_scaler_skips_is_no_finding(ranks, options):
-    job = ranks(loops.train, "gradient", scale=65536.0, **options)
+    job = ranks(numerics.train, "gradient", scale=65536.0, **options)
     assert job.results[0]["0 step"] == 4 and job.rules(0) == job.rules(1) == []
 
 
 @needs_cpu_scaler
 def test_a_scale_that_collapses_is_a_warning_and_then_an_error(ranks):
-    job = ranks(loops.train, "gradient", range(2, 99), 40, scale=4.0)
+    job = ranks(numerics.train, "gradient", range(2, 99), 40, scale=4.0)
     finding = job.stopped_by("gradient-not-finite")
     assert job.findings(1)[0].severity == "warning" and finding.rank == 1 and "loss scale" in finding.message
     assert any("backward pass of root" in line for line in finding.evidence)
 
 
 def own_loop(rank, style):
-    net = loops.build()
+    net = numerics.build()
     model = GuardedDDP(net) if torch.distributed.is_initialized() else net
     optimizer, guard = torch.optim.SGD(net.parameters(), lr=0.1), Guard(model, output_dir="out")
-    data = loops.batches(rank, 4, None if style in ("edits", "huge") else "gradient", (2,))
+    data = numerics.batches(rank, 4, None if style in ("edits", "huge") else "gradient", (2,))
     for step, batch in enumerate(data if style == "no steps" else guard.steps(data)):
         losses = model(*batch)
         if style == "votes early":
