@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from d2_ddp_guard import check_dataset
 from d2_ddp_guard.cli.main import main
 from tests.report.pages import AS_XYXY, MARKUP, Page, checked
 from tests.support.commands import TINY, Command
-from tests.support.records import edited, every, first
+from tests.support.records import edited, every, first, scatter
 
 
 def one_box_in(folder, names, box=(10, 10, 0, 20), size=(64, 48)):
@@ -149,6 +150,12 @@ def test_a_page_needs_no_torch_and_a_plain_check_loads_no_page_code(shapes, tmp_
     run = Command(tmp_path, "-c", code)
     assert run.finish() == 0, run.output
     assert Page(tmp_path / "page.html")["h1"] == "Found no fault"
+
+
+def test_a_file_name_that_is_a_number_is_no_crash(tmp_path):
+    records = scatter(4)
+    records[0]["file_name"] = 7
+    assert check_dataset(records, images=tmp_path).summary["images_probed"] == 0
 
 
 def test_real_images_are_shown_with_their_faulty_boxes(real_data, tmp_path):
