@@ -50,6 +50,8 @@ class Job:
         self.on_end: Callable[[bool], None] = lambda finished: None
         """Called once, from any thread."""
         self.closed = False
+        self.reword: Callable[[Finding], Finding] = lambda finding: finding
+        """An adapter whose config has other keys than the rules name puts its own in."""
         self._broken: set[str] = set()
         self._pid = os.getpid()
         self._board = Board(self.ranks.new_store()) if self.ranks.size > 1 else None
@@ -70,7 +72,7 @@ class Job:
             self.stop(errors)
 
     def report_all_but_errors(self, findings: Sequence[Finding], *, on_every_rank: bool = False) -> list[Finding]:
-        judged = worst_first(self.settings.apply_policy(findings))
+        judged = worst_first(self.settings.apply_policy([self.reword(each) for each in findings]))
         for finding in judged:
             if finding.severity != "error":
                 self.reporter.report(finding, on_every_rank=on_every_rank)
@@ -215,6 +217,8 @@ class Job:
         assert ending
         if not self._stop.taken:
             self._stop.taken = True
+            if self.examiner:
+                self.examiner.undo(ending.findings)
             self._stop.linger()
             self._shut_down()
             self.ranks.retire()
@@ -229,7 +233,7 @@ class Job:
         self._exit.after_unwinding(ending)
 
     def _shut_down(self) -> None:
-        self.closed = True
+        self.closed, self.examiner = True, None
         self.ranks.while_waiting = lambda: None
         atexit.unregister(self._at_exit)
         if self.fail in terminal.uncaught_handlers:
