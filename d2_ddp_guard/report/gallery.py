@@ -46,7 +46,7 @@ class Gallery:
             name = sample.file_name or ("an image" if sample.image_id is None else f"image {sample.image_id}")
             figures.append(draw(name, picture, sample.size, [View("", sample.boxes)], sample.labels, sample.faulty))
             figures[-1].guilty = sample.guilty
-            if stored.is_latest:
+            if stored.is_latest and isinstance(picture, Picture):
                 self._in_incidents.add(sample.file_name)
         return figures
 

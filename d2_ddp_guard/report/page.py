@@ -5,6 +5,7 @@ import hashlib
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,7 @@ def page_of_check(findings: Sequence[Finding], portrait: Portrait) -> str:
 def page_of_run(folder: Folder) -> str:
     portrait, incidents = folder.portrait or Portrait(), folder.latest_incidents
     gallery = Gallery(portrait.exhibits, folder.start.working_dir if folder.start else "")
-    # A log's copy of a cause comes last, and so wins: only it can name the incident's folder.
+    # A log's copy of a cause comes last, and so wins: it is what the terminal showed.
     latest = [cause for each in incidents for cause in each.causes]
     latest += [finding for log in folder.logs.values() for finding in log.latest]
     earlier = [cause for each in folder.incidents if not each.is_latest for cause in each.causes]
@@ -89,7 +90,7 @@ def _verdict(folder: Folder) -> tuple[str, str]:
         return "good", f"Finished after {counted(max(run.steps for run in runs), 'step')}"
     if runs or folder.latest_incidents:
         return "warning", "Stopped, with no error logged here"
-    return "warning", "No end is recorded: the run is still going, or was killed"
+    return "warning", "No end is recorded: the run is still going, was killed, or took no step"
 
 
 def _illustrate(deck: Deck, gallery: Gallery) -> None:
@@ -98,10 +99,16 @@ def _illustrate(deck: Deck, gallery: Gallery) -> None:
 
 
 def _view(stored: StoredIncident, gallery: Gallery, *, with_curves: bool) -> _IncidentView:
-    path = str(stored.path)
-    command = shlex.join(["d2-guard", "replay", os.path.join(".", path) if path.startswith("-") else path])
     curves = curves_of(stored.incident.history) if with_curves else []
-    return _IncidentView(stored, command, gallery.of_incident(stored), curves)
+    return _IncidentView(stored, _replay_command(stored), gallery.of_incident(stored), curves)
+
+
+def _replay_command(stored: StoredIncident) -> str:
+    """For where the folder is now, with the flags that the run advised."""
+    path, flags = str(stored.path), []
+    with suppress(ValueError):
+        flags = shlex.split(next((cause.replay for cause in stored.causes if cause.replay), "")[:4000])[3:]
+    return shlex.join(["d2-guard", "replay", os.path.join(".", path) if path.startswith("-") else path, *flags])
 
 
 def _render(gallery: Gallery, portrait: Portrait, **parts: Any) -> str:

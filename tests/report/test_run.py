@@ -54,6 +54,15 @@ def test_an_overflow_that_training_survived_is_no_alarm(tmp_path):
     assert "Not finite at iteration 2. Training went on." in page["steps"] and not page.all("b", "error")
 
 
+def test_an_incident_with_no_pictures_falls_back_on_the_files_and_keeps_its_replay_flags(tmp_path):
+    Image.new("RGB", (9, 9)).save(name := str(tmp_path / "a.png"))
+    stop = replace(STOP, examples=[{"file_name": name}], replay="d2-guard replay 'moved since' --import 'my net.py'")
+    folder = incident(tmp_path, [Sample(name)], finding=stop)
+    page = report(tmp_path)
+    assert len(page.pictures) == 1 and "without boxes" in page["findings"]
+    assert shlex.join(["d2-guard", "replay", str(folder), "--import", "my net.py"]) in page["incident"]
+
+
 def test_a_rotated_box_turns_as_in_detectron2(tmp_path):
     incident(tmp_path, [Sample("a.png", size=(400, 400), boxes=[[200, 200, 200, 0, 30]])])
     (polygon,) = report(tmp_path).all("polygon", "sound")

@@ -30,7 +30,8 @@ def test_a_refused_run_has_pictures_and_the_mended_run_after_it_has_no_error(ran
     assert ranks(train, shapes, "hook", str(output_dir), size=1).codes == [0]
     page = report(output_dir)
     assert "error[" not in page["findings"] and "error[bbox-mode-mismatch]" in page["earlier"]
-    assert "Stopped" not in page["h1"] and "The anchors reach 100%" in page["data"] and page.all("path", "anchor")
+    assert page["h1"] == "Finished after 1 step" and page.all("path", "line")
+    assert "The anchors reach 100%" in page["data"] and page.all("path", "anchor")
     classes = read_data(output_dir, DataRecord[Portrait]).portrait.classes
     assert sorted(each.name for each in classes.counts) == d2.NAMES
 
