@@ -81,10 +81,10 @@ def _read_file(source: Source) -> None:
     declared = ~np.isnan(table.categories)
     stored = table.categories[declared].astype(np.int64)
     # CocoDataset takes the categories that metainfo names, and numbers them in the order of the file.
-    labels = np.array([dataset.cat2label.get(each, np.nan) for each in ids], dtype=float)
+    labels = np.array([dataset.cat2label.get(each, -1) for each in ids], dtype=float)
     name_of = dict(zip(ids, in_file, strict=True))
     count_of = dict(zip(ids, np.bincount(stored, minlength=len(ids)).tolist(), strict=True))
-    table.categories[declared] = labels[stored]
+    table.categories[declared], table.categories[~declared] = labels[stored], -1
     source.selection = Selection(
         key=f"{source.key}.metainfo",
         asked=_names(dataset) or [],
@@ -95,7 +95,7 @@ def _read_file(source: Source) -> None:
         undeclared=~declared,
         crowd=table.crowd,
     )
-    table.crowd = table.crowd | np.isnan(table.categories)  # neither reaches the model
+    table.crowd = table.crowd | (table.categories < 0)  # neither reaches the model
     table.unloaded = table.no_rows()  # unlike detectron2, MMDetection keeps an object with a broken polygon
     table.class_names, table.class_ids, table.declared_ids = source.selection.asked, list(dataset.cat_ids), None
     source.table = table

@@ -40,7 +40,9 @@ def config(annotations, overrides=None, *, path=CONFIG):
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.dataset.update(data_root=str(annotations.parent), ann_file=str(annotations))
     cfg.val_evaluator.ann_file = str(annotations)
-    cfg.merge_from_dict({**SHRUNK, **(overrides or {})})
+    cfg.merge_from_dict(SHRUNK)
+    for key, value in (overrides or {}).items():
+        cfg.merge_from_dict({key: value})
     if dist.is_initialized():
         os.environ["LOCAL_RANK"], cfg.launcher = str(dist.get_rank()), "pytorch"
     return cfg

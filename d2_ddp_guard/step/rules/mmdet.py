@@ -123,14 +123,14 @@ def _setting(key: str, names: Sequence[str]) -> str:
 
 
 def take_coco_account(table: Table, selection: Selection) -> Account:
-    """Follows `CocoDataset.parse_data_info`. Each object counts under its first reason."""
+    """Follows `CocoDataset.parse_data_info`; no label is -1 here. An object counts under its first reason."""
     with np.errstate(invalid="ignore"):
         frames = np.hstack([np.zeros_like(table.object_sizes), table.object_sizes])
         is_inside = geometry.shared_area(table.corners, frames) > 0
         meant = {
             "are crowds": selection.crowd,
             'are marked "ignore"': table.is_odd("ignore"),
-            "are of classes that metainfo leaves out": np.isnan(table.categories) & ~selection.undeclared,
+            "are of classes that metainfo leaves out": (table.categories < 0) & ~selection.undeclared,
         }
         faults = {
             'have a "category_id" that is not declared under "categories"': selection.undeclared,
