@@ -39,6 +39,7 @@ class DeclaresFc1(nn.Module):
 
 
 def do_train(rank, layer, *, guarded, alone=False, lr=0.01, steps=3, flag=False):
+    torch.manual_seed(0)
     model = loops.BoxListDetector(layer())
     if guarded:
         model = GuardedDDP(model, broadcast_buffers=False)
@@ -186,7 +187,7 @@ def train_hrnet(rank, shapes):
         "train_cfg.max_epochs": 1,
     }
     stock = runners.without_guard(runners.config(shapes, overrides))
-    del stock["model_wrapper_cfg"]
+    stock.model_wrapper_cfg = None
     with pytest.raises(ValueError, match="device_ids"):
         runners.finish(stock)
     trained = runners.finish(runners.config(shapes, overrides))

@@ -69,7 +69,7 @@ def is_stock_coco(dataset: Any) -> bool:
     return hasattr(dataset, "cat_ids") and bool(class_names(dataset)) and os.path.isfile(dataset.ann_file)
 
 
-def _names(dataset: Any) -> list[str] | None:
+def names_in(dataset: Any) -> list[str] | None:
     names = class_names(dataset)
     return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
 
@@ -87,7 +87,7 @@ def _read_file(source: Source) -> None:
     table.categories[declared], table.categories[~declared] = labels[stored], -1
     source.selection = Selection(
         key=f"{source.key}.metainfo",
-        asked=_names(dataset) or [],
+        asked=names_in(dataset) or [],
         is_text=isinstance(class_names(dataset), str),
         is_default=class_names(dataset) == type(dataset).METAINFO.get("classes"),
         by_label=[name_of[each] for each in dataset.cat_ids],
@@ -111,7 +111,7 @@ def _read_loaded(source: Source) -> None:
     if len(indices) < len(dataset):
         source.not_checked.append(f"{len(dataset) - len(indices):,} of {len(dataset):,} images of {source.key}")
     source.not_checked.append(f"objects that {type(dataset).__name__} leaves out as it loads")
-    source.table = table_from_records(records, masks=False, name=source.key, class_names=_names(dataset))
+    source.table = table_from_records(records, masks=False, name=source.key, class_names=names_in(dataset))
 
 
 def _as_record(info: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -49,6 +49,11 @@ def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[
     return frozenset(finding.rule for finding in findings) if judged_all else None
 
 
+def label_names(runner: Any) -> tuple[str, ...]:
+    source = next(datasets.sources_in(runner.train_dataloader.dataset, ""))
+    return tuple(datasets.names_in(source.dataset) or ())
+
+
 def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspection:
     result = _Inspection()
     loader = getattr(runner.val_loop, "dataloader", None)
@@ -84,7 +89,8 @@ def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspecti
 
 
 def _class_lists(sources: Sequence[Source], heads: Heads) -> list[Finding]:
-    findings, tables = [], []
+    findings: list[Finding] = []
+    tables = []
     for source in sources:
         if source.selection and source.table is not None:
             findings += check_metainfo(source.selection, source.table.name)

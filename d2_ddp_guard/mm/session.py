@@ -15,8 +15,10 @@ from d2_ddp_guard.ddp.torch_private import never_compiled
 from d2_ddp_guard.mm import private
 from d2_ddp_guard.mm.batches import BatchScreen
 from d2_ddp_guard.mm.heads import heads_of
-from d2_ddp_guard.mm.preflight import check_before_training
+from d2_ddp_guard.mm.preflight import check_before_training, label_names
 from d2_ddp_guard.step.guard import Guard, only_for
+from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
+from d2_ddp_guard.step.scene import Adapter
 
 
 class Session:
@@ -30,18 +32,24 @@ class Session:
         self._model: Any = None
         self._losses: dict[str, Any] = {}
         self._awaits_batch = False
-        guard.screens.clear()  # the forward's arguments are on the device; each batch is screened before that
+        # The forward's arguments are on the device, so each batch is screened before that.
+        guard.screens = {"the batch for a replay": self._tie_forward_to_batch}
+        guard.job.reword = IN_KEYWORDS
 
     def run(self, run_loop: Callable[[], Any]) -> Any:
         runner, guard = self._runner, self._guard
         self._progress.enter(Phase.BETWEEN_STEPS)
         self._progress.steps_are_only_training = True
+        guard.adapter = guard.check("the config", _adapter_for, runner) or Adapter("mmdet")
         self._follow_model()
         inner = runner.model.module if is_model_wrapper(runner.model) else runner.model
         heads = heads_of(inner, self._num_classes)
         self._screen = BatchScreen(guard, heads.narrowest, check_before_training(runner, guard, heads))
         several = isinstance(runner.optim_wrapper, OptimWrapperDict)
+        scaler = None if several else getattr(runner.optim_wrapper, "loss_scaler", None)
+        guard.scaler = scaler if scaler and scaler.is_enabled() else None
         with ExitStack() as undo:
+            undo.enter_context(private.wrapped(runner, "save_checkpoint", self._save))
             undo.enter_context(private.wrapped(runner, "call_hook", self._call_hooks))
             for optim_wrapper in runner.optim_wrapper.values() if several else [runner.optim_wrapper]:
                 undo.enter_context(private.wrapped(optim_wrapper, "backward", self._backward))
@@ -98,6 +106,15 @@ class Session:
         guard.hook_this_step(self._attached.register_forward_hook(only_for(self._attached, self._keep_losses)))
         self._progress.enter(Phase.FORWARD)
 
+    def _tie_forward_to_batch(self, *_: Any) -> None:
+        for forward in self._guard.watch.forwards:
+            forward.first_image = 0
+
+    def _save(self, save: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._runner.rank == 0:  # the others write nothing
+            self._guard.before_saving()
+        return save(*arguments, **keywords)
+
     @never_compiled
     def _keep_losses(self, _inputs: Any, output: Any) -> None:
         """As `parse_losses` does: the other entries, such as "acc", are only logged, and may well be NaN."""
@@ -112,3 +129,14 @@ class Session:
             # Each rank logs its own terms, so their names need not agree.
             self._guard.after_backward(losses or loss, logged_as=["loss"])
         return result
+
+
+def _adapter_for(runner: Any) -> Adapter:
+    # A pipeline gives images as OpenCV reads them.
+    return Adapter(
+        "mmdet",
+        runner.cfg.to_dict(),
+        class_names=label_names(runner),
+        is_bgr=True,
+        rate_key="optim_wrapper.optimizer.lr",
+    )

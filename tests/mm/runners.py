@@ -1,5 +1,6 @@
 """Real MMDetection runners on the tiny config, for use inside a rank."""
 
+import copy
 import json
 import os
 import random
@@ -42,7 +43,7 @@ def config(annotations, overrides=None, *, path=CONFIG):
     cfg.val_evaluator.ann_file = str(annotations)
     cfg.merge_from_dict(SHRUNK)
     for key, value in (overrides or {}).items():
-        cfg.merge_from_dict({key: value})
+        cfg.merge_from_dict({key: copy.deepcopy(value)})  # merging takes "_delete_" out
     if dist.is_initialized():
         os.environ["LOCAL_RANK"], cfg.launcher = str(dist.get_rank()), "pytorch"
     return cfg
@@ -94,6 +95,8 @@ class FaultyHead(RetinaHead):
             losses["acc"] = torch.tensor(float("nan"))
         if self.fault == "NaN loss" and is_now(1, 4):
             losses["loss_bbox"][1] = losses["loss_bbox"][1] * float("nan")
+        if self.fault == "NaN gradient" and is_now(1, 4):
+            losses["loss_extra"] = (0 * self.retina_reg.bias).abs().sqrt().sum()
         if self.fault == "exception" and is_now(1, 4):
             raise KeyError("in the head")
         return losses

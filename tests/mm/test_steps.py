@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 pytest.importorskip("mmdet")
@@ -54,6 +55,19 @@ def test_a_nan_loss_on_one_rank_stops_both_before_it_is_saved(ranks, shapes, acc
     assert (finding.rank, finding.iteration) == (1, 4) and "loss_bbox is nan" in finding.message
     assert finding.examples[0]["file_name"].endswith(".png")
     assert [path.name for path in (job.folder / "out").glob("*.pth")] == ["epoch_1.pth"]
+
+
+def test_a_nan_gradient_is_traced_to_its_rank_though_it_is_clipped(ranks, shapes):
+    finding = ranks(train, shapes, overrides=with_head("NaN gradient")).stopped_by("gradient-not-finite")
+    assert (finding.rank, finding.iteration) == (1, 4) and "GUARD." not in finding.fix
+
+
+def test_a_bad_step_can_be_skipped(ranks, shapes):
+    hooks = {"custom_hooks": [{"type": "GuardHook", "on_bad_step": "skip"}], "optim_wrapper.accumulative_counts": 2}
+    job = ranks(train, shapes, overrides=with_head("NaN loss", **hooks))
+    first, second = (np.frombuffer(each["bbox_head.retina_reg.bias"], np.float32) for each in job.results)
+    assert np.isfinite(first).all() and (first == second).all()
+    assert 'on_bad_step="skip"' in job.finding("loss-not-finite", rank=1).evidence[-1]
 
 
 @pytest.mark.parametrize(

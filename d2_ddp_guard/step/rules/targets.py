@@ -17,10 +17,10 @@ from d2_ddp_guard.data.rules.boxes import (
 )
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
 from d2_ddp_guard.data.table import Table
-from d2_ddp_guard.step.rules.wording import Wording
+from d2_ddp_guard.step.rules.wording import IN_KEYWORDS, Wording
 
 LOOP_WORDING = Wording(
-    words={"GUARD.ON_BAD_SAMPLE drop": 'on_bad_sample="drop"', '"category_id"': "label", "category_id": "label"},
+    words={**IN_KEYWORDS.words, '"category_id"': "label", "category_id": "label"},
     fixes={
         BOX_NOT_FINITE.id: "correct or remove these objects; look for a division by zero or an empty mask in your "
         "dataset and its transforms",

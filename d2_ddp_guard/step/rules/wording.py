@@ -26,3 +26,20 @@ class Wording:
         for phrase, ours in self.words.items():
             text = text.replace(phrase, ours)
         return text
+
+
+IN_KEYWORDS = Wording(
+    {
+        "GUARD.ON_BAD_SAMPLE drop": 'on_bad_sample="drop"',
+        "GUARD.ON_BAD_STEP skip": 'on_bad_step="skip"',
+        'GUARD.ON_BAD_STEP to "skip"': 'on_bad_step="skip"',
+        'GUARD.IGNORE ("unused-parameters",)': 'ignore=["unused-parameters"]',
+        "GUARD.DDP.FIND_UNUSED": "find_unused",
+        "FIND_UNUSED auto": 'find_unused="auto"',
+        "GUARD.WATCHDOG.REPORT_AFTER and ABORT_AFTER": "report_after and abort_after",
+        "an OUTPUT_DIR": "an output folder",
+        "mapper or transform": "transform",
+        "the mapper": "the dataset",
+    }
+)
+"""For any trainer whose settings are keyword arguments, and that has no mapper."""
