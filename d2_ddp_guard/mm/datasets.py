@@ -69,7 +69,7 @@ def is_stock_coco(dataset: Any) -> bool:
     return hasattr(dataset, "cat_ids") and bool(class_names(dataset)) and os.path.isfile(dataset.ann_file)
 
 
-def _names(dataset: Any) -> list[str] | None:
+def names_in(dataset: Any) -> list[str] | None:
     names = class_names(dataset)
     return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
 
@@ -81,13 +81,13 @@ def _read_file(source: Source) -> None:
     declared = ~np.isnan(table.categories)
     stored = table.categories[declared].astype(np.int64)
     # CocoDataset takes the categories that metainfo names, and numbers them in the order of the file.
-    labels = np.array([dataset.cat2label.get(each, np.nan) for each in ids], dtype=float)
+    labels = np.array([dataset.cat2label.get(each, -1) for each in ids], dtype=float)
     name_of = dict(zip(ids, in_file, strict=True))
     count_of = dict(zip(ids, np.bincount(stored, minlength=len(ids)).tolist(), strict=True))
-    table.categories[declared] = labels[stored]
+    table.categories[declared], table.categories[~declared] = labels[stored], -1
     source.selection = Selection(
         key=f"{source.key}.metainfo",
-        asked=_names(dataset) or [],
+        asked=names_in(dataset) or [],
         is_text=isinstance(class_names(dataset), str),
         is_default=class_names(dataset) == type(dataset).METAINFO.get("classes"),
         by_label=[name_of[each] for each in dataset.cat_ids],
@@ -95,7 +95,7 @@ def _read_file(source: Source) -> None:
         undeclared=~declared,
         crowd=table.crowd,
     )
-    table.crowd = table.crowd | np.isnan(table.categories)  # neither reaches the model
+    table.crowd = table.crowd | (table.categories < 0)  # neither reaches the model
     table.unloaded = table.no_rows()  # unlike detectron2, MMDetection keeps an object with a broken polygon
     table.class_names, table.class_ids, table.declared_ids = source.selection.asked, list(dataset.cat_ids), None
     source.table = table
@@ -111,7 +111,7 @@ def _read_loaded(source: Source) -> None:
     if len(indices) < len(dataset):
         source.not_checked.append(f"{len(dataset) - len(indices):,} of {len(dataset):,} images of {source.key}")
     source.not_checked.append(f"objects that {type(dataset).__name__} leaves out as it loads")
-    source.table = table_from_records(records, masks=False, name=source.key, class_names=_names(dataset))
+    source.table = table_from_records(records, masks=False, name=source.key, class_names=names_in(dataset))
 
 
 def _as_record(info: Mapping[str, Any]) -> dict[str, Any] | None:
