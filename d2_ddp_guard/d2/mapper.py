@@ -1,6 +1,7 @@
 """Checks each record before detectron2 flips, clips or drops the evidence."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from d2_ddp_guard.d2.reading import Slate
 from d2_ddp_guard.d2.spares import Spares
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.glance import is_plainly_sound
 from d2_ddp_guard.data.records import is_record, table_from_records
 from d2_ddp_guard.data.rules.boxes import BOX_NOT_FINITE, GEOMETRY_RULES, check_boxes
 from d2_ddp_guard.data.rules.classes import Head
@@ -182,6 +184,8 @@ class GuardedMapper:
         return [fault for fault in faults if settings.may_act_on(fault.finding)]
 
     def _check_record(self, record: Any) -> list[Fault]:
+        if is_plainly_sound(record, self._head.count if self._head else math.inf):
+            return []
         if not is_record(record) or not record.get("annotations"):
             return []
         return find_faults(table_from_records([record], masks=False, name="a record"), self._head)

@@ -13,7 +13,6 @@ from d2_ddp_guard.ddp.exits import wait_until
 from d2_ddp_guard.ddp.stop import Stop
 
 SECONDS_TO_RECORD = 4.0
-_SECONDS_FOR_OTHER_SUSPECTS = 0.3
 
 
 class Examiner(Protocol):
@@ -58,7 +57,7 @@ def _count(board: Board | None, what: str, add: int = 0) -> int:
 
 def _all_are_cleared(stop: Stop, board: Board | None) -> bool:
     _count(board, "cleared", 1)
-    while board and not wait_until(lambda: stop.ending, _SECONDS_FOR_OTHER_SUSPECTS):
+    while board and not wait_until(lambda: stop.ending, 1.5 * stop.poll_seconds):
         if board.count("cleared") >= board.count("suspects"):
             break
     return not stop.ending

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.ddp.orphans import end_forked_workers_with_their_rank
+from d2_ddp_guard.ddp.tree import Branch, branches_of
 
 # The watchdog decides when waiting is hopeless, so the group's own limit is far away.
 _NEVER = timedelta(days=7)
@@ -36,17 +37,20 @@ def digest(value: Any) -> int:
 
 
 class Vote:
-    """An element-wise maximum over all ranks, in flight. To see whether x is equal everywhere, vote x and -x."""
+    """An element-wise maximum over all ranks. To see whether x is equal everywhere, vote x and -x."""
 
     def __init__(self, ranks: "Ranks", ballot: Sequence[int] | NDArray[Any], operation: Any) -> None:
         self._ranks, self._tally = ranks, np.array(ballot, dtype=getattr(ballot, "dtype", np.int64))
-        self._work = None
-        if ranks.size > 1:
-            self._work = torch_private.all_reduce(ranks.group, torch.from_numpy(self._tally), operation, _NEVER)
+        self._operation, self._is_counted = operation, False
 
     def result(self) -> NDArray[Any]:
-        if self._work is not None:
-            self._ranks.wait(self._work)
+        if self._ranks.branches and not self._is_counted:
+            self._is_counted, tensor = True, torch.from_numpy(self._tally)
+            for _, group in self._ranks.branches:
+                self._ranks.wait(torch_private.all_reduce(group, tensor, self._operation, _NEVER))
+            for branch, group in reversed(self._ranks.branches):
+                if not branch.is_top:
+                    self._ranks.wait(torch_private.broadcast_from_first(group, tensor, _NEVER))
         return self._tally
 
 
@@ -60,6 +64,8 @@ class Ranks:
         self.size = len(self.members)
         self.while_waiting: Callable[[], None] = lambda: None
         """Called between slices of a wait; it may raise to give up."""
+        self.branches: list[tuple[Branch, Any]] = []
+        """This rank's groups in the tree that carries a vote."""
         self._sessions = itertools.count()
         if self.size > 1:
             _opened_for[tuple(self.members)] += 1
@@ -70,9 +76,14 @@ class Ranks:
                 dist.barrier(process_group)
             client = torch_private.own_store_client()
             self._store = dist.PrefixStore(prefix, client)
-            self.group: Any = dist.ProcessGroupGloo(
-                self.new_store(), self.members.index(self.rank), self.size, client.timeout
-            )
+            position = self.members.index(self.rank)
+            self.group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, client.timeout)
+            for branch in branches_of(position, self.size):
+                group, members = self.group, branch.members
+                if len(members) < self.size:
+                    store = dist.PrefixStore(f"branch/{members.start}/{members.step}", self._store)
+                    group = dist.ProcessGroupGloo(store, members.index(position), len(members), client.timeout)
+                self.branches.append((branch, group))
 
     @classmethod
     def of(cls, process_group: Any = None) -> "Ranks":

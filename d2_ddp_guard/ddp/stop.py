@@ -30,6 +30,7 @@ class Stop:
         self._uncaught = False
         self._ranks, self._board, self._reporter, self._progress = ranks, board, reporter, progress
         self._lock = threading.Lock()
+        self.poll_seconds = poll_seconds(ranks.size)
 
     @property
     def age(self) -> float:
@@ -102,7 +103,7 @@ class Stop:
         if self._board and self.may_be_caught and self.ending and self.ending.findings[0].rank == self._ranks.rank:
             with suppress(StoreLost):
                 self._board.count("uncaught", 1)
-                time.sleep(2.5 * poll_seconds(self._ranks.size))
+                time.sleep(2.5 * self.poll_seconds)
 
     def look_for_uncaught(self) -> None:
         if self._board and self.may_be_caught and not self.taken:
@@ -140,4 +141,4 @@ class Stop:
             with suppress(StoreLost):
                 wait_until(lambda: board.count("confirmed") >= expected, _LONGEST_LINGER - self.age)
         else:
-            time.sleep(max(0.0, 2.5 * poll_seconds(self._ranks.size) - self.age))
+            time.sleep(max(0.0, 2.5 * self.poll_seconds - self.age))

@@ -133,6 +133,12 @@ def all_reduce(group: Any, tensor: torch.Tensor, operation: Any, timeout: Any) -
     return group.allreduce([tensor], options)
 
 
+def broadcast_from_first(group: Any, tensor: torch.Tensor, timeout: Any) -> Any:
+    options = dist.BroadcastOptions()
+    options.rootRank, options.timeout = 0, timeout
+    return group.broadcast([tensor], options)
+
+
 def is_unread(iterator: Any, loader: Any) -> bool:
     """Whether `iterator` is `loader`'s own, with workers started and no batch taken."""
     own = getattr(iterator, "_dataset", None) is loader.dataset and hasattr(iterator, "_shutdown_workers")

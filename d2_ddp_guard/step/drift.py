@@ -10,6 +10,7 @@ from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.ddp.job import Job
 from d2_ddp_guard.ddp.ranks import digest
 from d2_ddp_guard.ddp.rules.agreement import replicas_drifted
+from d2_ddp_guard.step.probes import Probes
 
 PERIOD = 50
 """Steps 1, 2, 4, 8, 16 and 32 are checked too: most drift starts at once."""
@@ -24,7 +25,8 @@ _SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 class DriftCheck:
     def __init__(self, parameters: Callable[[], dict[str, torch.nn.Parameter]], job: Job) -> None:
         self._parameters, self._job, self._ranks, self._progress = parameters, job, job.ranks, job.progress
-        self._checksums: list[int] = []
+        self._checksums: torch.Tensor | None = None
+        self._digest = 0
         self._equal_at: int | None = None
         self._rounds = 0
 
@@ -32,22 +34,33 @@ class DriftCheck:
         """Within a step, weights may differ on purpose, as in sharpness-aware training."""
         steps = self._progress.steps
         due = steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1))
-        self._checksums = (due and self._job.check("drift", _checksums, list(self._parameters().values()))) or []
+        self._checksums = self._job.check("drift", _checksums, list(self._parameters().values())) if due else None
+
+    def probe(self, probes: Probes) -> None:
+        """The checksums stay on the device. A digest of them joins the step's read-back, in floats that are exact."""
+        if self._checksums is not None:
+            weights = torch.arange(1, 2 * len(self._checksums), 2, device=self._checksums.device)
+            mixed = (self._checksums * weights).sum()
+            probes.add([((mixed >> shift) & 0xFFFF).float() for shift in (0, 16, 32, 48)], self._receive)
+
+    def _receive(self, parts: list[float]) -> list[Finding]:
+        self._digest = digest(parts)
+        return []
 
     def ballot(self) -> NDArray[np.int64]:
-        mine = digest(self._checksums) if self._checksums else 0
-        return np.array([mine, -mine])
+        return np.array([self._digest, -self._digest])
 
     def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
         """Collective."""
         findings = self._compare() if tally[0] != -tally[1] else []
-        if self._checksums and not findings:
+        if self._digest and not findings:
             self._equal_at = self._progress.iteration
-        self._checksums = []
+        self._checksums, self._digest = None, 0
         return findings
 
     def _compare(self) -> list[Finding]:
-        parameters, camps = self._parameters(), self._ranks.camps(self._checksums)
+        parameters = self._parameters()
+        camps = self._ranks.camps([] if self._checksums is None else self._checksums.tolist())
         if any(len(checksums) != len(parameters) for _, checksums in camps):  # the check is off on some rank
             return []
         differing = [name for at, name in enumerate(parameters) if len({each[at] for _, each in camps}) > 1]
@@ -71,11 +84,11 @@ def _real(parameter: torch.nn.Parameter) -> torch.Tensor:
     return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
 
 
-def _checksums(parameters: list[torch.nn.Parameter]) -> list[int]:
+def _checksums(parameters: list[torch.nn.Parameter]) -> torch.Tensor:
     """Sums of the bits as integers: exact, so the same on any device and with any number of threads."""
     sums = []
     for parameter in parameters:
         values = _real(parameter)
         bits = values.view(_SAME_SIZE_INTEGERS.get(values.element_size(), torch.int8))
         sums.append(bits.sum().to(parameters[0].device))
-    return list(torch.stack(sums).tolist())
+    return torch.stack(sums)

@@ -186,6 +186,7 @@ class Guard:
         self.check("losses", self.probes.add_losses, named, self.history.add_losses)
         self.check("buffers", watch.buffers.probe, self.probes)
         self.check("gradients", watch.gradients.probe, self.probes, self.scaler, self.updates.receive)
+        self.peers.probe(self.probes)
         errors = self.updates.before_vote(self.report_all_but_errors(self._read_probes()))
         self.peers.loss_names.declare(logged_as or (losses if isinstance(losses, Mapping) else ()))
         self.peers.vote(errors, self.pixels)

@@ -14,6 +14,7 @@ from d2_ddp_guard.ddp.rules.agreement import compare
 from d2_ddp_guard.step.balance import Balance
 from d2_ddp_guard.step.drift import DriftCheck
 from d2_ddp_guard.step.loss_names import LossNames
+from d2_ddp_guard.step.probes import Probes
 
 
 class Rider(Protocol):
@@ -46,6 +47,10 @@ class Peers:
     def begin_step(self) -> None:
         if self._drift:
             self._drift.begin_step()
+
+    def probe(self, probes: Probes) -> None:
+        if self._drift:
+            self._job.check("drift", self._drift.probe, probes)
 
     def vote(self, errors: Sequence[Finding], pixels: float) -> None:
         """Collective, after backward. Raises on every rank if any has `errors`, or if they differ gravely."""

@@ -1,0 +1,1 @@
+"""What the guard costs. `make bench` runs every part."""

@@ -1,0 +1,101 @@
+"""Real detectron2 trainers on generated data, taken through their steps one at a time."""
+
+import logging
+import runpy
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.data.datasets import register_coco_instances
+from detectron2.engine import DefaultTrainer
+from detectron2.utils import comm
+from detectron2.utils.env import seed_all_rng
+from detectron2.utils.events import EventStorage
+
+from d2_ddp_guard import GuardHook, launch
+from d2_ddp_guard.d2.script import load_config
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY = ("mask_rcnn_tiny_cpu.yaml", {})
+# With no ImageNet weights, frozen norms let activations grow; a small input and no update keep them finite.
+_UNTRAINED = {"MODEL.WEIGHTS": '""', "MODEL.PIXEL_STD": [5e3] * 3, "SOLVER.BASE_LR": 1e-9, "MODEL.DEVICE": "cpu"}
+R50_REAL = ("mask_rcnn_R_50_FPN.yaml", {**_UNTRAINED, "INPUT.MIN_SIZE_TRAIN": [800]})
+R50_SMALL = (R50_REAL[0], {**_UNTRAINED, "INPUT.MIN_SIZE_TRAIN": [160], "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 64})
+Model = tuple[str, Mapping[str, Any]]
+
+
+class Trainer(DefaultTrainer):
+    def build_writers(self) -> list[Any]:
+        return []
+
+
+def on_ranks(count: int, function: Callable[..., None], *arguments: Any) -> None:
+    """With one thread each, as a rank that feeds a GPU has."""
+    with tempfile.TemporaryDirectory() as folder:
+        data = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))["generate"](Path(folder))
+        launch(partial(_rank_main, function, data, *arguments), count, dist_url="auto", backend="gloo")
+
+
+def _rank_main(function: Callable[..., None], data: Path, *arguments: Any) -> None:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    register_coco_instances(str(data), {}, str(data), str(data.parent / "images"))
+    function(str(data), *arguments)
+
+
+def build(data: str, model: Model, *, guarded: bool, prepare: Callable[[Any], None] = lambda _: None) -> Any:
+    file, overrides = model
+    shared = {"DATASETS.TRAIN": (data,), "DATASETS.TEST": (), "OUTPUT_DIR": str(Path(data).parent / "out")}
+    shared |= {"SOLVER.IMS_PER_BATCH": 2 * comm.get_world_size()}
+    shared |= {"DATALOADER.NUM_WORKERS": 0, "GUARD.ENABLED": True, "SOLVER.MAX_ITER": 100_000}
+    words = [str(each) for pair in {"MODEL.ROI_HEADS.NUM_CLASSES": 3, **overrides, **shared}.items() for each in pair]
+    seed_all_rng(1 + comm.get_rank())
+    trainer = Trainer(load_config(str(ROOT / "configs" / file), words))
+    prepare(trainer)
+    if guarded:
+        trainer.register_hooks([GuardHook(ignore=["weights-not-loaded", "unused-parameters", "anchors-miss-objects"])])
+    return trainer
+
+
+@contextmanager
+def stepping(trainer: Any) -> Iterator[Callable[[], None]]:
+    """What `train` does, but the caller takes each step, so that two trainers can take turns."""
+    trainer.storage = storage = EventStorage()
+
+    def step() -> None:
+        seed_all_rng(1000 * comm.get_rank() + trainer.iter)
+        with storage:
+            trainer.before_step()
+            trainer.run_step()
+            trainer.after_step()
+        trainer.iter += 1
+
+    with storage:
+        trainer.before_train()
+    yield step
+    with storage:
+        trainer.after_train()
+
+
+def say(line: str) -> None:
+    if comm.is_main_process():
+        print(line, flush=True)
+
+
+def ratio(ours: Sequence[float], stock: Sequence[float]) -> str:
+    """The median of the pairs' ratios, with its 95% bootstrap interval and their quartiles."""
+    ratios = np.array(ours) / np.array(stock)
+    medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
+    (low, high), (lower, upper) = np.quantile(medians, [0.025, 0.975]), np.quantile(ratios, [0.25, 0.75])
+    return (
+        f"{np.median(ratios):.3f} times stock's {1000 * statistics.median(stock):.1f} ms "
+        f"(95%: {low:.3f} to {high:.3f}; quartiles {lower:.3f}, {upper:.3f}; {len(ratios)} pairs)"
+    )
