@@ -1,11 +1,14 @@
 """All that reaches past MMEngine's public interface."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any
 
-from mmengine.runner import BaseLoop
+from mmengine.dataset import BaseDataset
+from mmengine.runner import BaseLoop, Runner
 
 _ABSENT = object()
 
@@ -14,6 +17,28 @@ def built_train_loop(runner: Any) -> Any:
     """None before `Runner.train`. The public property would build the loop, and load the training set for a test."""
     loop = getattr(runner, "_train_loop", None)
     return loop if isinstance(loop, BaseLoop) else None
+
+
+def runner_that_builds_me() -> Any:
+    """For a hook's constructor, which is not told. None for a hook that was built by hand."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if _is(frame, "register_hook"))
+    return next((owner for owner in owners if isinstance(owner, Runner)), None)
+
+
+def emptied_dataset_behind(error: BaseException) -> Any:
+    """The dataset that was left without images as it loaded, if that raised `error`."""
+    seen: BaseException | None = error
+    while seen:  # some releases of the registry raise an exception of their own from it
+        for frame, _ in traceback.walk_tb(seen.__traceback__):
+            dataset = frame.f_locals.get("self") if _is(frame, "_serialize_data") else None
+            if isinstance(dataset, BaseDataset) and not dataset.data_list:
+                return dataset
+        seen = seen.__context__
+    return None
+
+
+def _is(frame: FrameType, function: str) -> bool:
+    return frame.f_code.co_name == function
 
 
 @contextmanager

@@ -94,8 +94,8 @@ class TargetScreen:
     def _say_what_is_not_checked(self, truths: Sequence[GroundTruth]) -> None:
         is_first, self._is_first = self._is_first, False
         name = self._detector.name
-        if is_first and not truths and self._num_classes and not self._reader:
-            why = f"no argument of {name} is a list of BoxList, or of dicts with boxes and labels"
+        if is_first and not truths and self._detector.head and not self._reader:
+            why = f"no argument of {name} is a list of BoxList, or of dicts with a label for each box"
             finding = not_checked("ground truth", why, "describe your targets with Guard(ground_truth=...)")
         elif is_first and self._detector.head is None and any(truth.labels is not None for truth in truths):
             finding = not_checked(

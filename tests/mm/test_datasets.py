@@ -2,6 +2,8 @@ import pytest
 
 pytest.importorskip("mmdet")
 
+from mmengine import Config
+
 from d2_ddp_guard.core.text import render
 from tests.mm import runners
 
@@ -45,7 +47,7 @@ def train(rank, shapes, overrides=None, file=None, transform=None, validation_fi
     if wrap:
         both = {"type": "ConcatDataset", "datasets": [cfg.train_dataloader.dataset] * 2}
         cfg.train_dataloader.dataset = {"type": "RepeatDataset", "times": 1, "dataset": both}
-    runners.finish(cfg)
+    runners.finish(Config(cfg.to_dict()))
 
 
 OWN = {"train_dataloader.dataset.type": "OwnDataset"}
@@ -54,6 +56,14 @@ ERRORS = {
         {"overrides": {"train_dataloader.dataset.metainfo": None}},
         "objects-dropped",
         "train_dataloader.dataset.metainfo = dict(classes=('disc', 'square', 'triangle'))",
+    ),
+    "and every image filtered out": (
+        {
+            "overrides": {"train_dataloader.dataset": {"metainfo": None, "filter_cfg": {"filter_empty_gt": True}}},
+            "wrap": True,
+        },
+        "objects-dropped",
+        "train_dataloader.dataset.dataset.datasets.0.metainfo is not set",
     ),
     "a name in capitals": (
         {"overrides": {CLASSES: ("disc", "Square", "triangle")}},
