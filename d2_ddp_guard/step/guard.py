@@ -27,6 +27,7 @@ from d2_ddp_guard.step.model_watch import ModelWatch, only_for
 from d2_ddp_guard.step.peers import Peers
 from d2_ddp_guard.step.probes import Probes
 from d2_ddp_guard.step.rules.losses import is_about_non_finite_values, weights_not_finite
+from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
 from d2_ddp_guard.step.scene import Adapter, Scene
 from d2_ddp_guard.step.targets import Reader, TargetScreen
 from d2_ddp_guard.step.updates import Updates
@@ -97,7 +98,8 @@ class Guard:
         self._hooks: list[Any] = []
         self._voted = self._in_forward = False
         self.job.progress.enter(Phase.IDLE)
-        if model is not None:
+        if model is not None:  # a plain loop: adapters attach theirs later, and have words of their own
+            self.job.reword = IN_KEYWORDS
             self.attach(model)
 
     @property
