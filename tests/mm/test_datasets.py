@@ -1,13 +1,10 @@
 import pytest
 
-pytest.importorskip("mmdet")
-
-from mmengine import Config
-
 from d2_ddp_guard.core.text import render
-from tests.mm import runners
+from d2_ddp_guard.data.rules.classes import Head
+from tests.mm import NEEDS_MMDET
 
-pytestmark = pytest.mark.compat
+pytestmark = NEEDS_MMDET
 
 CLASSES, COUNT = "train_dataloader.dataset.metainfo.classes", "model.bbox_head.num_classes"
 NO_VALIDATION = {"val_dataloader": None, "val_cfg": None, "val_evaluator": None, "train_cfg.max_epochs": 1}
@@ -37,6 +34,8 @@ def ordinary_oddities(coco):
 
 
 def train(rank, shapes, overrides=None, file=None, transform=None, validation_file=None, wrap=False):
+    from tests.mm import runners
+
     cfg = runners.config(shapes, {**({} if validation_file else NO_VALIDATION), **(overrides or {})})
     if file:
         cfg.train_dataloader.dataset.ann_file = runners.rewritten(shapes, file)
@@ -47,7 +46,7 @@ def train(rank, shapes, overrides=None, file=None, transform=None, validation_fi
     if wrap:
         both = {"type": "ConcatDataset", "datasets": [cfg.train_dataloader.dataset] * 2}
         cfg.train_dataloader.dataset = {"type": "RepeatDataset", "times": 1, "dataset": both}
-    runners.finish(Config(cfg.to_dict()))
+    runners.finish(runners.Config(cfg.to_dict()))
 
 
 OWN = {"train_dataloader.dataset.type": "OwnDataset"}
@@ -113,6 +112,20 @@ def test_goes_on(ranks, shapes, case):
     assert [(finding.rule, finding.severity) for finding in job.findings()] == expected
 
 
+def heads_in(rank, name):
+    from mmengine import DefaultScope
+    from mmengine.hub import get_config
+
+    from d2_ddp_guard.mm.heads import heads_of
+    from tests.mm import runners
+
+    model = get_config(f"mmdet::{name}").model
+    model.backbone.depth = 18
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        heads = heads_of(runners.MODELS.build(model), None)
+    return heads.narrowest, heads.why_none
+
+
 @pytest.mark.parametrize(
     ("name", "key"),
     [
@@ -120,15 +133,5 @@ def test_goes_on(ranks, shapes, case):
         ("rpn/rpn_r50_fpn_1x_coco.py", None),
     ],
 )
-def test_finds_the_heads_of_stock_models(name, key):
-    from mmengine import DefaultScope
-    from mmengine.hub import get_config
-
-    from d2_ddp_guard.mm.heads import heads_of
-
-    model = get_config(f"mmdet::{name}").model
-    model.backbone.depth = 18
-    with DefaultScope.overwrite_default_scope("mmdet"):
-        heads = heads_of(runners.MODELS.build(model), None)
-    assert (heads.narrowest and (heads.narrowest.key, heads.narrowest.count)) == (key and (key, 80))
-    assert not heads.why_none
+def test_finds_the_heads_of_stock_models(ranks, name, key):
+    assert ranks(heads_in, name, size=1).results == [(key and Head(80, key), "")]

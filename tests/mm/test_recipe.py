@@ -1,16 +1,14 @@
 from pathlib import Path
 
-import pytest
-
-pytest.importorskip("mmdet")
-
-from tests.mm import runners
+from tests.mm import NEEDS_MMDET
 from tests.test_integrations import recipe
 
-pytestmark = pytest.mark.compat
+pytestmark = NEEDS_MMDET
 
 
 def follow(rank, shapes):
+    from tests.mm import runners
+
     unguarded = runners.CONFIG.read_text().replace(recipe("MMDetection 3"), "")
     assert "Guard" not in unguarded
     Path(f"base{rank}.py").write_text(unguarded)

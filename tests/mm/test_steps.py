@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-pytest.importorskip("mmdet")
+from tests.mm import NEEDS_MMDET
 
-from tests.mm import runners
-
-pytestmark = pytest.mark.compat
+pytestmark = NEEDS_MMDET
 
 BY_ITERATION = {"train_cfg": {"_delete_": True, "type": "IterBasedTrainLoop", "max_iters": 5, "val_interval": 2}}
 BY_ITERATION |= {"train_dataloader.sampler.type": "InfiniteSampler", "default_hooks.checkpoint.by_epoch": False}
@@ -16,6 +14,8 @@ HEALTHY = {
 
 
 def train(rank, shapes, way="guard", overrides=None, hooks=(), spoil=None, **wrapper):
+    from tests.mm import runners
+
     cfg = runners.config(shapes, overrides)
     cfg.custom_hooks += list(hooks)
     runners.before_packing(cfg, **({"type": "Spoil", "how": spoil} if spoil else {"type": "Noise"}))
@@ -100,6 +100,8 @@ def test_settings_come_from_the_config(ranks, shapes):
 
 
 def validate_then_resume(rank, shapes):
+    from tests.mm import runners
+
     runners.finish(runners.config(shapes, BY_ITERATION))
     runner = runners.Runner.from_cfg(runners.config(shapes, {**BY_ITERATION, "train_cfg.max_iters": 7, "resume": True}))
     (hook,) = (each for each in runner.hooks if type(each).__name__ == "GuardHook")
