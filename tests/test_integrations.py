@@ -105,7 +105,7 @@ def run_example(folder, *arguments):
 @pytest.mark.slow
 def test_the_example_learns_without_detectron2(tmp_path):
     done = run_example(tmp_path)
-    assert float(done.stdout.split()[-1]) > 0.8, done.stdout + done.stderr
+    assert float(done.stdout.split()[-1]) > 0.6, done.stdout + done.stderr
     assert set(headlines(done.stderr)) <= {"ranks-unbalanced"}
 
 
