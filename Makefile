@@ -1,9 +1,8 @@
 # `make env` picks the Python: PYTHON=... if given, else the active one if it has detectron2, else .conda/.
 PY = "$$(cat .make/python)"
 COMPAT_PY = "$$(cat .make/python-compat)"
-# MMDetection's tests, and those that meet the parts of Python and torch that change between versions.
-COMPAT_TESTS = $(wildcard tests/mm) tests/step tests/ddp/test_wrapper.py \
-	$(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
+# Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
+COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
 .PHONY: demo test test-slow test-compat test-gpu lint docs bench-check bench-stop bench-wrapper env
 
@@ -19,7 +18,8 @@ test-slow: env
 test-compat:
 	@mkdir -p .make
 	@python3 tools/make_env.py --compat > .make/python-compat
-	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m "not slow" $(COMPAT_TESTS)
+	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m compat
+	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m "not slow and not compat" $(COMPAT_TESTS)
 
 test-gpu: env
 	$(PY) -m pytest -m gpu

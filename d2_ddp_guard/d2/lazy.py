@@ -34,7 +34,11 @@ _LOADERS = {"train": build_detection_train_loader, "test": build_detection_test_
 
 def target_at(cfg: Any, key: str) -> Any:
     """What the node at `key` calls, or None."""
-    target = value_at(cfg, f"{key}._target_")
+    return target_of(value_at(cfg, key))
+
+
+def target_of(node: Any) -> Any:
+    target = value_at(node, "_target_")
     try:
         return locate(target) if isinstance(target, str) else target
     except (ImportError, AttributeError, ValueError):

@@ -1,5 +1,6 @@
 """The config rules, for a LazyConfig and for the parts that it sets up one by one."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from omegaconf import DictConfig
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.d2 import lazy
 from d2_ddp_guard.d2.config import value_at
-from d2_ddp_guard.d2.lazy_words import reworded
 from d2_ddp_guard.data.rules import config as rules
+from d2_ddp_guard.step.rules.wording import Wording
 
 _BATCH_KEY = "dataloader.train.total_batch_size"
 _GROUND_TRUTH = (("mask_on", "use_instance_mask", "mask"), ("keypoint_on", "use_keypoint", "keypoint"))
@@ -59,12 +60,17 @@ def _misspelt_keys(cfg: DictConfig) -> list[Finding]:
     if not isinstance(train, DictConfig):
         return []
     real = [f"train.{name}" for name in (*lazy.TRAIN_DEFAULTS, "max_iter")]
+    # The rule knows keys in capitals, as yacs has them.
     keys = {key.upper(): key for key in (*(f"train.{name!s}" for name in train), *real)}
     config = {upper: value_at(cfg, key) for upper, key in keys.items()}
     # With no real key beside it, it is the user's own name for that setting.
     present = [key.upper() for key in real if config[key.upper()] is not None]
     config = {key: value for key, value in config.items() if key in present or keys[key] not in real}
-    return [reworded(keys, finding) for finding in rules.check_keys(config, present)]
+    as_written = Wording({upper: keys[upper] for upper in sorted(keys, key=len, reverse=True)})
+    return [
+        replace(as_written(finding), examples=[{"key": keys[each["key"]]} for each in finding.examples])
+        for finding in rules.check_keys(config, present)
+    ]
 
 
 def _learning_rate(cfg: DictConfig) -> list[Finding]:

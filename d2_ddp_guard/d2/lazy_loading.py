@@ -121,7 +121,7 @@ def _why_unread(cfg: DictConfig, key: str) -> str | None:
     if not isinstance(parent, DictConfig):
         known = [each for each, _ in lazy.leaves(cfg)]
         return f"there is no key {key}{did_you_mean(key.lower(), known) or f'; to add it, write +{key}'}"
-    keywords, takes_any = _keywords_of(lazy.target_at(cfg, section) or _KEYWORDS_OF.get(section))
+    keywords, takes_any = _keywords_of(lazy.target_of(parent) or _KEYWORDS_OF.get(section))
     names = [*map(str, parent), *keywords, *_ALSO_READ.get(section, ())]
     if name in names or f"${{{key}}}" in str(list(lazy.leaves(cfg))):
         return None

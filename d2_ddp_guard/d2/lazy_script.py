@@ -22,7 +22,7 @@ from d2_ddp_guard.d2.config import guard_node, value_at
 from d2_ddp_guard.d2.hook import GuardHook
 from d2_ddp_guard.d2.lazy_building import build, failures_explained
 from d2_ddp_guard.d2.lazy_loading import load_lazy_config
-from d2_ddp_guard.d2.lazy_words import lazy_keys_for, reworded
+from d2_ddp_guard.d2.lazy_words import lazy_wording
 from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.data.rules.config import head_discarded
 from d2_ddp_guard.step.guard import Guard
@@ -108,7 +108,7 @@ def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
         agreement.agree_on_config(guard, cfg)
     model: torch.nn.Module = build(cfg, "model", guard)
     if guard:
-        guard.job.reword = partial(reworded, lazy_keys_for(model))
+        guard.job.reword = lazy_wording(model)
     return model.to(cfg.train.device)
 
 

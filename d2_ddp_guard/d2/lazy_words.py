@@ -1,12 +1,8 @@
 """The rules name yacs keys. For a model that was not built from one, this puts in the keys of a LazyConfig."""
 
-import re
-from collections.abc import Mapping
-from dataclasses import replace
-
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.step.rules.wording import IN_KEYWORDS, Wording
 
 _MAPPER = "dataloader.train.mapper"
 _ANY_MODEL = {
@@ -25,40 +21,33 @@ _ANY_MODEL = {
     "DATASETS.TEST": "dataloader.test.dataset.names",
     "TEST.KEYPOINT_OKS_SIGMAS": "dataloader.evaluator.kpt_oks_sigmas",
     ", and pass them to COCOEvaluator as kpt_oks_sigmas": "",
+    "an OUTPUT_DIR": "an output folder",
+    "trainer.resume_or_load()": "the checkpointer's resume_or_load()",
+    "pass --coco NAME ANNOTATIONS IMAGES": "pass --coco NAME ANNOTATIONS IMAGES, and give that NAME as "
+    "dataloader.train.dataset.names or dataloader.test.dataset.names",
+}
+_IN_THE_NODE = {
     'GUARD.IGNORE ("unused-parameters",)': "guard.ignore=[unused-parameters]",
     "GUARD.DDP.FIND_UNUSED": "guard.ddp.find_unused",
     "FIND_UNUSED auto": "guard.ddp.find_unused=auto",
-    "OUTPUT_DIR": "output_dir",
+    "GUARD.ON_BAD_SAMPLE": "guard.on_bad_sample",
+    "GUARD.ON_BAD_STEP": "guard.on_bad_step",
+    "GUARD.WATCHDOG.REPORT_AFTER and ABORT_AFTER": "guard.watchdog.report_after and abort_after",
 }
+_AS_KEYWORDS = {phrase: ours for phrase, ours in IN_KEYWORDS.words.items() if phrase.startswith(("GUARD.", "FIND_"))}
 
 
-def lazy_keys_for(model: torch.nn.Module) -> dict[str, str]:
+def lazy_wording(model: torch.nn.Module, *, has_config: bool = True) -> Wording:
     """Stock modules keep each part under the name of its argument, so its path is its key."""
     paths = [f"model.{name}" for name, _ in model.named_modules()]
     anchors = next((path for path in paths if path.endswith("anchor_generator")), "anchor_generator")
     mask_switch = "mask_head" if "model.roi_heads.res5" in paths else "mask_in_features"
     is_rcnn = "model.roi_heads" in paths
-    return _ANY_MODEL | {
+    this_model = {
         "MODEL.ANCHOR_GENERATOR.SIZES": f"{anchors}.sizes",
         "MODEL.MASK_ON False": f"model.roi_heads.{mask_switch}=null and {_MAPPER}.use_instance_mask=False",
         "TEST.DETECTIONS_PER_IMAGE": (
             "the test_topk_per_image of model.roi_heads' box predictor" if is_rcnn else "model.max_detections_per_image"
         ),
     }
-
-
-def reworded(words: Mapping[str, str], finding: Finding) -> Finding:
-    # Not inside a longer key, a path or a dataset's quoted name.
-    edges = [(r"(?<![\w./\"])" if each[0].isalpha() else "") + re.escape(each) + r"(?![\w/\"])" for each in words]
-    pattern = re.compile("|".join(sorted(edges, key=len, reverse=True)))
-
-    def reword(text: str) -> str:
-        return pattern.sub(lambda found: words[found[0]], text)
-
-    return replace(
-        finding,
-        message=reword(finding.message),
-        fix=reword(finding.fix),
-        evidence=[reword(line) for line in finding.evidence],
-        examples=[{**each, "key": reword(str(each["key"]))} if "key" in each else each for each in finding.examples],
-    )
+    return Wording(_ANY_MODEL | this_model | (_IN_THE_NODE if has_config else _AS_KEYWORDS))

@@ -10,7 +10,7 @@ from detectron2.engine.hooks import EvalHook
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.d2 import agreement, config_checks, datasets, lazy_checks, lazy_evaluation, private, recipes
 from d2_ddp_guard.d2.config import is_lazy
-from d2_ddp_guard.d2.lazy_words import lazy_keys_for, reworded
+from d2_ddp_guard.d2.lazy_words import lazy_wording
 from d2_ddp_guard.d2.mapper import Briefing, GuardedMapper, unwrapped
 from d2_ddp_guard.d2.preflight import Preflight
 from d2_ddp_guard.d2.reading import FilesBeingRead
@@ -39,7 +39,7 @@ def check_before_training(
     findings += guard.check("anchors", check_cell_anchors, model) or []
     findings += guard.check("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
     if cfg is None or is_lazy(cfg):
-        job.reword = partial(reworded, lazy_keys_for(model))
+        job.reword = lazy_wording(model, has_config=cfg is not None)
         is_last = len(parts.maps) == 1  # a later mapper may add what the first one leaves out
         findings += guard.check("the model", lazy_checks.check_parts, model, mapper if is_last else None) or []
     job.agree(findings)

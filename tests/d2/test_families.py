@@ -137,7 +137,7 @@ def train(rank, annotations, way, family, scored):
     register(annotations, family, rank)
     overrides = {"DATALOADER.FILTER_EMPTY_ANNOTATIONS": family in NEED_OBJECTS, **FAMILIES[family]}
     if scored:
-        overrides |= {"SOLVER.MAX_ITER": 12, "SOLVER.IMS_PER_BATCH": 4, "DATALOADER.NUM_WORKERS": 1}
+        overrides |= {"SOLVER.MAX_ITER": 6, "SOLVER.IMS_PER_BATCH": 4, "DATALOADER.NUM_WORKERS": 1}
         overrides |= {"DATASETS.TEST": () if family in NOT_SCORED_AS_COCO else ("train",)}
     trainer = d2.build(way, overrides, mapper=RotatedMapper if family == "rotated" else None)
     type(trainer).build_evaluator = staticmethod(

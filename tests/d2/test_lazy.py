@@ -13,6 +13,7 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import AMPTrainer, SimpleTrainer, default_argument_parser, hooks
 from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils.env import seed_all_rng
+from omegaconf import OmegaConf
 
 from d2_ddp_guard import GuardHook
 from d2_ddp_guard.cli.train import parse_arguments
@@ -20,7 +21,7 @@ from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import SettingsError
 from d2_ddp_guard.core.text import render
 from d2_ddp_guard.d2 import lazy_script, script
-from d2_ddp_guard.d2.config import config_of, value_at
+from d2_ddp_guard.d2.config import config_of
 from d2_ddp_guard.d2.lazy_loading import load_lazy_config
 from tests.support import detectors as d2
 from tests.support.commands import TINY
@@ -105,6 +106,7 @@ def test_an_unused_layer_trains_and_the_guard_node_is_obeyed(ranks, shapes):
     job = ranks(own_script, shapes, "cfg", UNUSED_LAYER)
     d2.assert_identical(*({name: value for name, value in each.items() if "norm" not in name} for each in job.results))
     assert job.finding("unused-parameters").examples[0]["module"] == "roi_heads.fc1"
+    assert "guard.ignore=[unused-parameters]" in job.finding("unused-parameters").fix
     ranks(own_script, shapes, "cfg", UNUSED_LAYER, "guard.ddp.find_unused=never").stopped_by("unused-parameters")
     assert ranks(own_script, shapes, None, UNUSED_LAYER).crashed_with("Expected to have finished reduction")
 
@@ -172,7 +174,11 @@ def under_amp(rank, annotations, line):
     class OnTheCpu(AMPTrainer):
         def __init__(self, *arguments):
             super().__init__(*arguments, grad_scaler=torch.amp.GradScaler("cpu", init_scale=2.0**127))
-            torch.cuda.is_available = lambda: True
+
+        def run_step(self):
+            real = torch.cuda.is_available
+            torch.cuda.is_available = lambda: setattr(torch.cuda, "is_available", real) or True  # once
+            super().run_step()
 
     return own_script(rank, annotations, line, "train.max_iter=14", kind=OnTheCpu)
 
@@ -219,6 +225,7 @@ def test_each_spelling_of_a_setting_wins_over_the_file(tmp_path, key):
         "model.roi_heads.box_predictor.test_topk_per_image=300",
         "model.roi_heads.proposal_append_gt=False",
         "dataloader.train.aspect_ratio_grouping=False",
+        "dataloader.train.mapper.augmentations.1.prob=0.3",
         "train.ddp.find_unused_parameters=True",
         "train.ddp.fp16_compression=True",
         "train.checkpointer.max_to_keep=2",
@@ -227,7 +234,7 @@ def test_each_spelling_of_a_setting_wins_over_the_file(tmp_path, key):
 )
 def test_a_key_that_the_file_leaves_out_may_be_set_if_something_reads_it(override):
     key, _, value = override.lstrip("+").partition("=")
-    assert str(value_at(load_lazy_config(LAZY, [override]), key)) == value
+    assert str(OmegaConf.select(load_lazy_config(LAZY, [override]), key)) == value
 
 
 @pytest.mark.parametrize(
