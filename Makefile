@@ -4,7 +4,7 @@ COMPAT_PY = "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
-.PHONY: demo test test-slow test-compat test-gpu lint docs bench-check bench-stop bench-wrapper env
+.PHONY: demo test test-slow test-compat test-gpu lint docs bench bench-faults bench-check bench-stop env
 
 demo: env
 	$(PY) tools/demo.py
@@ -33,14 +33,17 @@ lint: env
 docs: env
 	$(PY) -m d2_ddp_guard explain --markdown > docs/rules.md
 
+bench: env
+	$(PY) -m benchmarks.overhead $(PART)
+
+bench-faults: env
+	$(PY) -m benchmarks.faults
+
 bench-check: env
 	$(PY) benchmarks/check.py
 
 bench-stop: env
 	$(PY) benchmarks/stop.py
-
-bench-wrapper: env
-	$(PY) benchmarks/wrapper.py
 
 env:
 	@mkdir -p .make

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -23,6 +24,7 @@ from d2_ddp_guard.step.finite import is_finite
 from d2_ddp_guard.step.guard import Guard
 from d2_ddp_guard.step.incident.reading import read_batch, restore_model
 from d2_ddp_guard.step.rules.losses import is_about_non_finite_values, predictions_not_finite
+from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
 from d2_ddp_guard.step.scene import Forward
 from d2_ddp_guard.stored.incidents import Incident
 
@@ -52,7 +54,8 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     if incident.step is None:
         why = listed(incident.left_out) if incident.left_out else "its cause is not in one rank's forward or backward"
         raise UsageError(f"{folder} holds no step to run again: {why}")
-    cfg, model = _build(folder, incident, source)
+    framework = _framework(incident.step.adapter)
+    cfg, model = _build(folder, incident, source, framework)
     result = Replay(incident, restore_model(model, folder, incident.step))
     forwards, remarks = read_batch(folder, incident.step, source.modules)
     result.remarks += remarks
@@ -60,7 +63,7 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     on_bad_sample = "drop" if is_about_non_finite_values(incident.causes()[0]) else "stop"
     guard = Guard(on_bad_sample=on_bad_sample, report_after=0, abort_after=0, **kept)  # type: ignore[arg-type]
     guard.job.on_end, guard.investigator.seconds = lambda finished: None, math.inf
-    hook_this_step, explain = _fit(guard, model, cfg, incident.step.adapter)
+    hook_this_step = (framework.fit if framework else _fit_plain_loop)(guard, model, cfg)
     guard.history.steps.extend(each for each in incident.history if each.iteration != incident.iteration)
     with _as_its_rank(incident):
         try:
@@ -69,7 +72,7 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
             result.losses = _run_step(guard, model, forwards, incident.iteration or 0)
             guard.close()
         except Exception as error:
-            guard.fail(error, explained_by=explain(error))
+            guard.fail(error, explained_by=guard.adapter.explain(error))
     result.findings = [replace(each, rank=incident.rank) for each in errors_in(guard.findings)]
 
     def open_debugger() -> None:
@@ -81,33 +84,33 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     return result
 
 
-def _build(folder: Path, incident: Incident, source: Source) -> tuple[Any, torch.nn.Module]:
+def _framework(adapter: str) -> Any:
+    """The module that builds and guards its models. None for a plain loop."""
+    with hint_if_missing("this incident"):
+        if adapter.startswith("detectron2"):
+            return import_module("d2_ddp_guard.d2.replaying")
+        return import_module("d2_ddp_guard.mm.replaying") if adapter == "mmdet" else None
+
+
+def _build(folder: Path, incident: Incident, source: Source, framework: Any) -> tuple[Any, torch.nn.Module]:
     assert incident.step
     if source.build:
         return None, source.build().cpu()
-    if not incident.step.adapter.startswith("detectron2"):
+    if framework is None:
         example = command("replay", folder, "--build", "train.py:build_model")
         raise UsageError(f"name a function that returns your {incident.step.model_class}, as in: {example}")
-    with hint_if_missing("this incident"):
-        from d2_ddp_guard.d2 import replaying
     try:
-        return replaying.build(incident, source.config_file, source.overrides, source.modules)
+        return framework.build(incident, source.config_file, source.overrides, source.modules)  # type: ignore[no-any-return]
     except UsageError as refusal:
         if source.modules or not incident.step.code:
             raise
         raise UsageError(f"{refusal}\nits classes came from {listed(incident.step.code)}: pass --import") from None
 
 
-def _fit(
-    guard: Guard, model: torch.nn.Module, cfg: Any, adapter: str
-) -> tuple[Callable[[], None], Callable[[BaseException], list[Finding]]]:
-    """What to call as the step begins, and what explains an exception in it."""
-    if not adapter.startswith("detectron2"):
-        guard.attach(model)
-        return lambda: None, lambda _: []
-    with hint_if_missing("this incident"):
-        from d2_ddp_guard.d2 import crashes, steps
-    return steps.StepChecks(guard, model, cfg).hook_this_step, crashes.explain_step
+def _fit_plain_loop(guard: Guard, model: torch.nn.Module, _: Any) -> Callable[[], None]:
+    guard.job.reporter.reword = IN_KEYWORDS
+    guard.attach(model)
+    return lambda: None
 
 
 def _run_step(guard: Guard, model: torch.nn.Module, forwards: list[Forward], iteration: int) -> dict[str, float]:

@@ -26,7 +26,8 @@ def main() -> None:
 
 def reads_in_steps(step: Callable[[], None], model: torch.nn.Module, steps: int) -> list[int]:
     """The batch, and the guard's messages between ranks, are on the host already, and do not count."""
-    counts, on_host = [], set()
+    counts: list[int] = []
+    on_host: set[int] = set()
 
     def note_batch(_: Any, arguments: Any) -> None:
         on_host.update(each.data_ptr() for each in tensors_in(arguments))

@@ -23,12 +23,12 @@ from d2_ddp_guard import GuardHook, launch
 from d2_ddp_guard.d2.script import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
-TINY = ("mask_rcnn_tiny_cpu.yaml", {})
+Model = tuple[str, Mapping[str, Any]]
+TINY: Model = ("mask_rcnn_tiny_cpu.yaml", {})
 # With no ImageNet weights, frozen norms let activations grow; a small input and no update keep them finite.
 _UNTRAINED = {"MODEL.WEIGHTS": '""', "MODEL.PIXEL_STD": [5e3] * 3, "SOLVER.BASE_LR": 1e-9, "MODEL.DEVICE": "cpu"}
 R50_REAL = ("mask_rcnn_R_50_FPN.yaml", {**_UNTRAINED, "INPUT.MIN_SIZE_TRAIN": [800]})
 R50_SMALL = (R50_REAL[0], {**_UNTRAINED, "INPUT.MIN_SIZE_TRAIN": [160], "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 64})
-Model = tuple[str, Mapping[str, Any]]
 
 
 class Trainer(DefaultTrainer):
@@ -53,7 +53,11 @@ def _rank_main(function: Callable[..., None], data: Path, *arguments: Any) -> No
 
 def build(data: str, model: Model, *, guarded: bool, prepare: Callable[[Any], None] = lambda _: None) -> Any:
     file, overrides = model
-    shared = {"DATASETS.TRAIN": (data,), "DATASETS.TEST": (), "OUTPUT_DIR": str(Path(data).parent / "out")}
+    shared: dict[str, Any] = {
+        "DATASETS.TRAIN": (data,),
+        "DATASETS.TEST": (),
+        "OUTPUT_DIR": str(Path(data).parent / "out"),
+    }
     shared |= {"SOLVER.IMS_PER_BATCH": 2 * comm.get_world_size()}
     shared |= {"DATALOADER.NUM_WORKERS": 0, "GUARD.ENABLED": True, "SOLVER.MAX_ITER": 100_000}
     words = [str(each) for pair in {"MODEL.ROI_HEADS.NUM_CLASSES": 3, **overrides, **shared}.items() for each in pair]

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,6 +26,8 @@ class Reporter:
 
     def __init__(self, output_dir: str | os.PathLike[str] | None = None, rank: int = 0) -> None:
         self.findings: list[Finding] = []
+        self.reword: Callable[[Finding], Finding] = lambda finding: finding
+        """An adapter whose config has other keys than the rules name puts its own in."""
         self._rank = rank
         self.output_dir = Path(output_dir).absolute() if output_dir and "://" not in os.fspath(output_dir) else None
         self._path = log.log_path(self.output_dir, rank) if self.output_dir else None
@@ -35,6 +37,7 @@ class Reporter:
 
     def report(self, finding: Finding, *, on_every_rank: bool = False) -> None:
         """Log and print `finding`. One that every rank reports is printed by rank 0 alone."""
+        finding = self.reword(finding)
         if finding in self.findings:
             return
         self.record([finding])

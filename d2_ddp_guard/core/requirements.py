@@ -6,6 +6,7 @@ from contextlib import contextmanager
 _HINTS = {
     "torch": "PyTorch: install the build for your machine (https://pytorch.org/get-started)",
     "detectron2": "detectron2: install it from conda-forge or from source, or run `make env`",
+    "mmengine": "MMDetection 3: run this in the environment that you train in",
     "cv2": "OpenCV: pip install opencv-python-headless",
 }
 

@@ -67,7 +67,7 @@ class BatchScreen:
     def _report_replaced(self, finding: Finding) -> None:
         job = self._guard.job
         spent, key = self._images.spend(finding)
-        (spent,) = self._guard.locate([job.reword(spent)])
+        (spent,) = self._guard.locate([spent])
         if spent.severity == "error":
             job.stop([spent])
         self._guard.counts.replaced_images += 1

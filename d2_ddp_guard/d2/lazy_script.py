@@ -108,7 +108,7 @@ def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
         agreement.agree_on_config(guard, cfg)
     model: torch.nn.Module = build(cfg, "model", guard)
     if guard:
-        guard.job.reword = lazy_wording(model)
+        guard.job.reporter.reword = lazy_wording(model)
     return model.to(cfg.train.device)
 
 

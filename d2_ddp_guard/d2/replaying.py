@@ -1,7 +1,7 @@
 """Builds the detectron2 model of an incident."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.d2 import script, steps
+from d2_ddp_guard.step.guard import Guard
 from d2_ddp_guard.stored.incidents import Incident
 
 
@@ -25,6 +26,11 @@ def build(
     _overlay(cfg, incident.config)
     script.apply_overrides(cfg, overrides)
     return cfg, script.build_on_cpu(cfg, "the incident's config")
+
+
+def fit(guard: Guard, model: torch.nn.Module, cfg: Any) -> Callable[[], None]:
+    """Returns what to call as the step begins."""
+    return steps.StepChecks(guard, model, cfg).hook_this_step
 
 
 def _overlay(node: CfgNode, stored: Mapping[str, Any]) -> None:

@@ -39,7 +39,7 @@ def check_before_training(
     findings += guard.check("anchors", check_cell_anchors, model) or []
     findings += guard.check("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
     if cfg is None or is_lazy(cfg):
-        job.reword = lazy_wording(model, has_config=cfg is not None)
+        job.reporter.reword = lazy_wording(model, has_config=cfg is not None)
         is_last = len(parts.maps) == 1  # a later mapper may add what the first one leaves out
         findings += guard.check("the model", lazy_checks.check_parts, model, mapper if is_last else None) or []
     job.agree(findings)

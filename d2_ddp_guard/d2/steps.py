@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
 from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.d2 import datasets, heads, lazy
+from d2_ddp_guard.d2 import crashes, datasets, heads, lazy
 from d2_ddp_guard.d2.batches import BatchScreen
 from d2_ddp_guard.d2.config import is_lazy, value_at
 from d2_ddp_guard.d2.regions import RegionWatch
@@ -50,6 +50,7 @@ def _adapter(model: torch.nn.Module, cfg: Any) -> Adapter:
         name=YACS if is_yacs else OTHER,
         config=dict(lazy.leaves(cfg)) if is_lazy(cfg) else cfg if isinstance(cfg, Mapping) else None,
         around_forward=EventStorage,
+        explain=crashes.explain_step,
         # A LazyConfig is code, and nothing in an incident is ever run.
         replay_flags=() if is_yacs else ("--config-file", "YOUR_CONFIG.py") if is_lazy(cfg) else None,
         class_names=tuple(next(filter(None, names), ())),

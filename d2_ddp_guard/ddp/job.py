@@ -50,8 +50,6 @@ class Job:
         self.on_end: Callable[[bool], None] = lambda finished: None
         """Called once, from any thread."""
         self.closed = False
-        self.reword: Callable[[Finding], Finding] = lambda finding: finding
-        """An adapter whose config has other keys than the rules name puts its own in."""
         self._broken: set[str] = set()
         self._pid = os.getpid()
         self._board = Board(self.ranks.new_store()) if self.ranks.size > 1 else None
@@ -72,7 +70,7 @@ class Job:
             self.stop(errors)
 
     def report_all_but_errors(self, findings: Sequence[Finding], *, on_every_rank: bool = False) -> list[Finding]:
-        judged = worst_first(self.settings.apply_policy([self.reword(each) for each in findings]))
+        judged = worst_first(self.settings.apply_policy(findings))
         for finding in judged:
             if finding.severity != "error":
                 self.reporter.report(finding, on_every_rank=on_every_rank)
@@ -192,6 +190,7 @@ class Job:
             self._outlive_listeners(self._board)
 
     def _propose(self, errors: Sequence[Finding]) -> None:
+        errors = [self.reporter.reword(each) for each in errors]
         if self.examiner and self.progress.steps and not self._stop.ending:
             hold_inquest(list(errors), self.examiner, self._stop, self._board)
         else:

@@ -201,7 +201,7 @@ class Keeper:
 
     def _report(self, findings: Sequence[Finding], *, recurring: bool = False) -> None:
         if self._job and not self._job.closed:
-            findings = self._job.settings.apply_policy([self._job.reword(each) for each in findings])
+            findings = self._job.settings.apply_policy(findings)
         if errors := errors_in(findings):
             if self._job and not self._job.closed:
                 self._job.stop(errors)

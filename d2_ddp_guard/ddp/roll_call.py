@@ -55,6 +55,7 @@ class RollCall:
         finding, age = find_stall(statuses, self._progress.quiet) or (None, 0.0)
         if finding is None or age < self.limit:
             return None
+        finding = self._reporter.reword(finding)
         fatal = 0 < self._settings.abort_after <= age
         findings = self._settings.apply_policy([replace(finding, severity="error" if fatal else "warning")])
         stall = Ending(findings, absent=[rank for rank, status in statuses.items() if status is None])

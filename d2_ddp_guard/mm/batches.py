@@ -42,7 +42,7 @@ class BatchScreen:
         images = batch.get("inputs")
         if not isinstance(images, (list, torch.Tensor)) or len(images) != len(samples):
             images = [None] * len(samples)
-        truths = on_host([_read(sample, image) for sample, image in zip(samples, images, strict=True)])
+        truths = on_host([read_sample(sample, image) for sample, image in zip(samples, images, strict=True)])
         record_truths(self._guard, truths)
         table = self._pool.add(truths)
         if table is not None and (finding := check_pooled_format(table, in_pixels=False)):
@@ -64,7 +64,7 @@ def _has_objects(sample: Any) -> bool:
     return isinstance(sample, BaseDataElement) and "gt_instances" in sample
 
 
-def _read(sample: Any, image: Any) -> GroundTruth:
+def read_sample(sample: Any, image: Any) -> GroundTruth:
     objects = sample.gt_instances
     boxes = objects.get("bboxes")
     boxes = getattr(boxes, "tensor", boxes)

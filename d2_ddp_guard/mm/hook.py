@@ -17,6 +17,7 @@ from d2_ddp_guard.mm import private
 from d2_ddp_guard.mm.crashes import explain_building
 from d2_ddp_guard.mm.session import Session
 from d2_ddp_guard.step.guard import Guard
+from d2_ddp_guard.step.patching import wrap_method
 
 
 @HOOKS.register_module()
@@ -36,7 +37,7 @@ class GuardHook(Hook):
         self.guard: Guard | None = None
         """The guard of the current or last training; its `findings` are all that this rank reported."""
         if self._settings.enabled and (runner := private.runner_that_builds_me()):
-            self._undo.enter_context(private.wrapped(runner, "build_train_loop", partial(self._build_loop, runner)))
+            wrap_method(runner, "build_train_loop", partial(self._build_loop, runner), self._undo)
 
     def before_run(self, runner: Any) -> None:
         """Also called before a run that only validates or tests, which the guard leaves alone."""
@@ -48,7 +49,7 @@ class GuardHook(Hook):
         if not self._settings.enabled:
             runner.logger.warning("GuardHook has enabled=False, so this run is not guarded.")
             return
-        self._undo.enter_context(private.wrapped(loop, "run", partial(self._run, runner)))
+        wrap_method(loop, "run", partial(self._run, runner), self._undo)
 
     def _build_loop(self, runner: Any, build: Callable[[Any], Any], loop: Any) -> Any:
         """Each rank fails by itself here: there is no job yet, and nothing may wait for the others."""

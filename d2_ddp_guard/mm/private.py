@@ -1,16 +1,11 @@
 """All that reaches past MMEngine's public interface."""
 
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from types import FrameType
 from typing import Any
 
 from mmengine.dataset import BaseDataset
 from mmengine.runner import BaseLoop, Runner
-
-_ABSENT = object()
 
 
 def built_train_loop(runner: Any) -> Any:
@@ -39,17 +34,3 @@ def emptied_dataset_behind(error: BaseException) -> Any:
 
 def _is(frame: FrameType, function: str) -> bool:
     return frame.f_code.co_name == function
-
-
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """A method, on the instance. `wrapper` gets the original first."""
-    own = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
-    try:
-        yield
-    finally:
-        if own is _ABSENT:
-            vars(owner).pop(name, None)
-        else:
-            setattr(owner, name, own)

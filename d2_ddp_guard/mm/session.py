@@ -12,13 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.ddp.torch_private import never_compiled
-from d2_ddp_guard.mm import private
 from d2_ddp_guard.mm.batches import BatchScreen
 from d2_ddp_guard.mm.heads import heads_of
 from d2_ddp_guard.mm.preflight import check_before_training, label_names
 from d2_ddp_guard.step.guard import Guard, only_for
+from d2_ddp_guard.step.patching import wrap_method
 from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
 from d2_ddp_guard.step.scene import Adapter
+
+RATE_KEY = "optim_wrapper.optimizer.lr"
 
 
 class Session:
@@ -34,7 +36,7 @@ class Session:
         self._awaits_batch = False
         # The forward's arguments are on the device, so each batch is screened before that.
         guard.screens = {"the batch for a replay": self._tie_forward_to_batch}
-        guard.job.reword = IN_KEYWORDS
+        guard.job.reporter.reword = IN_KEYWORDS
 
     def run(self, run_loop: Callable[[], Any]) -> Any:
         runner, guard = self._runner, self._guard
@@ -49,10 +51,10 @@ class Session:
         scaler = None if several else getattr(runner.optim_wrapper, "loss_scaler", None)
         guard.scaler = scaler if scaler and scaler.is_enabled() else None
         with ExitStack() as undo:
-            undo.enter_context(private.wrapped(runner, "save_checkpoint", self._save))
-            undo.enter_context(private.wrapped(runner, "call_hook", self._call_hooks))
+            wrap_method(runner, "save_checkpoint", self._save, undo)
+            wrap_method(runner, "call_hook", self._call_hooks, undo)
             for optim_wrapper in runner.optim_wrapper.values() if several else [runner.optim_wrapper]:
-                undo.enter_context(private.wrapped(optim_wrapper, "backward", self._backward))
+                wrap_method(optim_wrapper, "backward", self._backward, undo)
             return run_loop()
 
     def _follow_model(self) -> None:
@@ -138,5 +140,6 @@ def _adapter_for(runner: Any) -> Adapter:
         runner.cfg.to_dict(),
         class_names=label_names(runner),
         is_bgr=True,
-        rate_key="optim_wrapper.optimizer.lr",
+        rate_key=RATE_KEY,
+        replay_flags=("--config-file", runner.cfg.filename or "YOUR_CONFIG.py"),
     )

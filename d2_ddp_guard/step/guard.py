@@ -99,7 +99,7 @@ class Guard:
         self._voted = self._in_forward = False
         self.job.progress.enter(Phase.IDLE)
         if model is not None:  # a plain loop: adapters attach theirs later, and have words of their own
-            self.job.reword = IN_KEYWORDS
+            self.job.reporter.reword = IN_KEYWORDS
             self.attach(model)
 
     @property

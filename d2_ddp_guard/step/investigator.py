@@ -73,7 +73,7 @@ class Investigator:
         explained = with_cause(finding, found, trend, list(_culprits(found, scene)), guard.adapter.rate_key)
         if explained.rule in (*guard.settings.ignore, *guard.settings.warn):
             explained = replace(explained, rule=finding.rule)
-        return guard.job.reword(explained)
+        return guard.job.reporter.reword(explained)
 
 
 def _with_evidence(errors: list[Finding], line: str) -> list[Finding]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.randomness import RandomState
 
@@ -51,6 +52,8 @@ class Adapter:
     """A mapping. It is stored as plain JSON."""
     around_forward: Callable[[int], AbstractContextManager[Any]] = lambda iteration: nullcontext()
     """What the model needs around it when it is run outside the trainer."""
+    explain: Callable[[BaseException], list[Finding]] = lambda error: []
+    """The causes behind the exceptions that the framework's models raise."""
     replay_flags: tuple[str, ...] | None = None
     """What `d2-guard replay` needs to build the model. None if only the user can."""
     class_names: tuple[str, ...] = ()

@@ -69,7 +69,7 @@ class Updates:
             history = self._guard.history
             latest = sum(history.current.losses.values())
             finding = rules.loss_growing(history.first_loss or 0.0, latest, self._guard.adapter.rate_key)
-            finding = replace(self._job.reword(finding), iteration=self._job.progress.iteration)
+            finding = replace(finding, iteration=self._job.progress.iteration)
             if errors := self._guard.report_all_but_errors([finding]):
                 self._job.stop(errors)
         self._was_growing = bool(growing)
@@ -116,7 +116,7 @@ class Updates:
             return errors
         if self.skipping:
             return []
-        judged = [self._job.reword(self._budget.judge(each, self._job.progress.steps)) for each in errors]
+        judged = [self._budget.judge(each, self._job.progress.steps) for each in errors]
         if errors_in(judged):
             return judged
         self._wants_skip = True

@@ -178,7 +178,7 @@ def test_ranks_that_never_talked_to_the_dead_one_name_it_too(ranks, guilty):
 def test_eight_ranks_on_one_terminal_print_one_message(ranks, action, rule):
     job = ranks(loop, action, 5, size=8, one_terminal=True)
     assert job.codes == [1] * 8 and headlines(job.output()) == [rule]
-    assert job.output().splitlines()[-1].startswith("  fix:")
+    assert job.output().splitlines()[-1].startswith(("  fix:", "  replay:"))
     assert all(job.finding(rule, rank).rank == 5 for rank in range(8))
 
 

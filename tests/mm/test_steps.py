@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,24 @@ def test_a_nan_loss_on_one_rank_stops_both_before_it_is_saved(ranks, shapes, acc
 def test_a_nan_gradient_is_traced_to_its_rank_though_it_is_clipped(ranks, shapes):
     finding = ranks(train, shapes, overrides=with_head("NaN gradient")).stopped_by("gradient-not-finite")
     assert (finding.rank, finding.iteration) == (1, 4) and "GUARD." not in finding.fix
+
+
+def brighten(rank, shapes, replay=False):
+    from d2_ddp_guard.cli.main import main
+    from tests.mm import runners
+
+    if replay:
+        os.chdir(replay)
+        words = ["replay", "out", "--config-file", str(runners.CONFIG)]
+        return main(words), main([*words, "model.bbox_head.loss_bbox.type=L1Loss", "model.neck.type=NoSuchNeck"])
+    return train(rank, shapes, overrides={"model.data_preprocessor.std": [1e-38] * 3})
+
+
+def test_an_incident_is_replayed_from_the_users_config(ranks, shapes):
+    job = ranks(brighten, shapes, size=1)
+    assert "--config-file" in job.stopped_by("loss-not-finite").replay
+    again = ranks(brighten, shapes, job.folder, size=1)
+    assert again.results == [(1, 2)] and ".png" in again.output() and "NoSuchNeck" in again.output()
 
 
 def test_a_bad_step_can_be_skipped(ranks, shapes):

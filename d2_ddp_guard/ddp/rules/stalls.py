@@ -52,7 +52,7 @@ def find_stall(statuses: Mapping[int, Status | None], quiet: float) -> tuple[Fin
     waiting_in: dict[str, list[int]] = {}
     for rank in sorted(answered.keys() - set(culprits)):
         waiting_in.setdefault(answered[rank].phase, []).append(rank)
-    if culprit.waiting:
+    if culprit.waiting and len(statuses) > 1:
         fix = "every rank waits in a collective: look for one that only some ranks call, or a broken network link"
     elif culprit.files:
         fix = "check that the file and its disk can be read, and that the mapper returns for it"
