@@ -4,7 +4,7 @@ COMPAT_PY = "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
-.PHONY: demo test test-slow test-compat test-gpu lint docs bench bench-faults bench-check bench-stop env
+.PHONY: demo test test-slow test-compat test-install test-gpu lint docs bench bench-faults bench-check bench-stop env
 
 demo: env
 	$(PY) tools/demo.py
@@ -21,6 +21,9 @@ test-compat:
 	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m compat
 	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m "not slow and not compat" $(COMPAT_TESTS)
 
+test-install: env
+	$(PY) -m pytest -m install
+
 test-gpu: env
 	$(PY) -m pytest -m gpu
 
@@ -32,6 +35,7 @@ lint: env
 
 docs: env
 	$(PY) -m d2_ddp_guard explain --markdown > docs/rules.md
+	$(PY) -m d2_ddp_guard explain --markdown errors > docs/errors.md
 
 bench: env
 	$(PY) -m benchmarks.overhead $(PART)

@@ -1,8 +1,10 @@
-"""`d2-guard explain`: the long text of a rule. docs/rules.md is made from the same source."""
+"""`d2-guard explain`: the long text of a rule."""
 
 import argparse
+import re
 import textwrap
 
+from d2_ddp_guard.cli.pages import PAGES, parts_of
 from d2_ddp_guard.cli.usage import UsageError
 from d2_ddp_guard.core.catalogue import Rule, all_rules
 from d2_ddp_guard.core.words import did_you_mean
@@ -12,13 +14,13 @@ HELP = "say what a rule means, or list the rules"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rule", nargs="?", metavar="RULE", help="a rule id, or words from an error message")
-    parser.add_argument("--markdown", action="store_true", help="print all rules as docs/rules.md has them")
+    parser.add_argument("--markdown", nargs="?", const="rules", choices=PAGES, help="print that page of the docs")
 
 
 def run(args: argparse.Namespace) -> int:
     rules = all_rules()
     if args.markdown:
-        print(reference(), end="")
+        print(PAGES[args.markdown](), end="")
     elif args.rule is None:
         print("\n".join(f"{rule.id:26}{rule.severity}" for rule in rules.values()))
     else:
@@ -26,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         found = (
             [rules[words]]
             if words in rules
-            else [each for each in rules.values() if words in each.unguarded.casefold()]
+            else [each for each in rules.values() if _is_about(each, words)]
         )
         if not found:
             raise UsageError(
@@ -36,22 +38,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def reference() -> str:
-    head = "# Rules\n\n`d2-guard explain RULE` prints each of these. `make docs` writes this page.\n"
-    return head + "".join(
-        f"\n## {rule.id}\n\nSeverity: {rule.severity}.\n\n"
-        + "".join(f"- **{title}.** {text}\n" for title, text in _parts(rule))
-        for rule in all_rules().values()
-    )
-
-
-def _parts(rule: Rule) -> list[tuple[str, str]]:
-    return [("Cause", rule.cause), ("Without the guard", rule.unguarded), ("Remedy", rule.remedy)]
+def _is_about(rule: Rule, words: str) -> bool:
+    """`words` are part of the rule's stock error, or a pasted message with other numbers and names in it."""
+    patterns = (re.sub(r"\d+|\\\.\\\.\\\.", ".*", re.escape(each.casefold())) for each in rule.stock_errors)
+    return words in rule.unguarded.casefold() or any(re.search(pattern, words) for pattern in patterns)
 
 
 def _as_text(rule: Rule) -> str:
     parts = [
         f"{title}:\n" + textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-        for title, text in _parts(rule)
+        for title, text in parts_of(rule)
     ]
     return "\n".join([f"{rule.severity}[{rule.id}]", *parts])

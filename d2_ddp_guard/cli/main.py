@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from d2_ddp_guard.cli import check, doctor, explain, fix, replay, report
+from d2_ddp_guard.cli import check, doctor, explain, fix, replay, report, train
 from d2_ddp_guard.core.error import GuardError, UsageError
 from d2_ddp_guard.core.settings import SettingsError
 from d2_ddp_guard.core.text import printable
@@ -21,7 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command in _COMMANDS.items():
         parsers[name] = commands.add_parser(name, help=command.HELP, description=command.HELP)
         command.add_arguments(parsers[name])
+    commands.add_parser("train", help="train or evaluate a detectron2 model, as tools/train_net.py does")
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["train"]:  # detectron2's own parser reads the rest
+        train.main(words[1:], prog="d2-guard train")
+        return 0
     name = words[0] if words and words[0] in parsers else parser.parse_args(words).command
     args = parsers[name].parse_intermixed_args(words[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name in any script, on a terminal of any encoding

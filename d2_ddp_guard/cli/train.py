@@ -1,4 +1,4 @@
-"""The command line of tools/train_net.py."""
+"""The command line of `d2-guard train` and tools/train_net.py."""
 
 import argparse
 import sys
@@ -17,7 +17,7 @@ _EXAMPLE = """examples:
 """
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
     try:
         with hint_if_missing("training"):
             import cv2  # noqa: F401  (detectron2 imports it only when it first needs it)
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(str(error))
 
     parser = script.default_argument_parser(epilog=_EXAMPLE)
+    parser.prog = prog or parser.prog
     args = parse_arguments(parser, sys.argv[1:] if argv is None else argv)
     run: Callable[..., None]
     try:

@@ -27,6 +27,11 @@ class Rule:
         if _RULES.setdefault(self.id, self) != self:
             raise ValueError(f"rule {self.id} is declared twice")
 
+    @property
+    def stock_errors(self) -> list[str]:
+        """The messages that `unguarded` quotes, as against the names of functions and arguments."""
+        return [each for each in self.unguarded.split("`")[1::2] if " " in each or each == "FileNotFoundError"]
+
     def finding(self, message: str, *, severity: Severity | None = None, **details: Any) -> Finding:
         return Finding(self.id, severity or self.severity, message, **details)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from d2_ddp_guard.core.finding import SCHEMA, Finding, errors_in
 from d2_ddp_guard.core.words import counted
-from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.fault import Fault, run_dataset_checks
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
 from d2_ddp_guard.data.recipe import Recipe
@@ -62,7 +62,7 @@ def examine_training_data(tables: Sequence[Table], recipe: Recipe, probing: Prob
         boxes = list(check_boxes(table))
         sound = table.candidates & ~np.any([table.no_rows(), *(fault.rows for fault in boxes)], axis=0)
         faults = [*check_fields(table), *boxes, *check_masks(table, recipe, sound_boxes=sound)]
-        faults += [*check_keypoints(table, recipe), *check_crowds(table), *check_duplicates(table, sound)]
+        faults += [*run_dataset_checks(table, recipe), *check_crowds(table), *check_duplicates(table, sound)]
         account = take_account(table, recipe)
         # What an error loses is its symptom.
         if (

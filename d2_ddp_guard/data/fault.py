@@ -1,12 +1,13 @@
 """A finding together with the objects behind it, for those who confirm it or drop them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.core.catalogue import Rule, all_rules
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.table import Table
 
 
@@ -27,6 +28,21 @@ class Fault:
 
     def before_the_mapper(self) -> "Fault":
         return replace(self, rows=self.table.no_rows())
+
+
+DatasetCheck = Callable[[Table, Recipe], Iterable[Fault]]
+_DATASET_CHECKS: list[DatasetCheck] = []
+
+
+def dataset_check(check: DatasetCheck) -> DatasetCheck:
+    """Marks a check that needs no other's result. It then runs on every training set."""
+    _DATASET_CHECKS.append(check)
+    return check
+
+
+def run_dataset_checks(table: Table, recipe: Recipe) -> list[Fault]:
+    all_rules()  # imports the modules that hold them
+    return [fault for check in _DATASET_CHECKS for fault in check(table, recipe)]
 
 
 def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox", **details: Any) -> Fault:

@@ -25,6 +25,7 @@ from d2_ddp_guard.d2.config import config_of
 from d2_ddp_guard.d2.lazy_loading import load_lazy_config
 from tests.support import detectors as d2
 from tests.support.commands import TINY
+from tests.test_integrations import recipe
 from tests.support.jobs import ROOT, headlines
 
 LAZY = str(TINY.with_suffix(".py"))
@@ -192,17 +193,16 @@ def test_amp_trainer_with_gradients_that_overflow_at_first(ranks, shapes):
 
 
 def follow_the_recipe(rank, annotations):
-    recipe = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "lazyconfig.md").read_text(), re.DOTALL)[-1]
     register_coco_instances("shapes", {}, str(annotations), str(annotations.parent / "images"))
     cfg = LazyConfig.apply_overrides(LazyConfig.load(LAZY), [*SHRUNK, "model.roi_heads.num_classes=2"])
     cfg.optimizer.params.model = model = instantiate(cfg.model)
-    Path("recipe.py").write_text(recipe)
+    Path("recipe.py").write_text(recipe("LazyConfig"))
     given = {"model": model, "loader": instantiate(cfg.dataloader.train), "optimizer": instantiate(cfg.optimizer)}
     runpy.run_path("recipe.py", {**given, "cfg": cfg, "SimpleTrainer": SimpleTrainer})
 
 
 def test_the_recipe_in_the_docs(ranks, shapes):
-    ranks(follow_the_recipe, shapes, size=1).stopped_by("num-classes-too-small")
+    ranks(follow_the_recipe, shapes).stopped_by("num-classes-too-small")
 
 
 def test_a_typo_in_the_guard_node_fails_on_the_hooks_line():

@@ -5,7 +5,7 @@ from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import listed
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, dataset_check, fault_in
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.table import Table
 
@@ -22,6 +22,7 @@ KEYPOINTS_INVALID = Rule(
 _COUNT_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"
 
 
+@dataset_check
 def check_keypoints(table: Table, recipe: Recipe) -> Iterator[Fault]:
     numbers = table.keypoint_numbers
     if numbers is None or recipe.keypoints == 0:
