@@ -86,8 +86,9 @@ class Job:
 
 
 class Zygote:
-    def __init__(self):
-        command = [sys.executable, "-m", "tests.support.zygote"]
+    def __init__(self, *modules):
+        """`modules` are imported once too, and not by each rank."""
+        command = [sys.executable, "-m", "tests.support.zygote", *modules]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=ENVIRONMENT
         )

@@ -79,5 +79,7 @@ def become(job, rank):
         dist.destroy_process_group()
 
 
+for name in sys.argv[1:]:
+    importlib.import_module(name)
 gc.freeze()  # or each rank's collector would copy every page of the imports
 become(*serve())
