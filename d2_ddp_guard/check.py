@@ -59,7 +59,7 @@ def check_and_observe(
     probing = Probing(decode=decode, progress=True) if images or decode else None
     head = Head(num_classes) if isinstance(num_classes, int) else num_classes
     is_configured = cfg is not None and isinstance(source, str) and source in (*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST)
-    table = None if source is None or is_configured else _read(source, folder)
+    table = None if source is None or is_configured else _read(source, folder, find_images=probing is not None)
     report: DatasetReport
     if cfg is not None:
         from d2_ddp_guard.d2.dry_run import dry_run
@@ -93,12 +93,12 @@ def _check_alone(table: Table, recipe: Recipe, probing: Probing | None) -> tuple
     return report, Observations([table], examined.faults, model_classes=recipe.head.count if recipe.head else None)
 
 
-def _read(source: Any, images: Any) -> Table:
+def _read(source: Any, images: Any, *, find_images: bool) -> Table:
     if not isinstance(source, (str, os.PathLike)):
         return _read_records(list(source), images)
     looks_like_a_path = isinstance(source, os.PathLike) or os.path.splitext(source)[1] or os.sep in source
     if os.path.lexists(source) or (looks_like_a_path and not _is_registered(source)):
-        return read_path(source, images)
+        return read_path(source, images, find_images=find_images)
     with hint_if_missing(f'"{source}" is no file or folder, and a registered dataset'):
         from d2_ddp_guard.d2 import datasets
     if not _is_registered(source):

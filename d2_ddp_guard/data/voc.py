@@ -20,6 +20,16 @@ def xml_files_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".xml" and not path.name.startswith("."))
 
 
+def image_folder_of(files: list[Path]) -> Path | None:
+    """JPEGImages in the standard layout, or the XML files' own folder if images lie there, as labelImg leaves them."""
+    folder = files[0].parent
+    if (standard := (folder if folder.name else folder.absolute()).parent / "JPEGImages").is_dir():
+        return standard
+    stems = {path.stem for path in files}
+    is_beside = any(path.stem in stems and path.suffix.lower() != ".xml" for path in folder.iterdir())
+    return folder if is_beside else None
+
+
 def read_voc(files: list[Path], *, name: str, images: Any = None) -> Table:
     """A file that cannot be read becomes a finding, unless all are so."""
     records, faults = [], {}

@@ -6,6 +6,7 @@ import os
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from pycocotools.coco import COCO
 
 from d2_ddp_guard import GuardError, check_dataset
@@ -135,3 +136,14 @@ def test_no_damage_to_a_file_gives_a_bare_traceback(tmp_path_factory, name, edit
     path.write_bytes(data)
     assert main(["check", str(path), "--test-set"]) in (0, 1, 2)
     assert main(["fix", str(path), "-o", str(output), "--force"]) in (0, 1, 2)
+
+
+@pytest.mark.parametrize(("xml", "image"), [("Annotations/a.xml", "JPEGImages/a.jpg"), ("a.xml", "a.jpg")])
+def test_voc_images_are_found_without_naming_their_folder(tmp_path, xml, image):
+    for name in (xml, image):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / xml).write_text(VOC.replace("größe.JPG", "a.jpg"), encoding="utf-8")
+    assert rules(tmp_path, images=True) == ["image-missing"]
+    Image.new("RGB", (100, 80)).save(tmp_path / image)
+    assert rules(tmp_path, images=True) == rules(tmp_path / xml, images=True) == []
+    assert main(["check", str(tmp_path), "--images"]) == 0
