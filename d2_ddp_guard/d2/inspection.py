@@ -46,7 +46,10 @@ class Inspection(DatasetReport):
             self.settled.add(finding.rule)
             if finding.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id):
                 self.settled |= GEOMETRY_RULES
-            needs_proof = finding.severity == "error" or finding.rule == NUM_CLASSES_TOO_LARGE.id
+            needs_proof = finding.severity == "error" or finding.rule in (
+                NUM_CLASSES_TOO_LARGE.id,
+                BBOX_MODE_MISMATCH.id,
+            )
             answer = comes_through(fault) if needs_proof and (fault.rows.any() or fault.images) else True
             if answer is not False:
                 self.findings.append(finding if answer else unconfirmed(finding, "mapper"))

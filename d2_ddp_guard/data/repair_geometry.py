@@ -80,6 +80,8 @@ def _convert_on_evidence(job: "Repair", table: Table, annotations: list[Any]) ->
     for verdict in (fault.verdict for fault in check_boxes(table) if fault.verdict):
         if verdict.mixed:
             job.doubts.append(f"only some boxes are {verdict.actual.name}; convert that part where it came from")
+        elif not verdict.certain:
+            job.doubts.append(f"the boxes seem to be {verdict.actual.name}, but nothing proves it; {_STATE_IT}")
         elif verdict.ambiguous:
             job.doubts.append(f"the boxes are not XYWH, but more than one format fits them; {_STATE_IT}")
         else:

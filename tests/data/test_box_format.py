@@ -79,6 +79,31 @@ def test_a_merged_dataset_with_one_part_in_the_other_format():
     assert finding.message.startswith("some boxes") and 50 <= finding.count <= 60
 
 
+def test_a_merged_dataset_of_square_objects_which_also_fit_with_their_sides_swapped():
+    records = scatter(size=(400, 240))
+    for number, each in enumerate(objects(records)):
+        x, y, side = each["bbox"][0] + 30, each["bbox"][1] + 30, 40
+        each["segmentation"] = [[x, y, x + side, y, x + side, y + side]]
+        each["bbox"] = [x, y, side, side] if number % 3 else [x, y, x + side, y + side]
+    for record in records:
+        record.update(width=640, height=480)
+    assert "some boxes of the records are XYXY" in check_dataset(records).findings[0].message
+
+
+def test_centres_with_little_overflow_are_suspected():
+    records = rewrite(scatter(2000, largest=40), FORMATS["centre-based"])
+    (finding,) = check_dataset(records).findings
+    assert (finding.rule, finding.severity) == ("bbox-mode-mismatch", "warning")
+    assert "seem to be centre-based" in finding.message
+
+
+def test_objects_that_leave_by_one_edge_of_a_lopsided_scene_are_not_taken_for_centres():
+    records = rewrite(scatter(400, size=(200, 200), largest=60), lambda x, y, w, h: (x + 100, y + 290, w, h))
+    for record in records:
+        record.update(width=640, height=480)
+    assert rules(records) == ["box-outside-image"]
+
+
 def test_records_may_declare_different_modes():
     assert rules(scatter() + rewrite(scatter(seed=1), FORMATS["XYXY"], bbox_mode=XYXY)) == []
 

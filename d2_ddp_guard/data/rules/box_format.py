@@ -19,6 +19,7 @@ from d2_ddp_guard.data.geometry import (
     Mask,
     Reading,
 )
+from d2_ddp_guard.data.rules.box_hints import seem_centred
 from d2_ddp_guard.data.table import Table
 
 BBOX_MODE_MISMATCH = Rule(
@@ -26,7 +27,7 @@ BBOX_MODE_MISMATCH = Rule(
     "error",
     cause="The boxes are in another format than the one they are read in: XYXY as XYWH, the reverse, "
     "centre-based, or with swapped axes or corners. Also a `bbox_mode` key in a COCO file, which "
-    "detectron2 ignores.",
+    "detectron2 ignores. A warning when only their places in the images suggest centres.",
     unguarded="No error. The loss falls as usual, and AP stays near 0.",
     remedy="Declare the right `bbox_mode` in your records. Convert a COCO file with `d2-guard fix`.",
 )
@@ -55,10 +56,11 @@ class Verdict:
     mixed: bool = False
     ambiguous: bool = False
     """The declared reading is wrong, but another than `actual` may be right."""
+    certain: bool = True
 
 
 def judge_formats(table: Table, usable: Mask) -> Iterator[Verdict]:
-    """A verdict for each declared mode whose `usable` boxes are certainly in another format."""
+    """A verdict for each declared mode whose `usable` boxes are in another format, or seem to be."""
     for mode, declared in READING_OF_MODE.items():
         rows = usable & (table.modes == mode)
         if rows.any() and (verdict := _Trial(table, rows, declared).verdict()):
@@ -67,12 +69,15 @@ def judge_formats(table: Table, usable: Mask) -> Iterator[Verdict]:
 
 def mismatch(table: Table, verdict: Verdict) -> Finding:
     some = "some" if verdict.mixed else "the"
+    are = "are" if verdict.certain else "seem to be"
     return BBOX_MODE_MISMATCH.finding(
-        f"{some} boxes of {table.name} are {verdict.actual.name}, but are read as {verdict.declared.name}",
+        f"{some} boxes of {table.name} {are} {verdict.actual.name}, but are read as {verdict.declared.name}",
+        severity="error" if verdict.certain else "warning",
         count=(verdict.telling if verdict.mixed else verdict.rows).sum(),
         evidence=verdict.evidence,
         examples=table.examples(verdict.telling),
-        fix=_fix(table, verdict),
+        fix=("" if verdict.certain else "draw a few, and if they sit too low and too far right, ")
+        + _fix(table, verdict),
     )
 
 
@@ -97,7 +102,7 @@ def _fix(table: Table, verdict: Verdict) -> str:
 
 
 class _Trial:
-    """Hears the witnesses from the strongest down: masks, the file's own word, areas, image bounds."""
+    """Hears the witnesses from the strongest down: masks, the file's own word, areas, image bounds, places."""
 
     def __init__(self, table: Table, rows: Mask, declared: Reading) -> None:
         self.table, self.rows, self.declared = table, rows, declared
@@ -118,10 +123,12 @@ class _Trial:
                 return verdict
             if (overlaps[self.declared] >= _MASK_MATCH_IOU).mean() > 0.5:
                 return None
-        return self._by_ignored_modes() or self._by_areas() or self._by_bounds()
+        return self._by_ignored_modes() or self._by_areas() or self._by_bounds() or self._by_places()
 
     def _by_masks(self, masked: np.ndarray, overlaps: dict[Reading, Floats]) -> Verdict | None:
-        actual = max(self.others, key=lambda reading: round(float(overlaps[reading].mean()), 3))
+        # By what a reading mends. In a merged file, the sound part would elect one that changes little.
+        best = {reading: np.maximum(overlaps[reading], overlaps[self.declared]) for reading in self.others}
+        actual = max(self.others, key=lambda reading: round(float(best[reading].mean()), 3))
         matches, declared_matches = (overlaps[each] >= _MASK_MATCH_IOU for each in (actual, self.declared))
         gain = overlaps[actual] - overlaps[self.declared]
         telling = matches & (gain >= _MASK_MARGIN_IOU)
@@ -187,6 +194,11 @@ class _Trial:
         if actual is not AS_CENTRED and misfits[AS_CENTRED] == misfits[actual] and actual is not AS_XYXY:
             evidence.append(f"they would also fit as {AS_CENTRED.name} boxes, {AS_CENTRED.layout}")
         return replace(self._convict(actual, self.weighed[telling], *evidence), ambiguous=bool(evidence))
+
+    def _by_places(self) -> Verdict | None:
+        if self.declared is not AS_XYWH or not (hint := seem_centred(self.boxes, self.sizes)):
+            return None
+        return replace(self._convict(AS_CENTRED, self.weighed[hint[0]], hint[1]), ambiguous=True, certain=False)
 
     def _misfits(self, reading: Reading) -> Mask:
         xyxy = reading.to_corners(self.boxes)

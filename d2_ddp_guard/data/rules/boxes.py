@@ -155,7 +155,7 @@ def _normalized(table: Table, left: Mask) -> Iterator[Fault]:
 
 def _wrong_format(table: Table, left: Mask) -> Iterator[Fault]:
     for verdict in judge_formats(table, left):
-        yield Fault(mismatch(table, verdict), verdict.rows, table, verdict)
+        yield Fault(mismatch(table, verdict), verdict.rows if verdict.certain else verdict.telling, table, verdict)
 
 
 def _degenerate(table: Table, left: Mask) -> Iterator[Fault]:
