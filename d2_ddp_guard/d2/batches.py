@@ -7,6 +7,7 @@ from typing import Any
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.d2 import samples
+from d2_ddp_guard.d2.first_samples import FirstSamples
 from d2_ddp_guard.d2.mapper import REMARKS_KEY, Remarks
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.step.budget import ImageBudget
@@ -16,12 +17,13 @@ from d2_ddp_guard.step.triage import Triage
 
 
 class BatchScreen:
-    def __init__(self, guard: Guard, head: Head | None, *, familiar: bool) -> None:
-        """A model that is not `familiar` may well bear an empty box."""
+    def __init__(self, guard: Guard, head: Head | None, *, familiar: bool, stock: bool = False) -> None:
+        """A model that is not `familiar` may well bear an empty box. A `stock` one takes XYXY in pixels."""
         self._guard, self._head, self._familiar = guard, head, familiar
         self._triage = Triage(guard)
         self._images = ImageBudget(files=guard.account.lost_files)
         self._spare: Any = None
+        self._first_samples = FirstSamples() if stock else None
 
     def __call__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call | None:
         """The model's new arguments, or None to leave them as they are."""
@@ -34,6 +36,8 @@ class BatchScreen:
         self._record(batch, first)
         self._images.seen += len(batch)
         guard.pixels += sum(math.prod(getattr(sample.get("image"), "shape", (0,))[-2:]) for sample in batch)
+        if self._first_samples and (findings := self._first_samples.add(batch)):
+            self._triage.report(findings)
         screened = [self._screen(sample, first + index) for index, sample in enumerate(batch)]
         sound = [new for new, _ in screened if _object_count(new)]
         self._spare = dict(sound[-1]) if sound else self._spare

@@ -27,8 +27,10 @@ class StepChecks:
         self.regions = RegionWatch(guard, inner)
         self._survival = Survival(guard, inner) if guard.settings.on_bad_step == "skip" else None
         head = guard.check("class ids", heads.head_of_model, inner, cfg)
+        familiar = heads.has_stock_detection_part(inner)
+        is_stock = familiar and type(inner).__module__.startswith("detectron2.modeling")
         guard.screens = {
-            "ground truth": BatchScreen(guard, head, familiar=heads.has_stock_detection_part(inner)),
+            "ground truth": BatchScreen(guard, head, familiar=familiar, stock=is_stock),
             "proposals": lambda arguments, _: self.regions.check_precomputed(arguments),
         }
         guard.adapter = guard.check("the config for a replay", _adapter, inner, cfg) or _adapter(inner, None)
