@@ -85,18 +85,21 @@ class Preflight:
         inspect = partial(self._inspect_loaded, slices or [(None, records)], mappers, model, recipe)
         return self._share("the training set", inspect if does_the_work else None, announce=True)
 
-    def on_test_sets(self, names: Sequence[str], build_evaluator: Callable[[str], Any], recipe: Recipe) -> None:
+    def on_test_sets(
+        self, names: Sequence[str], build_evaluator: Callable[[str], Any], recipe: Recipe, *, own_loader: bool = False
+    ) -> None:
         loaded = self._load_everywhere(names)
         # As at the end of training, every rank builds them: a constructor may hold a collective.
         evaluators = {name: rehearsal.try_building(partial(build_evaluator, name)) for name in names}
 
         def inspect() -> Inspection:
-            inspection, probing = Inspection(), Probing(seconds=IMAGE_SECONDS / len(names))
+            inspection, probing = Inspection(), None if own_loader else Probing(seconds=IMAGE_SECONDS / len(names))
             for name in names:
                 if source := datasets.read_registered(name, loaded.get(name, [None])[0]):
                     findings, left = rehearsal.examine_test_set(
                         name, source.table, self._tables, evaluators[name], recipe, probing, comm.get_world_size()
                     )
+                    findings = rehearsal.past_any_loader(findings) if own_loader else findings
                     inspection.add_test_set(source.table, findings, left)
             return inspection
 

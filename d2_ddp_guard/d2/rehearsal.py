@@ -21,6 +21,8 @@ from d2_ddp_guard.data.coco import read_coco
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules import evaluation as rules
+from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
+from d2_ddp_guard.data.rules.classes import CLASSES_DIFFER
 from d2_ddp_guard.data.table import Table
 
 _IMAGES_REHEARSED = 3
@@ -83,6 +85,12 @@ def examine_test_set(
         failure = evaluator if coco is None else _rehearse(coco, table, recipe)
         findings += [rules.rehearsal_failed(name, failure, format_error(failure))] if failure else []
     return findings, examined.not_checked
+
+
+def past_any_loader(findings: Sequence[Finding]) -> list[Finding]:
+    """Those that a test loader of the user's cannot mend, since the evaluator reads the file by itself."""
+    of_the_evaluator = (rules.EVALUATION_WOULD_FAIL, rules.EVALUATION_WOULD_MISLEAD, BBOX_MODE_MISMATCH, CLASSES_DIFFER)
+    return [finding for finding in findings if any(finding.rule == rule.id for rule in of_the_evaluator)]
 
 
 def _parts_of(evaluator: Any) -> list[Any]:

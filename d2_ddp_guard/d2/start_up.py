@@ -50,7 +50,8 @@ def check_before_training(
     tests = _sets_to_rehearse(trainer, cfg)
     if not job.ranks.vote([not tests]).result()[0]:
         build_evaluator = lazy_evaluation.build_evaluator if is_lazy(cfg) else trainer.build_evaluator
-        preflight.on_test_sets(tests, partial(build_evaluator, cfg), recipe)
+        own_loader = not is_lazy(cfg) and not inherits(trainer, "build_test_loader")
+        preflight.on_test_sets(tests, partial(build_evaluator, cfg), recipe, own_loader=own_loader)
     preflight.forget()
 
     if not guard.check("records", _install_mapper, trainer, guard, parts, recipe, settled):
@@ -65,10 +66,10 @@ def _sets_to_rehearse(trainer: Any, cfg: Any) -> list[str]:
     if is_lazy(cfg):
         is_known = any(isinstance(hook, lazy_evaluation.LazyEvalHook) for hook in hooks)
         return lazy_evaluation.sets_to_rehearse(cfg) if is_known else []
-    # A loader of the user's may know datasets that are not registered.
-    is_stock = inherits(trainer, "test") and inherits(trainer, "build_test_loader")
-    evaluates = is_stock and any(isinstance(hook, EvalHook) for hook in hooks)
-    return datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
+    evaluates = inherits(trainer, "test") and any(isinstance(hook, EvalHook) for hook in hooks)
+    names = datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
+    # A loader of the user's may know datasets that are not registered, and may mend records, but no COCO file.
+    return names if inherits(trainer, "build_test_loader") else list(filter(datasets.stock_coco_file, names))
 
 
 def _install_mapper(
