@@ -71,6 +71,7 @@ class Session:
         with self._one_stop():
             # A later hook may have wrapped or replaced it.
             checks = self._checks if self._checks and self._trainer.model is self._model else self._follow_model()
+            guard.peers.last_iteration = self._trainer.max_iter - 1
             guard.begin_step(self._trainer.iter)
             checks.hook_this_step()
             with ExitStack() as undo:

@@ -28,10 +28,10 @@ class DriftCheck:
         self._equal_at: int | None = None
         self._rounds = 0
 
-    def begin_step(self) -> None:
+    def begin_step(self, is_last: bool = False) -> None:
         """Within a step, weights may differ on purpose, as in sharpness-aware training."""
         steps = self._progress.steps
-        due = steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1))
+        due = is_last or steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1))
         self._checksums = (due and self._job.check("drift", _checksums, list(self._parameters().values()))) or []
 
     def ballot(self) -> NDArray[np.int64]:

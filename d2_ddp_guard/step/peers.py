@@ -31,6 +31,8 @@ class Peers:
         self.balance = Balance(job.ranks)
         self.riders: list[Rider] = [self.loss_names]
         """Those that ride whatever the model is."""
+        self.last_iteration: int | None = None
+        """Where the loop knows it, so that drift since the last periodic check is not saved unseen."""
         self._of_wrapper: list[Rider] = []
         self._keeper: Keeper | None = None
         self._drift: DriftCheck | None = None
@@ -45,7 +47,7 @@ class Peers:
 
     def begin_step(self) -> None:
         if self._drift:
-            self._drift.begin_step()
+            self._drift.begin_step(self._job.progress.iteration == self.last_iteration)
 
     def vote(self, errors: Sequence[Finding], pixels: float) -> None:
         """Collective, after backward. Raises on every rank if any has `errors`, or if they differ gravely."""

@@ -1,0 +1,57 @@
+"""Faults that the catch-rate benchmark showed to be hard to see."""
+
+import pytest
+import torch
+from detectron2.data import build_detection_test_loader
+from detectron2.data.datasets import register_coco_instances
+from detectron2.evaluation import COCOEvaluator
+from detectron2.structures import Boxes, Instances, PolygonMasks
+
+from d2_ddp_guard.d2.first_samples import FirstSamples
+from tests.support import detectors as d2
+from tests.support.records import edited, every, scatter
+
+MAPPERS = {
+    "sound": (lambda x, y, w, h: (x, y, x + w, y + h), None),
+    "loose, as after a rotation": (lambda x, y, w, h: (x - 40, y - 40, x + w + 40, y + h + 40), None),
+    "amodal": (lambda x, y, w, h: (x, y, x + w, y + 1.5 * h), None),
+    "left as XYWH": (lambda *box: box, "are XYWH, but are read as XYXY"),
+    "converted twice": (lambda x, y, w, h: (x, y, min(2 * x + w, 640), min(2 * y + h, 480)), "already XYXY"),
+    "normalized": (lambda x, y, w, h: (x / 640, y / 480, (x + w) / 640, (y + h) / 480), "fractions"),
+}
+
+
+@pytest.mark.parametrize("mapper", MAPPERS)
+def test_the_first_samples_show_what_a_mapper_does_to_the_boxes(mapper):
+    (convert, said), first, findings = MAPPERS[mapper], FirstSamples(), []
+    for record in scatter(40, masks=True):
+        boxes = Boxes(torch.tensor([convert(*each["bbox"]) for each in record["annotations"]]))
+        masks = PolygonMasks([each["segmentation"] for each in record["annotations"]])
+        findings += first.add([{**record, "instances": Instances((480, 640), gt_boxes=boxes, gt_masks=masks)}])
+    assert [said in finding.message for finding in findings] == ([True] if said else [])
+
+
+def train_with_own_test_loader(rank, shapes, test_file):
+    d2.register(d2.shapes_records(shapes))
+    register_coco_instances("test", {}, str(test_file), "a folder that only this loader can resolve")
+    trainer = d2.build("hook", {"DATASETS.TEST": ("test",)})
+    type(trainer).build_test_loader = staticmethod(build_detection_test_loader)
+    type(trainer).build_evaluator = staticmethod(lambda cfg, name: COCOEvaluator(name))
+    trainer.train()
+
+
+def test_the_evaluation_is_rehearsed_with_a_test_loader_of_the_users_own(ranks, shapes, tmp_path):
+    job = ranks(train_with_own_test_loader, shapes, edited(shapes, tmp_path, every(area=...)), size=1)
+    assert job.stopped_by("evaluation-would-fail").iteration is None and job.rules() == ["evaluation-would-fail"]
+
+
+def drift_late(rank, shapes):
+    d2.register(d2.shapes_records(shapes))
+    trainer = d2.build("hook", {"SOLVER.MAX_ITER": 3})
+    weight = trainer.model.module.roi_heads.box_predictor.cls_score.weight
+    trainer.register_hooks([d2.Call(lambda _: weight.data.add_(0.1), 2, 1)])
+    trainer.train()
+
+
+def test_drift_after_the_last_periodic_check_is_found(ranks, shapes):
+    assert ranks(drift_late, shapes).stopped_by("replicas-drifted").iteration == 2
