@@ -68,7 +68,7 @@ def _of_fault(case: Case, run: Run, runs: Runs) -> Outcome:
     signs = signs_of(run)
     if run.finished and causes:
         stock = runs[STOCK]
-        is_mended = not stock.finished or signs_of(stock).keys() - signs.keys()
+        is_mended = not stock.finished or bool(signs_of(stock).keys() - signs.keys())
         # Finishing wrongly where stock crashed is no repair, unless the loss is only what the guard left out.
         is_repair = is_mended and signs.keys() <= {"objects", "epoch"}
         is_as_with_flag = is_repair and runs[FLAG].finished and _weights(run) == _weights(runs[FLAG])

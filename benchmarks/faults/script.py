@@ -2,6 +2,9 @@
 
 import json
 import logging
+import os
+import sys
+import traceback
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,7 @@ from detectron2.utils.logger import setup_logger
 from benchmarks.faults import model
 from benchmarks.faults.case import RANKS, STEPS, Case, Edit
 from benchmarks.faults.cases import CASES
-from benchmarks.faults.evidence import FLAG, HOOK, TRAINER
+from benchmarks.faults.evidence import FLAG, HOOK, STOCK, TRAINER
 from benchmarks.faults.oracle import Oracle
 from benchmarks.faults.witness import Witness
 from d2_ddp_guard import GuardedTrainer, GuardHook
@@ -32,8 +35,19 @@ def train(rank: int, name: str, way: str) -> None:
         _train(CASES[name], way, rank, witness)
     except BaseException as error:
         witness.saw_failure(error)
+        if way in (STOCK, FLAG):
+            traceback.print_exc()
+            _exit_at_once(1)
         raise
     witness.enter("after the script")
+    if way in (STOCK, FLAG):
+        _exit_at_once(0)
+
+
+def _exit_at_once(status: int) -> None:
+    """Unloading torch takes a third of a run. Guarded ranks do it all the same: how they end is part of the result."""
+    sys.stdout.flush()
+    os._exit(status)
 
 
 def _train(case: Case, way: str, rank: int, witness: Witness) -> None:

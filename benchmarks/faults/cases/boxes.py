@@ -10,6 +10,7 @@ from benchmarks.faults.cases import edits as e
 from benchmarks.faults.cases.edits import BOXES_ONLY, NAN, box, every, first, objects
 
 FORMAT = "bbox-mode-mismatch"
+_MARGIN = 16
 
 
 def _repeat_an_object(coco: dict[str, Any]) -> None:
@@ -22,13 +23,13 @@ def _bare(bbox: Any) -> dict[str, Any]:
 
 
 def _pad_right_and_bottom(coco: dict[str, Any]) -> None:
-    every("images", width=lambda image: image["width"] + 12, height=lambda image: image["height"] + 12)(coco)
+    every("images", width=lambda image: image["width"] + _MARGIN, height=lambda image: image["height"] + _MARGIN)(coco)
 
 
 def _pad_files(data: Any) -> None:
     for path in (data / "train" / "images").iterdir():
         image = Image.open(path)
-        image.crop((0, 0, image.width + 12, image.height + 12)).save(path)
+        image.crop((0, 0, image.width + _MARGIN, image.height + _MARGIN)).save(path)
 
 
 PADDED: dict[str, Any] = {"train": _pad_right_and_bottom, "files": _pad_files}
