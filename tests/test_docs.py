@@ -101,7 +101,9 @@ def run_snippet(rank, project, snippet):
     return names["report"].summary["trained_on"] > 0 if "report" in names else True
 
 
-@pytest.mark.parametrize("snippet", dict.fromkeys(each for page, each in blocks("python") if page not in TESTED_ELSEWHERE))
+@pytest.mark.parametrize(
+    "snippet", dict.fromkeys(each for page, each in blocks("python") if page not in TESTED_ELSEWHERE)
+)
 def test_a_snippet(ranks, project, snippet):
     job = ranks(run_snippet, project, snippet, size=1)
     assert job.results == [True] and ("trainer" not in snippet or "d2-guard: finished" in job.output())
@@ -126,4 +128,7 @@ def test_every_link_leads_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (path, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+                path,
+                anchor,
+            )

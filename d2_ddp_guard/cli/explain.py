@@ -25,11 +25,7 @@ def run(args: argparse.Namespace) -> int:
         print("\n".join(f"{rule.id:26}{rule.severity}" for rule in rules.values()))
     else:
         words = args.rule.casefold()
-        found = (
-            [rules[words]]
-            if words in rules
-            else [each for each in rules.values() if _is_about(each, words)]
-        )
+        found = [rules[words]] if words in rules else [each for each in rules.values() if _is_about(each, words)]
         if not found:
             raise UsageError(
                 f"there is no rule {args.rule}{did_you_mean(words, rules) or '; `d2-guard explain` lists them'}"

@@ -25,8 +25,8 @@ from d2_ddp_guard.d2.config import config_of
 from d2_ddp_guard.d2.lazy_loading import load_lazy_config
 from tests.support import detectors as d2
 from tests.support.commands import TINY
+from tests.support.jobs import headlines
 from tests.test_integrations import recipe
-from tests.support.jobs import ROOT, headlines
 
 LAZY = str(TINY.with_suffix(".py"))
 SHRUNK = ["train.max_iter=3", "train.output_dir=out", "dataloader.train.total_batch_size=2"]
