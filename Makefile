@@ -1,6 +1,7 @@
 # `make env` picks the Python: PYTHON=... if given, else the active one if it has detectron2, else .conda/.
 PY = "$$(cat .make/python)"
-COMPAT_PY = "$$(cat .make/python-compat)"
+# With more threads than free cores, that build of torch spends minutes on a small convolution.
+COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
