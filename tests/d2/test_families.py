@@ -66,7 +66,7 @@ FAMILIES = d2.FAMILIES | {
     "crop_masks": CROP,
     "repeat_factor": {"DATALOADER.SAMPLER_TRAIN": "RepeatFactorTrainingSampler", "DATALOADER.REPEAT_THRESHOLD": 0.9},
 }
-SLOW = ("rcnn", "dc5", "fast_rcnn", "bitmask", "crop", "crop_masks", "repeat_factor")
+SLOW = ("rcnn", "c4", "dc5", "semantic", "rotated", "fast_rcnn", "bitmask", "crop", "crop_masks", "repeat_factor")
 NOT_SCORED_AS_COCO = ("semantic", "rotated")
 # Stock crashes on an image with no objects here. In FCOS it does so until that has `_match_anchors`.
 NEED_OBJECTS = ("crop_masks", *(() if hasattr(FCOS, "_match_anchors") else ("fcos",)))
