@@ -17,6 +17,7 @@ from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.core.words import command, listed
 from d2_ddp_guard.ddp.graph import tensors_in
+from d2_ddp_guard.ddp.rules.failures import RANK_FAILED
 from d2_ddp_guard.step.diagnosis import parts
 from d2_ddp_guard.step.diagnosis.bench import losses_in
 from d2_ddp_guard.step.diagnosis.debugging import debug
@@ -48,6 +49,18 @@ class Replay:
     losses: dict[str, float] = field(default_factory=dict)
     debug: Callable[[], None] = lambda: None
 
+    @property
+    def could_not_run(self) -> bool:
+        """It raised something that the run did not, as a model that needs a GPU does."""
+        if not self.findings or self.findings[0].rule != RANK_FAILED.id:
+            return False
+        cause = self.incident.causes()[0]
+        # A CPU and a GPU word the same fault differently.
+        is_alike = (
+            self.findings[0].message.split(": ")[1:2] == cause.message.split(": ")[1:2] or "CUDA" in cause.message
+        )
+        return not (cause.rule == RANK_FAILED.id and is_alike)
+
 
 def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     """Raises UsageError if the step cannot be run."""
@@ -68,6 +81,7 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     with _as_its_rank(incident):
         try:
             guard.begin_step(incident.iteration)
+            guard.history.first_loss, guard.history.first_weight_norm = incident.first_loss, incident.first_weight_norm
             hook_this_step()
             result.losses = _run_step(guard, model, forwards, incident.iteration or 0)
             guard.close()

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """1 if the step fails, 0 if it passes."""
+    """1 if the step fails, 0 if it passes, 2 if replay cannot tell."""
     from d2_ddp_guard.stored.incidents import MANIFEST, incidents_in, read_incident
 
     folder = Path(args.folder)
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     _say(_verdict(result))
     if args.debug:
         result.debug()
-    return 1 if result.findings else 0 if result.losses else 2
+    return 2 if result.could_not_run else 1 if result.findings else 0 if result.losses else 2
 
 
 def _say(line: str) -> None:
@@ -69,6 +69,8 @@ def _verdict(result: Any) -> str:
     from d2_ddp_guard.step.rules.causes import blames_the_rate
 
     cause = result.incident.causes()[0]
+    if result.could_not_run:
+        return "Cannot tell: here the step raises an error that the run did not. It must be able to run on a CPU."
     if not result.findings and not result.losses:
         return "Cannot tell: the model's outputs are finite, and your loop computes the loss outside the model."
     if not result.findings:

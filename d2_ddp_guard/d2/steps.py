@@ -1,6 +1,7 @@
 """Fits a `Guard` to a detectron2 model. Training and `d2-guard replay` both run their steps under this."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
 from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core.words import near
 from d2_ddp_guard.d2 import crashes, datasets, heads, lazy
 from d2_ddp_guard.d2.batches import BatchScreen
 from d2_ddp_guard.d2.config import is_lazy, value_at
@@ -33,7 +35,9 @@ class StepChecks:
             "ground truth": BatchScreen(guard, head, familiar=familiar, stock=is_stock),
             "proposals": lambda arguments, _: self.regions.check_precomputed(arguments),
         }
-        guard.adapter = guard.check("the config for a replay", _adapter, inner, cfg) or _adapter(inner, None)
+        guard.adapter = guard.check("the config for a replay", _adapter, inner, cfg, guard.job.output_dir) or _adapter(
+            inner
+        )
         if head is None and not heads.uses_no_object_classes(inner):
             why = f"{type(inner).__name__} does not have exactly one class count that the guard knows"
             guard.job.report([not_checked("class ids", why)], on_every_rank=True)
@@ -44,7 +48,9 @@ class StepChecks:
             self._survival.hook_this_step()
 
 
-def _adapter(model: torch.nn.Module, cfg: Any) -> Adapter:
+def _adapter(model: torch.nn.Module, cfg: Any = None, output_dir: Path | None = None) -> Adapter:
+    saved = output_dir and output_dir / "config.yaml"  # by default_setup, with the overrides
+    lazy_file = near(saved) if saved and saved.is_file() else "YOUR_CONFIG.py"
     is_yacs = isinstance(cfg, CfgNode)
     names = (datasets.metadata(name, "thing_classes") for name in datasets.names_in(cfg))
     colours = value_at(cfg, "INPUT.FORMAT") or getattr(model, "input_format", None)
@@ -54,7 +60,7 @@ def _adapter(model: torch.nn.Module, cfg: Any) -> Adapter:
         around_forward=EventStorage,
         explain=crashes.explain_step,
         # A LazyConfig is code, and nothing in an incident is ever run.
-        replay_flags=() if is_yacs else ("--config-file", "YOUR_CONFIG.py") if is_lazy(cfg) else None,
+        replay_flags=() if is_yacs else ("--config-file", lazy_file) if is_lazy(cfg) else None,
         class_names=tuple(next(filter(None, names), ())),
         is_bgr=colours != "RGB",
         rate_key="SOLVER.BASE_LR",

@@ -3,6 +3,7 @@
 A rank that raised there would leave the others waiting for it in SyncBN or in backward.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -32,15 +33,16 @@ class Survival:
     def remove(self) -> None:
         self._undo.close()
 
-    def _call(self, mend: Callable[..., tuple[Any, ...]], method: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, mend: Callable[..., tuple[Any, ...]], method: Callable[..., Any], *given: Any, **named: Any) -> Any:
         try:
-            return method(*arguments)
+            return method(*given, **named)
         except (FloatingPointError, AssertionError) as error:
             causes = crashes.explain_step(error)
             if not causes or not self._guard.settings.may_act_on(causes[0]):
                 raise
             self._guard.probes.add_finding(causes[0])
-            return method(*mend(*arguments))
+            bound = inspect.signature(method).bind(*given, **named)
+            return method(*mend(*bound.args), **bound.kwargs)
 
 
 def _flat(anchors: Any, logits: list[torch.Tensor], deltas: list[torch.Tensor], sizes: Any) -> tuple[Any, ...]:

@@ -43,7 +43,10 @@ def hold_inquest(errors: list[Finding], examiner: Examiner, stop: Stop, board: B
                 terminal.say(f"{errors[0].message}; looking for the cause...")
             _count(board, "suspects", 1)
             errors, fails_alone = examiner.diagnose(errors)
+            knows_the_rank = errors[0].rank is not None
+            _count(board, "witnesses", int(knows_the_rank))
             speaks = fails_alone or _all_are_cleared(stop, board)
+            speaks = speaks and (knows_the_rank or not board or not board.count("witnesses"))
         if speaks and not stop.ending and _count(board, "speakers", 1) == 1:
             stop.propose(Ending(examiner.record(errors)), final=True)
     wait_until(lambda: stop.ending, limit)

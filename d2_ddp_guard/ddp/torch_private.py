@@ -43,6 +43,11 @@ def never_compiled(function: Any) -> Any:
     return getattr(torch, "_disable_dynamo", lambda same: same)(function)
 
 
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """After `module.compile()`, its hooks would be traced with it."""
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
 def reduced_parameters(ddp: DistributedDataParallel) -> tuple[list[torch.nn.Parameter], list[bool]]:
     """The parameters that a reducer built now would hold, and which of them have sparse gradients."""
     return ddp._build_params_for_reducer()  # type: ignore[no-any-return]

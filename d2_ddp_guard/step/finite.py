@@ -1,5 +1,6 @@
 """Exact tests for NaN and Infinity. They wait for the device, so a healthy step makes none."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -33,4 +34,6 @@ def not_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
 
 
 def norm_of(tensors: Iterable[torch.Tensor]) -> float:
-    return float(sum(values_of(each).cpu().double().square().sum().item() for each in tensors) ** 0.5)
+    """In float64, since diverged weights overflow anything less."""
+    real = (values_of(each) for each in tensors if not torch.nn.parameter.is_lazy(each) and not each.is_meta)
+    return math.hypot(*(float(each.to("cpu" if each.is_mps else each.device).double().norm()) for each in real))

@@ -14,12 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.ddp.job import Job
 from d2_ddp_guard.ddp.keeper import Keeper
 from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.ddp.start_checks import check_replicas
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
 from d2_ddp_guard.step.account import Account
+from d2_ddp_guard.step.finite import norm_of
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.history import History
 from d2_ddp_guard.step.investigator import Investigator
@@ -118,6 +120,10 @@ class Guard:
         self._targets.follow(model)
         self.watch = watch = ModelWatch(model, may_skip=self.settings.on_bad_step == "skip")
         self.account.device = str(watch.device)
+        if not watch.takes_hooks:
+            what, why = "ground truth, statistics and the cause of a bad step", "a model like this one takes no hooks"
+            fix = "use model = torch.compile(model) in place of TorchScript or model.compile()"
+            self.job.report([not_checked(what, why, fix)], on_every_rank=True)
         if wrapper := watch.wrapper:
             self.job.agree(check_replicas(wrapper.module, wrapper.device_ids, wrapper.process_group))
             self._keeper = GuardedDDP.adopt(wrapper).keeper
@@ -155,12 +161,14 @@ class Guard:
         self.peers.begin_step()
         self.history.begin(self.job.progress.iteration or 0)
         self.watch.begin_step(self.job.progress.steps)
+        if self.job.progress.steps == 1:
+            self.history.first_weight_norm = self.check("the weights", norm_of, self.watch.module.parameters())
         self.updates.begin_step()
         self.images, self.truths, self.pixels = [], [], 0
         self._voted = self._in_forward = False
         # Hooks live for one step, so a model that is copied or pickled between steps carries none.
         self.hook_this_step(register_optimizer_step_pre_hook(self._before_update))
-        if self._model is not None:
+        if self._model is not None and self.watch.takes_hooks:
             before = only_for(self._model, self._before_forward)
             self.hook_this_step(self._model.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
             self.hook_this_step(self._model.register_forward_hook(only_for(self._model, self._after_forward)))
@@ -198,6 +206,8 @@ class Guard:
         """After the update."""
         self._in_forward = False
         if self.vote_is_due:
+            if self._is_alone and self.watch.losses and not self.watch.had_backward:
+                self._warn_of_unused_losses()
             self.after_backward()
         if self.skipping:
             self.watch.buffers.restore()
@@ -273,6 +283,16 @@ class Guard:
                 self.job.reporter.report_recurring(finding)
         return errors_in(judged)
 
+    @property
+    def _is_alone(self) -> bool:
+        return self._keeper is None and self.job.ranks.size == 1
+
+    def _warn_of_unused_losses(self) -> None:
+        """The loop has passed over this batch by itself, so its loss has harmed nothing."""
+        probes, losses, self.watch.losses = Probes(), self.watch.losses, {}
+        probes.add_losses(losses, self.history.add_losses)
+        self.report([replace(each, severity="warning") for each in probes.read()])
+
     def _leave_step(self, phase: Phase) -> None:
         self.unhook()
         self.watch.end_step()
@@ -309,9 +329,24 @@ class Guard:
         self._in_forward = False
         self.job.progress.enter(Phase.BACKWARD)
         # With a wrapper, the reducer tells of a backward pass. Without one, a second vote is safe only when alone.
-        self.watch.after_forward(output, tell_of_backward=self._keeper is None and self.job.ranks.size == 1)
+        self.watch.after_forward(output, tell_of_backward=self._is_alone)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_update(self, optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call | None:
+        self._judge_update(optimizer)
+        closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
+        if not callable(closure):
+            return None
+
+        def judged_closure(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            self._judge_update(optimizer)
+            return loss
+
+        if "closure" in keywords:
+            return arguments, {**keywords, "closure": judged_closure}
+        return (arguments[0], judged_closure, *arguments[2:]), keywords
+
+    def _judge_update(self, optimizer: torch.optim.Optimizer) -> None:
         """The last chance to vote, for a loop that did not call `after_backward` after its backward."""
         if self._in_forward:
             return

@@ -15,6 +15,7 @@ class History:
     def __init__(self) -> None:
         self.steps: deque[Step] = deque(maxlen=_MOST_STEPS)
         self.first_loss: float | None = None
+        self.first_weight_norm: float | None = None
         self._steps_far_above = 0
 
     @property

@@ -69,7 +69,12 @@ class Investigator:
                 found.guilty[image] = []
         if found.fails_again and finding.rank is None:
             finding = replace(finding, rank=guard.job.ranks.rank, examples=scene.images)
-        trend = Trend.before(scene.iteration, guard.history.steps, guard.history.first_loss)
+        if scene.forwards[found.forward].was_edited():
+            found.remark = "the model edits its input in place, so the step was run again on the edited batch"
+            if found.origin and found.origin.module is None:
+                found.origin, found.guilty, found.fails_again = None, None, False
+        history = guard.history
+        trend = Trend.before(scene.iteration, history.steps, history.first_loss, history.first_weight_norm)
         explained = with_cause(finding, found, trend, list(_culprits(found, scene)), guard.adapter.rate_key)
         if explained.rule in (*guard.settings.ignore, *guard.settings.warn):
             explained = replace(explained, rule=finding.rule)

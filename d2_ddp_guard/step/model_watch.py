@@ -1,16 +1,17 @@
 """What a guard sees of the model in one step: its inputs, losses, gradients and buffers."""
 
+import logging
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 
+from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.step.buffers import BufferWatch
-from d2_ddp_guard.step.finite import not_finite
+from d2_ddp_guard.step.finite import is_finite, not_finite, values_of
 from d2_ddp_guard.step.gradients import GradientWatch
 from d2_ddp_guard.step.scene import MOST_FORWARDS, Forward
-
-T = TypeVar("T")
 
 # Walking a model's modules takes as long as all the rest, so new parameters and buffers are looked for only so often.
 _REFRESH_PERIOD = 50
@@ -30,10 +31,8 @@ class ModelWatch:
         self.had_backward = False
         """Since the last vote. Known only where `after_forward` was asked to tell."""
         self.device = next((each.device for each in self.module.parameters()), torch.device("cpu"))
-        # A quantisation observer starts at infinity.
-        self._meant_to_be_infinite = {
-            name for name, each in self.module.named_buffers() if "running_" not in name and not_finite([(name, each)])
-        }
+        self.takes_hooks = not (isinstance(model, torch.jit.ScriptModule) or torch_private.is_compiled_in_place(model))
+        self._began_not_finite = set(not_finite(self.module.named_buffers(remove_duplicate=False)))
 
     def begin_step(self, steps: int) -> None:
         self.end_step()
@@ -63,13 +62,35 @@ class ModelWatch:
 
     def spoilt_tensors(self) -> tuple[list[str], list[str]]:
         """Those that a checkpoint would hold and are not finite, and all of them."""
-        state = self.module.state_dict()
-        return [name for name in not_finite(state.items()) if name not in self._meant_to_be_infinite], list(state)
+        state = self.module.state_dict(keep_vars=True)
+
+        def is_spoilt(name: str) -> bool:
+            """A mask, or a quantisation observer, holds infinities on purpose."""
+            is_learnt = state[name].requires_grad or "running_" in name
+            return is_learnt or (name not in self._began_not_finite and _holds_nan(state[name]))
+
+        return list(filter(is_spoilt, not_finite(state.items()))), list(state)
 
     def _on_backward(self, _: Any) -> None:
         self.had_backward = True
 
 
-def only_for(module: torch.nn.Module, hook: Callable[..., T]) -> Callable[..., T | None]:
-    """A module hook that `deepcopy` shares in place of copying, and that ignores the copies."""
-    return lambda caller, *arguments: hook(*arguments) if caller is module else None
+def _holds_nan(tensor: torch.Tensor) -> bool:
+    return not is_finite(tensor) and bool(values_of(tensor).isnan().any())
+
+
+class _OnlyFor:
+    def __init__(self, module: torch.nn.Module, hook: Callable[..., Any]) -> None:
+        self._module, self._hook = module, hook
+
+    def __call__(self, caller: torch.nn.Module, *arguments: Any) -> Any:
+        return self._hook(*arguments) if caller is self._module else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Logging at level 0 takes any arguments and does nothing, and it unpickles where the guard is not installed.
+        return partial, (logging.getLogger("d2_ddp_guard").log, logging.NOTSET)
+
+
+def only_for(module: torch.nn.Module, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """A module hook that does nothing in a copy or a pickle of the module."""
+    return _OnlyFor(module, hook)

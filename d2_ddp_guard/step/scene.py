@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.randomness import RandomState
 
@@ -24,6 +25,7 @@ class Forward:
     autocast: torch.dtype | None = None
     first_image: int = 0
     """Where its images start among those of the step."""
+    edits: tuple[list[torch.Tensor], list[int]] = ([], [])
 
     @classmethod
     def of(cls, arguments: tuple[Any, ...], keywords: dict[str, Any], device: str, first_image: int) -> "Forward":
@@ -32,7 +34,12 @@ class Forward:
         return forward
 
     def take(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self.arguments, self.keywords = _own_containers(arguments, 3), _own_containers(keywords, 3)
+        tensors: list[torch.Tensor] = []
+        self.arguments, self.keywords = _own_containers(arguments, 3, tensors), _own_containers(keywords, 3, tensors)
+        self.edits = tensors, torch_private.edits_of(tensors)
+
+    def was_edited(self) -> bool:
+        return torch_private.edits_of(self.edits[0]) != self.edits[1]
 
 
 @dataclass
@@ -61,12 +68,14 @@ class Adapter:
     rate_key: str = "the learning rate"
 
 
-def _own_containers(value: Any, levels: int) -> Any:
-    """Some models pop keys from their input."""
+def _own_containers(value: Any, levels: int, tensors: list[torch.Tensor]) -> Any:
+    """Some models pop keys from their input. The tensors on the way are added to `tensors`."""
+    if isinstance(value, torch.Tensor) and not value.is_inference():
+        tensors.append(value)
     if levels and type(value) is dict:
-        return {key: _own_containers(item, levels - 1) for key, item in value.items()}
+        return {key: _own_containers(item, levels - 1, tensors) for key, item in value.items()}
     if levels and type(value) in (list, tuple):
-        return type(value)([_own_containers(item, levels - 1) for item in value])
+        return type(value)([_own_containers(item, levels - 1, tensors) for item in value])
     return value
 
 

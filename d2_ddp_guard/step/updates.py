@@ -129,6 +129,7 @@ class Updates:
             self.skipping = self._guard.history.current.skipped = True
             self._budget.spend(self._job.progress.steps)
             self._guard.counts.skipped_steps += 1
+            self._guard.watch.buffers.restore()  # at once, for an EMA or a checkpoint in the same step
         self.suspected, self._suspect = False, None
 
 

@@ -66,6 +66,9 @@ class Incident(msgspec.Struct):
     settings: dict[str, Any] = {}
     config: Any = None
     history: list[Step] = []
+    first_loss: float | None = None
+    first_weight_norm: float | None = None
+    """From the start of the run, which `history` may no longer reach."""
     samples: list[Sample] = []
     step: StoredStep | None = None
     left_out: list[str] = []

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import time
+from collections import namedtuple
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -97,7 +98,7 @@ def test_annotations_are_found_by_halving_and_a_mask_of_infinities_is_not_blamed
     targets = [{"boxes": each, "labels": torch.ones(21).long(), "image_id": at} for at, each in enumerate(boxes)]
     with pytest.raises(GuardError) as stop, Guard(net, num_classes=2, output_dir="out") as guard:
         for images in guard.steps([list(torch.rand(2, 3, 10, 10))]):
-            net(images, targets)
+            net(images, targets)["loss"].backward()
     (finding,) = stop.value.findings
     assert [(each["image_id"], each["object"]) for each in finding.examples] == [(1, 5), (1, 18)]
     assert "first not finite in the forward pass of root (Root)" in finding.evidence
@@ -142,6 +143,31 @@ def test_an_exception_in_the_model_leaves_an_incident(capsys):
         numerics.train(0, None, prepare=fails_once)
     assert read_incident(incidents_in("out")[0]).causes()[0].rule == "rank-failed"
     assert main(["replay", "out", *BUILD]) == 0 and "The step passes" in capsys.readouterr().out
+
+
+def test_a_step_that_cannot_run_here_is_not_said_to_fail(capsys):
+    Path("needs_gpu.py").write_text(
+        "from tests.support import numerics\n"
+        "def build():\n    net = numerics.build()\n    net.in_forward = lambda: net.missing_kernel\n    return net\n"
+    )
+    assert main(["replay", str(STORED), "--build", "needs_gpu.py:build"]) == 2
+    assert "Cannot tell" in capsys.readouterr().out
+
+
+def divide_in_place(_, model):
+    model.first.register_forward_pre_hook(lambda _, inputs: inputs[0].div_(0))
+
+
+def test_a_batch_that_the_model_spoils_in_place_is_not_blamed():
+    finding = stop_of(None, prepare=divide_in_place)
+    assert any("edits its input in place" in line for line in finding.evidence) and "transform" not in finding.fix
+
+
+def test_a_named_tuple_and_a_dict_with_attributes_keep_their_names():
+    batch = namedtuple("Pair", "images about")(torch.ones(1), type("D", (dict,), {"__getattr__": dict.get})(size=3))
+    packer = Packer()
+    back = Unpacker(packer.tensors).unpack(packer.pack(batch))
+    assert back.about.size == 3 and back.images == 1
 
 
 def test_what_schema_1_stored_opens_and_replays(capsys):

@@ -1,5 +1,8 @@
 """No update applies a NaN, in any style of loop; and what mixed precision does by design is no fault."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -88,6 +91,75 @@ def test_a_scale_that_collapses_is_a_warning_and_then_an_error(ranks):
     finding = job.stopped_by("gradient-not-finite")
     assert job.findings(1)[0].severity == "warning" and finding.rank == 1 and "loss scale" in finding.message
     assert any("backward pass of root" in line for line in finding.evidence)
+
+
+def with_closure(**settings):
+    net = numerics.build()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+    with Guard(net, **settings) as guard:
+        for batch in guard.steps(numerics.batches(0, 4, "gradient", (2,))):
+            optimizer.zero_grad()
+            optimizer.step(torch.enable_grad()(lambda batch=batch: sum(net(*batch).values()).backward()))
+    return net
+
+
+def test_a_closure_is_judged_after_its_backward():
+    with pytest.raises(GuardError, match="gradient-not-finite"):
+        with_closure()
+    assert with_closure(on_bad_step="skip").first.weight.isfinite().all()
+
+
+def test_statistics_are_back_before_the_skipped_step_ends():
+    net = numerics.build()
+    with Guard(net, on_bad_step="skip") as guard:
+        for batch in guard.steps(numerics.batches(0, 1, "statistics", (0,))):
+            sum(net(*batch).values()).backward()
+            guard.after_backward()
+            assert guard.skipping and net.norm.running_var.isfinite().all()
+
+
+def test_a_loop_that_passes_over_a_nan_loss_gets_a_warning():
+    net = numerics.build()
+    with Guard(net) as guard:
+        for batch in guard.steps(numerics.batches(0, 4, "loss", (2,))):
+            if (loss := sum(net(*batch).values())).isfinite():
+                loss.backward()
+    assert [(each.rule, each.severity) for each in guard.findings] == [("loss-not-finite", "warning")]
+
+
+@pytest.mark.parametrize("form", ["eager", "scripted", "compiled in place"])
+def test_a_healthy_model_can_be_copied_and_saved_in_a_step(form):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    mask = torch.tensor([float("-inf")])
+    for layer in model:
+        layer.register_buffer("mask", mask)
+    if form == "scripted":
+        model = torch.jit.script(model)
+    elif form == "compiled in place" and hasattr(model, "compile"):
+        model.compile(backend="eager", fullgraph=True)
+    with Guard(model) as guard:
+        for inputs in guard.steps([torch.ones(2)] * 2):
+            (loss := model(inputs).sum()).backward()
+            guard.after_backward(loss)
+            guard.before_saving()
+            stored = pickle.dumps(copy.deepcopy(model)) if form == "eager" else None
+    assert [each.rule for each in guard.findings] in ([], ["not-checked"] * (form != "eager"))
+    assert stored is None or (b"d2_ddp_guard.step" not in stored and pickle.loads(stored)(inputs) == loss)
+
+
+@needs_cpu_scaler
+def test_scaled_gradient_norms_do_not_put_the_blame_on_the_rate():
+    finding = stop_of("loss", scale=65536.0, scaler=None)
+    assert (finding.rule, finding.examples) == ("loss-not-finite", ({"image_in_batch": 2},))
+
+
+def test_a_rate_that_ruins_the_weights_in_one_update_is_blamed():
+    net = numerics.build()
+    optimizer = torch.optim.Adam(net.parameters(), lr=1e30)
+    with pytest.raises(GuardError, match="learning rate is too high"), Guard(net) as guard:
+        for batch in guard.steps(numerics.batches(0, 2, None, ())):
+            sum(net(*batch).values()).backward()
+            optimizer.step()
 
 
 def own_loop(rank, style):

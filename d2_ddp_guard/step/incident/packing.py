@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from collections import namedtuple
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,16 @@ _DATA_MODULES = (
     "torchvision.models.detection.image_list",
 )
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib"))
+
+
+class _ByAttribute(dict[Any, Any]):
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def copy(self) -> "_ByAttribute":
+        return _ByAttribute(self)
 
 
 class Packer:
@@ -49,7 +60,10 @@ class Packer:
             data = torch.from_numpy(np.frombuffer(value.tobytes(), dtype=np.uint8).copy())
             return {"array": self._keep(data), "dtype": value.dtype.str, "shape": list(value.shape)}
         if levels and isinstance(value, Mapping):
-            return {"dict": [[self.pack(key, 1), self.pack(item, levels - 1)] for key, item in value.items()]}
+            items = [[self.pack(key, 1), self.pack(item, levels - 1)] for key, item in value.items()]
+            return {"dict": items, "by_attribute": True} if hasattr(type(value), "__getattr__") else {"dict": items}
+        if levels and isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {"named": list(value._fields), "items": self.pack(tuple(value), levels)}
         if levels and isinstance(value, (list, tuple, set)):
             kind = "list" if isinstance(value, list) else "set" if isinstance(value, set) else "tuple"
             if all(type(item) is int for item in value):
@@ -94,14 +108,17 @@ class Unpacker:
         if "float" in tree:
             return float(tree["float"])
         if "dict" in tree:
-            return {self.unpack(key): self.unpack(item) for key, item in tree["dict"]}
+            items = {self.unpack(key): self.unpack(item) for key, item in tree["dict"]}
+            return _ByAttribute(items) if tree.get("by_attribute") else items
+        if "named" in tree:
+            return namedtuple("Batch", tree["named"])(*self.unpack(tree["items"]))  # it takes only identifiers
         if "object" in tree:
             kind = self._data_class(*tree["object"])
             value = object.__new__(kind) if kind else SimpleNamespace()
             vars(value).update(self.unpack(tree["fields"]))
             return value
-        ((name, items),) = tree.items()
-        return {"list": list, "tuple": tuple, "set": set}[name](map(self.unpack, items))
+        ((name, parts),) = tree.items()
+        return {"list": list, "tuple": tuple, "set": set}[name](map(self.unpack, parts))
 
     def _data_class(self, module: str, name: str) -> type | None:
         """Never imports: the class must be loaded already."""

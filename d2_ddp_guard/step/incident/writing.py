@@ -49,6 +49,7 @@ def write_incident(
     target = next(path for path in paths if not path.exists())
     incident = Incident(now.isoformat(timespec="seconds"), ranks.rank, ranks.size, scene.iteration, [], _versions())
     incident.settings, incident.history = plain(vars(guard.settings)), list(guard.history.steps)
+    incident.first_loss, incident.first_weight_norm = guard.history.first_loss, guard.history.first_weight_norm
     with incidents.new_incident(target) as folder:
         with _optional("the config", incident):
             incident.config = plain(guard.adapter.config)

@@ -74,11 +74,12 @@ class Trend:
 
     steps: Sequence[Step]
     first_loss: float | None = None
+    first_weight_norm: float | None = None
 
     @classmethod
-    def before(cls, iteration: int | None, history: Sequence[Step], first_loss: float | None = None) -> "Trend":
+    def before(cls, iteration: int | None, history: Sequence[Step], *firsts: float | None) -> "Trend":
         earlier = [each for each in history if iteration is None or each.iteration < iteration]
-        return cls([each for each in earlier if not each.skipped and math.isfinite(_total(each))], first_loss)
+        return cls([each for each in earlier if not each.skipped and math.isfinite(_total(each))], *firsts)
 
     @property
     def losses(self) -> list[float]:
@@ -95,11 +96,14 @@ class Trend:
         return max(filter(math.isfinite, sizes), default=0.0) / weight_norm if weight_norm else 0.0
 
     def has_run_away(self, weight_norm: float, *, rise: float) -> bool:
-        return (
-            _rise(self.losses, self.first_loss) >= rise
-            or _rise(self.norms, None) >= _RISE * rise
-            or self.update_size(weight_norm) >= _WILD_UPDATE * rise / _RISE
-        )
+        growth = self.weight_growth(weight_norm)
+        # Clipping, Adam and a loss scale all make the true update smaller, so the weights must bear it out.
+        is_wild = self.update_size(weight_norm) >= _WILD_UPDATE and growth >= _WILD_UPDATE * rise
+        rises = (_rise(self.losses, self.first_loss), _rise(self.norms, None) / _RISE, growth / _RISE)
+        return is_wild or max(rises) >= rise
+
+    def weight_growth(self, weight_norm: float) -> float:
+        return weight_norm / self.first_weight_norm if self.first_weight_norm else 0.0
 
     def in_words(self) -> list[str]:
         series = {"loss": self.losses, "gradient norm": self.norms}
@@ -138,6 +142,7 @@ def with_cause(
             rule=TRAINING_DIVERGED.id,
             message=f"{_RATE}: {finding.message}",
             evidence=[*evidence, *_why_not_a_sample(trend, found, rate)],
+            examples=culprits[:MAX_EXAMPLES] if found.passes_without_them else finding.examples,
             fix=f"lower {rate_key} at least tenfold, lengthen the warm-up or clip the gradients; "
             "then resume from a checkpoint from before the loss rose",
         )
@@ -146,7 +151,7 @@ def with_cause(
         finding,
         evidence=evidence,
         examples=culprits[:MAX_EXAMPLES] if names_a_sample else finding.examples,
-        fix=_advice(found, finding.fix, names_a_sample, has_trained=bool(trend.steps)),
+        fix=_advice(found, finding.fix, names_a_sample, was_calm=len(trend.steps) > 1),
     )
 
 
@@ -155,8 +160,8 @@ def blames_the_rate(finding: Finding) -> bool:
 
 
 def _why_not_a_sample(trend: Trend, found: Diagnosis, rate: float | None) -> list[str]:
-    size = trend.update_size(found.weight_norm)
-    told = f", and one update was {size:.2g} times the size of all the weights" if size >= _WILD_UPDATE else ""
+    growth = trend.weight_growth(found.weight_norm)
+    told = f", and the weights have grown to {growth:.2g} times their first norm" if growth >= 2 else ""
     return [f"the learning rate was {rate:.3g}{told}"] if rate else []
 
 
@@ -198,7 +203,7 @@ def _images_in_words(guilty: Mapping[int, Sequence[int]], images: int) -> str:
     return f"run one by one, {len(guilty)} of the {images} images fail{'s' if len(guilty) == 1 else ''}: see below"
 
 
-def _advice(found: Diagnosis, general: str, names_a_sample: bool, *, has_trained: bool) -> str:
+def _advice(found: Diagnosis, general: str, names_a_sample: bool, *, was_calm: bool) -> str:
     origin = found.origin
     if found.spoilt_weights:
         return "load sound weights; if they turned bad during this run, look at the optimizer and at what edits them"
@@ -217,5 +222,5 @@ def _advice(found: Diagnosis, general: str, names_a_sample: bool, *, has_trained
         remedy += "or clamp the input (torch.where on the result does not help)"
     else:
         remedy = f"keep {where} in range: clamp its input, add an epsilon, or compute it in float32"
-    calm = "the steps before were calm, so the learning rate is not the cause: " if has_trained else ""
+    calm = "the steps before were calm, so the learning rate is not the cause: " if was_calm else ""
     return f"{calm}look at this image, and {remedy}; {_SKIP}" if names_a_sample else f"{calm}{remedy}"
