@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.engine.hooks import EvalHook
 
@@ -36,6 +37,8 @@ def check_before_training(
     )
     mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
     findings = guard.check("the config", config_checks.check_config, cfg) or []
+    if isinstance(cfg, CfgNode) and inherits(trainer, "build_model"):
+        findings += guard.check("the config", config_checks.check_stock_model, cfg) or []
     findings += guard.check("anchors", check_cell_anchors, model) or []
     findings += guard.check("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
     if cfg is None or is_lazy(cfg):

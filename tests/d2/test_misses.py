@@ -55,3 +55,22 @@ def drift_late(rank, shapes):
 
 def test_drift_after_the_last_periodic_check_is_found(ranks, shapes):
     assert ranks(drift_late, shapes).stopped_by("replicas-drifted").iteration == 2
+
+
+def train_on_file(rank, shapes, annotations, overrides):
+    register_coco_instances("train", {}, str(annotations), str(shapes.parent / "images"))
+    d2.build("hook", overrides).train()
+
+
+def test_the_hook_names_a_repeated_category_id(ranks, shapes, tmp_path):
+    def edit(coco):
+        every("categories", id=lambda each: min(each["id"], 2))(coco)
+        every(category_id=lambda each: min(each["category_id"], 2))(coco)
+
+    job = ranks(train_on_file, shapes, edited(shapes, tmp_path, edit), {}, size=1)
+    assert "more than once" in job.stopped_by("category-invalid").message
+
+
+def test_the_hook_names_half_a_rotated_model(ranks, shapes):
+    job = ranks(train_on_file, shapes, shapes, {"MODEL.ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator"}, size=1)
+    assert "only in part" in job.stopped_by("config-inconsistent").message
