@@ -1,7 +1,6 @@
 """Image files and label images."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -32,14 +31,6 @@ def _halve(data: Path) -> None:
     Image.open(_image(data)).reduce(2).save(_image(data))
 
 
-def _lose_the_file(record: dict[str, Any]) -> None:
-    """After the pre-flight has seen it: the first image that rank 1 reads from its fifth step on."""
-    reads = Path("reads")
-    reads.write_text(reads.read_text() + "." if reads.exists() else ".")
-    if len(reads.read_text()) == e.MID_RUN + 1:
-        Path(record["file_name"]).unlink()
-
-
 def _with_palette(labels: np.ndarray) -> Image.Image:
     image = Image.fromarray(labels)
     image.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, 128, 128, 0])
@@ -49,7 +40,7 @@ def _with_palette(labels: np.ndarray) -> Image.Image:
 CASES = [
     Case("image-missing", "image-missing", _FILE, files=lambda data: _image(data).unlink()),
     Case("image-name-in-another-case", "image-missing", _FILE, train=first("images", file_name="1.PNG")),
-    Case("image-deleted-mid-run", "image-missing", _FILE, before=e.on_rank_1(_lose_the_file), config=e.WORKERS),
+    Case("image-deleted-mid-run", "image-missing", _FILE, each_step=e.mid_run(lambda _: _image(Path("data")).unlink()), config=e.WORKERS),
     Case("test-image-missing", "image-missing", _FILE, files=lambda data: _image(data, "test").unlink()),
     Case("image-truncated", "image-unreadable", _FILE, files=_truncate),
     Case("image-is-a-web-page", "image-unreadable", _FILE, files=lambda data: _image(data).write_text("<html>404")),
