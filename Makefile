@@ -1,11 +1,10 @@
 # `make env` picks the Python: PYTHON=... if given, else the active one if it has detectron2, else .conda/.
 PY = "$$(cat .make/python)"
 COMPAT_PY = "$$(cat .make/python-compat)"
-# MMDetection's tests, and those that meet the parts of Python and torch that change between versions.
-COMPAT_TESTS = $(wildcard tests/mm) tests/step tests/ddp/test_wrapper.py \
-	$(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
+# Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
+COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
-.PHONY: demo test test-slow test-compat test-gpu lint docs bench-check bench-stop bench-wrapper env
+.PHONY: demo test test-slow test-compat test-install test-gpu lint docs bench bench-faults bench-check bench-stop env
 
 demo: env
 	$(PY) tools/demo.py
@@ -19,7 +18,11 @@ test-slow: env
 test-compat:
 	@mkdir -p .make
 	@python3 tools/make_env.py --compat > .make/python-compat
-	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m "not slow" $(COMPAT_TESTS)
+	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m compat
+	$(COMPAT_PY) -m pytest -n 2 --dist loadgroup -m "not slow and not compat" $(COMPAT_TESTS)
+
+test-install: env
+	$(PY) -m pytest -m install
 
 test-gpu: env
 	$(PY) -m pytest -m gpu
@@ -32,15 +35,19 @@ lint: env
 
 docs: env
 	$(PY) -m d2_ddp_guard explain --markdown > docs/rules.md
+	$(PY) -m d2_ddp_guard explain --markdown errors > docs/errors.md
+
+bench: env
+	$(PY) -m benchmarks.overhead $(PART)
+
+bench-faults: env
+	$(PY) -m benchmarks.faults
 
 bench-check: env
 	$(PY) benchmarks/check.py
 
 bench-stop: env
 	$(PY) benchmarks/stop.py
-
-bench-wrapper: env
-	$(PY) benchmarks/wrapper.py
 
 env:
 	@mkdir -p .make

@@ -1,13 +1,11 @@
 """All that reaches past MMEngine's public interface."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+import traceback
+from types import FrameType
 from typing import Any
 
-from mmengine.runner import BaseLoop
-
-_ABSENT = object()
+from mmengine.dataset import BaseDataset
+from mmengine.runner import BaseLoop, Runner
 
 
 def built_train_loop(runner: Any) -> Any:
@@ -16,15 +14,23 @@ def built_train_loop(runner: Any) -> Any:
     return loop if isinstance(loop, BaseLoop) else None
 
 
-@contextmanager
-def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """A method, on the instance. `wrapper` gets the original first."""
-    own = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, partial(wrapper, getattr(owner, name)))
-    try:
-        yield
-    finally:
-        if own is _ABSENT:
-            vars(owner).pop(name, None)
-        else:
-            setattr(owner, name, own)
+def runner_that_builds_me() -> Any:
+    """For a hook's constructor, which is not told. None for a hook that was built by hand."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if _is(frame, "register_hook"))
+    return next((owner for owner in owners if isinstance(owner, Runner)), None)
+
+
+def emptied_dataset_behind(error: BaseException) -> Any:
+    """The dataset that was left without images as it loaded, if that raised `error`."""
+    seen: BaseException | None = error
+    while seen:  # some releases of the registry raise an exception of their own from it
+        for frame, _ in traceback.walk_tb(seen.__traceback__):
+            dataset = frame.f_locals.get("self") if _is(frame, "_serialize_data") else None
+            if isinstance(dataset, BaseDataset) and not dataset.data_list:
+                return dataset
+        seen = seen.__context__
+    return None
+
+
+def _is(frame: FrameType, function: str) -> bool:
+    return frame.f_code.co_name == function

@@ -27,6 +27,7 @@ from d2_ddp_guard.step.model_watch import ModelWatch, only_for
 from d2_ddp_guard.step.peers import Peers
 from d2_ddp_guard.step.probes import Probes
 from d2_ddp_guard.step.rules.losses import is_about_non_finite_values, weights_not_finite
+from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
 from d2_ddp_guard.step.scene import Adapter, Scene
 from d2_ddp_guard.step.targets import Reader, TargetScreen
 from d2_ddp_guard.step.updates import Updates
@@ -97,7 +98,8 @@ class Guard:
         self._hooks: list[Any] = []
         self._voted = self._in_forward = False
         self.job.progress.enter(Phase.IDLE)
-        if model is not None:
+        if model is not None:  # a plain loop: adapters attach theirs later, and have words of their own
+            self.job.reporter.reword = IN_KEYWORDS
             self.attach(model)
 
     @property
@@ -186,6 +188,7 @@ class Guard:
         self.check("losses", self.probes.add_losses, named, self.history.add_losses)
         self.check("buffers", watch.buffers.probe, self.probes)
         self.check("gradients", watch.gradients.probe, self.probes, self.scaler, self.updates.receive)
+        self.peers.probe(self.probes)
         errors = self.updates.before_vote(self.report_all_but_errors(self._read_probes()))
         self.peers.loss_names.declare(logged_as or (losses if isinstance(losses, Mapping) else ()))
         self.peers.vote(errors, self.pixels)

@@ -1,11 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 
-pytest.importorskip("mmdet")
+from tests.mm import NEEDS_MMDET
 
-from tests.mm import runners
-
-pytestmark = pytest.mark.compat
+pytestmark = NEEDS_MMDET
 
 BY_ITERATION = {"train_cfg": {"_delete_": True, "type": "IterBasedTrainLoop", "max_iters": 5, "val_interval": 2}}
 BY_ITERATION |= {"train_dataloader.sampler.type": "InfiniteSampler", "default_hooks.checkpoint.by_epoch": False}
@@ -16,6 +16,8 @@ HEALTHY = {
 
 
 def train(rank, shapes, way="guard", overrides=None, hooks=(), spoil=None, **wrapper):
+    from tests.mm import runners
+
     cfg = runners.config(shapes, overrides)
     cfg.custom_hooks += list(hooks)
     runners.before_packing(cfg, **({"type": "Spoil", "how": spoil} if spoil else {"type": "Noise"}))
@@ -62,6 +64,24 @@ def test_a_nan_gradient_is_traced_to_its_rank_though_it_is_clipped(ranks, shapes
     assert (finding.rank, finding.iteration) == (1, 4) and "GUARD." not in finding.fix
 
 
+def brighten(rank, shapes, replay=False):
+    from d2_ddp_guard.cli.main import main
+    from tests.mm import runners
+
+    if replay:
+        os.chdir(replay)
+        words = ["replay", "out", "--config-file", str(runners.CONFIG)]
+        return main(words), main([*words, "model.bbox_head.loss_bbox.type=L1Loss", "model.neck.type=NoSuchNeck"])
+    return train(rank, shapes, overrides={"model.data_preprocessor.std": [1e-38] * 3})
+
+
+def test_an_incident_is_replayed_from_the_users_config(ranks, shapes):
+    job = ranks(brighten, shapes, size=1)
+    assert "--config-file" in job.stopped_by("loss-not-finite").replay
+    again = ranks(brighten, shapes, job.folder, size=1)
+    assert again.results == [(1, 2)] and ".png" in again.output() and "NoSuchNeck" in again.output()
+
+
 def test_a_bad_step_can_be_skipped(ranks, shapes):
     hooks = {"custom_hooks": [{"type": "GuardHook", "on_bad_step": "skip"}], "optim_wrapper.accumulative_counts": 2}
     job = ranks(train, shapes, overrides=with_head("NaN loss", **hooks))
@@ -100,6 +120,8 @@ def test_settings_come_from_the_config(ranks, shapes):
 
 
 def validate_then_resume(rank, shapes):
+    from tests.mm import runners
+
     runners.finish(runners.config(shapes, BY_ITERATION))
     runner = runners.Runner.from_cfg(runners.config(shapes, {**BY_ITERATION, "train_cfg.max_iters": 7, "resume": True}))
     (hook,) = (each for each in runner.hooks if type(each).__name__ == "GuardHook")
