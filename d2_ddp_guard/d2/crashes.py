@@ -10,6 +10,7 @@ from d2_ddp_guard.d2.config import value_at
 from d2_ddp_guard.data.probing import probe_image
 from d2_ddp_guard.data.records import table_from_records
 from d2_ddp_guard.data.rules import images
+from d2_ddp_guard.data.rules.masks import MASKS_MISSING
 from d2_ddp_guard.step.rules.losses import predictions_not_finite
 from d2_ddp_guard.step.rules.regions import anchors_cannot_be_built
 
@@ -50,6 +51,11 @@ def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
 
 
 def explain_step(error: BaseException) -> list[Finding]:
+    if "Cannot find field 'gt_masks'" in str(error) and raised_in(error, "roi_heads/mask_head.py"):
+        fix = (
+            'have your mapper keep each "segmentation", so that its Instances hold gt_masks; or set MODEL.MASK_ON False'
+        )
+        return [MASKS_MISSING.finding("the mask head got a sample that has objects but no gt_masks", fix=fix)]
     if isinstance(error, FloatingPointError) and "Training has diverged" in str(error):
         return [predictions_not_finite("the proposal generator")]
     if isinstance(error, AssertionError) and "Box tensor contains infinite or NaN" in str(error):

@@ -74,3 +74,25 @@ def test_the_hook_names_a_repeated_category_id(ranks, shapes, tmp_path):
 def test_the_hook_names_half_a_rotated_model(ranks, shapes):
     job = ranks(train_on_file, shapes, shapes, {"MODEL.ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator"}, size=1)
     assert "only in part" in job.stopped_by("config-inconsistent").message
+
+
+@pytest.mark.parametrize(("shape", "rules"), [((240, 320), ["box-outside-image"]), ((512, 640), [])])
+def test_an_image_may_be_padded_but_not_shrunk_without_its_boxes(shape, rules):
+    batch = []
+    for record in scatter(20):
+        boxes = Boxes(torch.tensor([MAPPERS["sound"][0](*each["bbox"]) for each in record["annotations"]]))
+        batch.append({"image": torch.empty(3, *shape), "instances": Instances((480, 640), gt_boxes=boxes)})
+    assert [finding.rule for finding in FirstSamples().add(batch)] == rules
+
+
+def remove_masks(sample, calls):
+    sample["instances"].remove("gt_masks")
+
+
+def train_without_masks(rank, shapes):
+    d2.register(d2.shapes_records(shapes))
+    d2.build("hook", mapper=lambda cfg: d2.Mapper(cfg, after=remove_masks)).train()
+
+
+def test_a_mapper_that_loses_the_masks(ranks, shapes):
+    assert "your mapper" in ranks(train_without_masks, shapes, size=1).stopped_by("masks-missing").fix
