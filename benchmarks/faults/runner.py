@@ -15,9 +15,9 @@ from benchmarks.faults.evidence import BUILDING, HOOK, TRAINER, Notes, Report, R
 from benchmarks.faults.witness import notes_path
 from tests.support.jobs import ROOT, Job, Zygote
 
-QUIET_SECONDS = 7
+QUIET_SECONDS = 6
 """A job that is still there at its deadline has hung if no rank has moved for this long. If not, it is run again."""
-_DEADLINES = (10, 25, 120)
+_DEADLINES = (10, 25, 60)
 _TEST_IMAGES = 4
 
 

@@ -54,7 +54,9 @@ CASES = [
     Case("no-class", "category-invalid", "category_id", records=objects(step=1000, category_id=...)),
     Case("undeclared-class", "category-invalid", "category_id", train=first(category_id=9)),
     Case("fractional-class", "category-invalid", records=objects(step=5, category_id=1.7)),
-    Case("repeated-category-id", "category-invalid", "Category ids", train=e.renumber(1, 2, 2), test=e.renumber(1, 2, 2)),
+    Case(
+        "repeated-category-id", "category-invalid", "Category ids", train=e.renumber(1, 2, 2), test=e.renumber(1, 2, 2)
+    ),
     Case("splits-number-classes-differently", "classes-differ", test=e.renumber(3, 2, 1)),
     Case("repeated-annotation-id", "id-duplicate", "not unique", train=first(id=2)),
     Case("repeated-image-id", "id-duplicate", "match to images", train=_give_two_images_one_id),

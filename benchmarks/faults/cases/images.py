@@ -40,7 +40,13 @@ def _with_palette(labels: np.ndarray) -> Image.Image:
 CASES = [
     Case("image-missing", "image-missing", _FILE, files=lambda data: _image(data).unlink()),
     Case("image-name-in-another-case", "image-missing", _FILE, train=first("images", file_name="1.PNG")),
-    Case("image-deleted-mid-run", "image-missing", _FILE, each_step=e.mid_run(lambda _: _image(Path("data")).unlink()), config=e.WORKERS),
+    Case(
+        "image-deleted-mid-run",
+        "image-missing",
+        _FILE,
+        each_step=e.mid_run(lambda _: _image(Path("data")).unlink()),
+        config=e.WORKERS,
+    ),
     Case("test-image-missing", "image-missing", _FILE, files=lambda data: _image(data, "test").unlink()),
     Case("image-truncated", "image-unreadable", _FILE, files=_truncate),
     Case("image-is-a-web-page", "image-unreadable", _FILE, files=lambda data: _image(data).write_text("<html>404")),

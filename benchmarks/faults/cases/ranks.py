@@ -134,6 +134,7 @@ CASES = [
         "device-mismatch",
         "device_ids",
         methods={"build_model": _wrap_for_a_gpu},
+        limit="A stock wrapper that your own code builds raises first. `GuardedDDP` in its place checks before that.",
         stand_in="`device_ids` names a GPU for a model on the CPU, in place of a model on another GPU.",
     ),
     Case(
@@ -196,6 +197,7 @@ CASES = [
         "collective-on-one-rank",
         "rank-stalled",
         each_step=at(MID_RUN, _log_a_mean_on_rank_0_alone),
+        limit="gloo aborts a rank whose collective does not match its peer's. The guard names that rank, but not the call.",
         guard=SHORT_WATCHDOG,
     ),
     Case("slow-data-on-one-rank", "ranks-unbalanced", after=lambda *_: time.sleep(0.25 * comm.get_rank())),

@@ -94,6 +94,13 @@ CASES = [
     ),
     Case("mapper-leaves-boxes-xywh", "bbox-mode-mismatch", after=_skip_the_conversion, config=BOXES_ONLY),
     Case("mapper-converts-boxes-twice", "bbox-mode-mismatch", after=_convert_twice),
+    Case(
+        "mapper-converts-boxes-twice-without-masks",
+        "bbox-mode-mismatch",
+        before=e.objects(bbox=e.as_xyxy),
+        config=BOXES_ONLY,
+        limit="detectron2 clips such boxes to the image, and then only a mask shows that they are too large.",
+    ),
     Case("mapper-normalizes-boxes", "bbox-normalized", after=_normalize, config=BOXES_ONLY),
     Case("mapper-drops-the-masks", "masks-missing", "gt_masks", after=lambda s, _: s["instances"].remove("gt_masks")),
     Case("mapper-resizes-the-image-alone", "box-outside-image", after=_shrink_the_image_alone),
