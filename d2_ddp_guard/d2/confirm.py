@@ -20,7 +20,7 @@ from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.geometry import XYWH, XYXY, Floats, Mask
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.account import OBJECTS_DROPPED
-from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_DEGENERATE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, NUM_CLASSES_TOO_LARGE, NUM_CLASSES_TOO_SMALL
 from d2_ddp_guard.data.rules.images import SEMANTIC_LABEL_INVALID
 from d2_ddp_guard.data.rules.keypoints import KEYPOINTS_INVALID
@@ -71,6 +71,9 @@ def _shows_in(sample: Any, fault: Fault, image: int, recipe: Recipe) -> bool | N
         return rule in [each.finding.rule for each in samples.check_sample(sample, recipe.head)]
     if rule == NUM_CLASSES_TOO_LARGE.id:
         return bool(np.isin(samples.sample_table(sample, instances).categories, fault.table.categories[went_in]).all())
+    if rule == BOX_DEGENERATE.id:  # an inverted box is flipped and not lost, so only an empty one can tell
+        is_inverted = (geometry.sides(fault.table.corners[went_in & fault.rows]) < 0).any()
+        return bool(is_inverted or instances.gt_boxes.nonempty().sum() < went_in.sum())
     if rule == MASKS_MISSING.id:
         return len(instances) > 0 and not instances.has("gt_masks")
     if rule == KEYPOINTS_INVALID.id:

@@ -17,10 +17,12 @@ from d2_ddp_guard.data.portrait import Observations, Portrait, joined
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
-from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_DEGENERATE, GEOMETRY_RULES
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE
 from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.stored.data import DataRecord, data_path, starting_now, write_data
+
+_WARNINGS_A_MAPPER_MAY_MEND = (NUM_CLASSES_TOO_LARGE.id, BBOX_MODE_MISMATCH.id, BOX_DEGENERATE.id)
 
 
 @dataclass
@@ -46,10 +48,7 @@ class Inspection(DatasetReport):
             self.settled.add(finding.rule)
             if finding.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id):
                 self.settled |= GEOMETRY_RULES
-            needs_proof = finding.severity == "error" or finding.rule in (
-                NUM_CLASSES_TOO_LARGE.id,
-                BBOX_MODE_MISMATCH.id,
-            )
+            needs_proof = finding.severity == "error" or finding.rule in _WARNINGS_A_MAPPER_MAY_MEND
             answer = comes_through(fault) if needs_proof and (fault.rows.any() or fault.images) else True
             if answer is not False:
                 self.findings.append(finding if answer else unconfirmed(finding, "mapper"))

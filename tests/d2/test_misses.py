@@ -96,3 +96,22 @@ def train_without_masks(rank, shapes):
 
 def test_a_mapper_that_loses_the_masks(ranks, shapes):
     assert "your mapper" in ranks(train_without_masks, shapes, size=1).stopped_by("masks-missing").fix
+
+
+def restore_boxes(record):
+    for each in record["annotations"]:
+        each["bbox"] = each.get("true box", each["bbox"])
+
+
+def train_on_placeholders(rank, shapes, mend):
+    records = d2.shapes_records(shapes)
+    for each in d2.objects_in(records)[::8]:
+        each["true box"], each["bbox"] = each["bbox"], [0, 0, 0, 0]
+    d2.register(records)
+    d2.build("hook", {"SOLVER.MAX_ITER": 1}, mapper=lambda cfg: d2.Mapper(cfg, before=mend)).train()
+
+
+@pytest.mark.parametrize("mend", [restore_boxes, None])
+def test_empty_boxes_that_a_mapper_fills_in_are_no_fault(ranks, shapes, mend):
+    job = ranks(train_on_placeholders, shapes, mend, size=1)
+    assert job.codes == [0] and ("box-degenerate" in job.rules()) == (mend is None)
