@@ -54,7 +54,7 @@ def _bypass_the_wrapper(trainer: Any) -> None:
     def run_step() -> None:
         losses = trainer.model.module(next(batches))
         trainer.optimizer.zero_grad()
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         trainer.optimizer.step()
 
     batches = iter(trainer.data_loader)
@@ -197,7 +197,7 @@ CASES = [
         "collective-on-one-rank",
         "rank-stalled",
         each_step=at(MID_RUN, _log_a_mean_on_rank_0_alone),
-        limit="gloo aborts a rank whose collective does not match its peer's. The guard names that rank, but not the call.",
+        limit="gloo aborts a rank whose collective has no match. The guard names that rank, but not the call.",
         guard=SHORT_WATCHDOG,
     ),
     Case("slow-data-on-one-rank", "ranks-unbalanced", after=lambda *_: time.sleep(0.25 * comm.get_rank())),
