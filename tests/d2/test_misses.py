@@ -55,3 +55,63 @@ def drift_late(rank, shapes):
 
 def test_drift_after_the_last_periodic_check_is_found(ranks, shapes):
     assert ranks(drift_late, shapes).stopped_by("replicas-drifted").iteration == 2
+
+
+def train_on_file(rank, shapes, annotations, overrides):
+    register_coco_instances("train", {}, str(annotations), str(shapes.parent / "images"))
+    d2.build("hook", overrides).train()
+
+
+def test_the_hook_names_a_repeated_category_id(ranks, shapes, tmp_path):
+    def edit(coco):
+        every("categories", id=lambda each: min(each["id"], 2))(coco)
+        every(category_id=lambda each: min(each["category_id"], 2))(coco)
+
+    job = ranks(train_on_file, shapes, edited(shapes, tmp_path, edit), {}, size=1)
+    assert "more than once" in job.stopped_by("category-invalid").message
+
+
+def test_the_hook_names_half_a_rotated_model(ranks, shapes):
+    job = ranks(train_on_file, shapes, shapes, {"MODEL.ANCHOR_GENERATOR.NAME": "RotatedAnchorGenerator"}, size=1)
+    assert "only in part" in job.stopped_by("config-inconsistent").message
+
+
+@pytest.mark.parametrize(("shape", "rules"), [((240, 320), ["box-outside-image"]), ((512, 640), [])])
+def test_an_image_may_be_padded_but_not_shrunk_without_its_boxes(shape, rules):
+    batch = []
+    for record in scatter(20):
+        boxes = Boxes(torch.tensor([MAPPERS["sound"][0](*each["bbox"]) for each in record["annotations"]]))
+        batch.append({"image": torch.empty(3, *shape), "instances": Instances((480, 640), gt_boxes=boxes)})
+    assert [finding.rule for finding in FirstSamples().add(batch)] == rules
+
+
+def remove_masks(sample, calls):
+    sample["instances"].remove("gt_masks")
+
+
+def train_without_masks(rank, shapes):
+    d2.register(d2.shapes_records(shapes))
+    d2.build("hook", mapper=lambda cfg: d2.Mapper(cfg, after=remove_masks)).train()
+
+
+def test_a_mapper_that_loses_the_masks(ranks, shapes):
+    assert "your mapper" in ranks(train_without_masks, shapes, size=1).stopped_by("masks-missing").fix
+
+
+def restore_boxes(record):
+    for each in record["annotations"]:
+        each["bbox"] = each.get("true box", each["bbox"])
+
+
+def train_on_placeholders(rank, shapes, mend):
+    records = d2.shapes_records(shapes)
+    for each in d2.objects_in(records)[::8]:
+        each["true box"], each["bbox"] = each["bbox"], [0, 0, 0, 0]
+    d2.register(records)
+    d2.build("hook", {"SOLVER.MAX_ITER": 1}, mapper=lambda cfg: d2.Mapper(cfg, before=mend)).train()
+
+
+@pytest.mark.parametrize("mend", [restore_boxes, None])
+def test_empty_boxes_that_a_mapper_fills_in_are_no_fault(ranks, shapes, mend):
+    job = ranks(train_on_placeholders, shapes, mend, size=1)
+    assert job.codes == [0] and ("box-degenerate" in job.rules()) == (mend is None)
