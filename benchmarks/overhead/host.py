@@ -23,7 +23,7 @@ from d2_ddp_guard.step import drift, gradients
 from d2_ddp_guard.step.guard import Guard
 from d2_ddp_guard.step.probes import Probes
 
-_WARM_UP, _STEPS = 3, 9
+_WARM_UP, _STEPS = 2, 7
 _OURS = {
     Session: ("_run_step", "_run_hooks", "_after_backward"),
     Guard: ("_before_forward", "_after_forward", "_before_update"),
@@ -78,8 +78,8 @@ def _time_everything(watch: _Stopwatch) -> None:
         real, launches = watch.timed(function, None), watch.timed(launch_only, "launching kernels")
         return lambda *arguments: (launches(*arguments), real(*arguments))[1]
 
-    norms, checksums = gradients._norms, drift._checksums
-    gradients._norms = without_arithmetic(norms, lambda each: norms(spare[: len(each)]))
+    checksums = drift._checksums
+    gradients._norm = without_arithmetic(gradients._norm, lambda each: gradients._fused_norm(spare[: len(each)]))
     drift._checksums = without_arithmetic(checksums, lambda each: checksums(spare[: len(each)]))  # type: ignore[arg-type]
     Probes.add_boxes = without_arithmetic(  # type: ignore[method-assign]
         add_boxes, lambda _, each, check: add_boxes(Probes(), boxes[: len(each)], check)

@@ -90,6 +90,10 @@ class BackwardWatch:
         if not self._roots:
             self._watch_accumulators()
 
+    def release_graph(self) -> None:
+        """Or it would live, with whatever it has not freed, until the next forward."""
+        self._roots = []
+
     def close(self) -> None:
         self.before_forward()
         _remove(self._accumulator_hooks)

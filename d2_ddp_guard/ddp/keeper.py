@@ -87,6 +87,8 @@ class Keeper:
     def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
         """Collective, with the tally of every rank's ballot. It reports by itself, since it may have no job."""
         self._tally = None
+        if self.usage.open:
+            self.watch.release_graph()
         steps_before = self.usage.steps
         if skips := self.usage.settle(tally, self.ranks):
             self._report([self._explain(skips)])

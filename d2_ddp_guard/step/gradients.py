@@ -36,9 +36,12 @@ class GradientWatch:
 
     def refresh(self) -> None:
         self._parameters = list(self._model.parameters())
+        kinds = {(type(each), each.device, each.dtype) for each in self._parameters}
+        is_plain = all(kind is torch.nn.Parameter and dtype.is_floating_point for kind, _, dtype in kinds)
+        self._are_alike = len(kinds) == 1 and is_plain
 
     def measure_own(self) -> None:
-        self._own = _norms(self._gradients())
+        self._own = self._norms(self._gradients())
 
     def note_reduced(self) -> None:
         self._reduced = _stamp(self._gradients())
@@ -50,7 +53,7 @@ class GradientWatch:
         if not gradients:
             return
         # The user may have changed them since, and a comm hook may overflow on the way.
-        latest = [] if own and reduced == _stamp(gradients) else _norms(gradients)
+        latest = [] if own and reduced == _stamp(gradients) else self._norms(gradients)
         own = own or []
         scale = [] if scaler is None else [scaler.scale(torch.ones((), device=(own or latest)[0].device))]
 
@@ -71,6 +74,18 @@ class GradientWatch:
     def _gradients(self) -> list[torch.Tensor]:
         return [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
 
+    def _norms(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
+        """One for each device and type. Sorting the tensors takes longer than the kernels' launch."""
+        if self._are_alike and gradients:
+            try:
+                return [_norm(gradients)]
+            except RuntimeError:  # a sparse one, or the model has been moved
+                self._are_alike = False
+        groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        for values in map(values_of, gradients):
+            groups.setdefault((values.device, values.dtype), []).append(values)
+        return [_norm(each) for each in groups.values()]
+
     def _not_finite(self) -> list[str]:
         """A norm also overflows on gradients that are only large."""
         named = self._model.named_parameters()
@@ -82,19 +97,12 @@ def _stamp(gradients: list[torch.Tensor]) -> tuple[list[int], list[int]]:
 
 
 @torch.no_grad()
-def _norms(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """One for each device and type."""
-    groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    for gradient in gradients:
-        if type(gradient) is not torch.Tensor or gradient.is_sparse or gradient.is_complex():
-            gradient = values_of(gradient)
-        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
-    with torch.autocast("cpu", enabled=False):
-        return [_cpu_norm(each) if device.type == "cpu" else _fused_norm(each) for (device, _), each in groups.items()]
+def _norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return _cpu_norm(tensors) if tensors[0].is_cpu else _fused_norm(tensors)
 
 
 def _fused_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(torch_private.norms_of(tensors)).float().norm()  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(torch.stack(torch_private.norms_of(tensors)).float())  # type: ignore[no-any-return]
 
 
 def _cpu_norm(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -35,19 +35,19 @@ class Probes:
 
     def add_boxes(self, groups: Sequence[torch.Tensor], check: BoxCheck) -> None:
         """The boxes come to the host, for `check`, only if some side is not a positive number."""
-        groups = [group.detach() for group in groups]
-        boxes = torch.cat(groups).float() if groups else torch.empty(0)
+        boxes = torch.cat(tuple(groups)).detach().float() if groups else torch.empty(0)
         if not len(boxes):
             return
         if boxes.shape[1] == 5:
             sides = boxes[:, 2:4] + 0 * boxes.sum(dim=1, keepdim=True)
         else:
-            sides = boxes[:, 2:] - boxes[:, :2]
+            starts, ends = boxes.chunk(2, dim=1)
+            sides = ends - starts
 
         def judge(extremes: list[float]) -> list[Finding]:
             if extremes[0] > 0 and math.isfinite(extremes[1]):
                 return []
-            return check([group.float().cpu().numpy() for group in groups])
+            return check([group.detach().float().cpu().numpy() for group in groups])
 
         self.add(list(torch.aminmax(sides)), judge)
 
@@ -63,10 +63,10 @@ def _scalar(loss: Any) -> torch.Tensor:
         loss = sum(_scalar(term) for term in loss)
     if not isinstance(loss, torch.Tensor):
         return torch.tensor(float(loss), device="cpu")
-    loss = loss.detach().float()
-    return loss.sum() if loss.dim() else loss
+    return loss.detach().float().sum() if loss.dim() or loss.dtype is not torch.float32 else loss
 
 
+@torch.no_grad()
 def _read_back(scalars: list[torch.Tensor]) -> list[float]:
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for scalar in scalars:
