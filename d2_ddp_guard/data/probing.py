@@ -15,6 +15,7 @@ import numpy as np
 T = TypeVar("T")
 
 _THREADS = 8
+_SHARE_FOR_A_SAMPLE, _FEWEST_IN_A_SAMPLE = 0.1, 1000
 _ORIENTATION, _QUARTER_TURNS = 274, (5, 6, 7, 8)
 _TRAILERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 
@@ -48,11 +49,12 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], T], probing: Probi
     # Its own generator: the run's random state must not move.
     queue = iter(np.random.default_rng(0).permutation(local).tolist())
     results: dict[int, T] = {}
-    deadline = time.monotonic() + (float("inf") if probing.seconds is None else probing.seconds)
+    start, seconds = time.monotonic(), float("inf") if probing.seconds is None else probing.seconds
+    deadline = start + seconds
 
     def work() -> None:
         for key in queue:
-            if time.monotonic() >= deadline:
+            if has_seen_enough(len(results), len(local), (time.monotonic() - start) / seconds if seconds else 1):
                 return
             results[key] = look(os.fspath(paths[key]))
 
@@ -77,6 +79,12 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], T], probing: Probi
     if bar is not None:
         bar.close()
     return dict(sorted(results.copy().items()))
+
+
+def has_seen_enough(done: int, total: int, share_of_time: float) -> bool:
+    """If the time cannot cover every file, a sample shows what is wrong with many just as well."""
+    is_hopeless = share_of_time >= _SHARE_FOR_A_SAMPLE and done < share_of_time * total / 2
+    return share_of_time >= 1 or (is_hopeless and done >= _FEWEST_IN_A_SAMPLE)
 
 
 def probe_image(path: str, *, decode: bool = False) -> Probe:

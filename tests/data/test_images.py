@@ -123,3 +123,11 @@ def test_label_images(folder, image, rule):
     assert [fault.finding.rule for fault in faults] == [rule] * bool(rule)
     as_read = read_image(str(folder / "labels.png"), "L")[..., 0]
     assert (as_read.shape == LABELS.shape and (as_read == LABELS)[LABELS < 2].all()) == (rule is None)
+
+
+@pytest.mark.parametrize(
+    ("done", "total", "share", "stops"),
+    [(3000, 118_000, 0.1, True), (3000, 30_000, 0.1, False), (900, 118_000, 0.9, False), (5, 9, 1.0, True)],
+)
+def test_probing_settles_for_a_sample_only_if_the_whole_is_out_of_reach(done, total, share, stops):
+    assert has_seen_enough(done, total, share) == stops
