@@ -8,7 +8,7 @@ from PIL import Image
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.data.checks import examine_training_data
-from d2_ddp_guard.data.probing import Probing
+from d2_ddp_guard.data.probing import Probing, has_seen_enough
 from d2_ddp_guard.data.recipe import Recipe
 from d2_ddp_guard.data.records import table_from_records
 from d2_ddp_guard.data.rules.classes import Head
