@@ -16,6 +16,8 @@ from benchmarks.overhead import runs
 from d2_ddp_guard.ddp.graph import tensors_in
 
 _READS = ("item", "tolist", "numpy", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__", "__array__")
+# Votes, and the extents of the batch's own masks.
+_ON_HOST = ("ranks.py", "first_samples.py")
 _PACKAGE = str(Path(d2_ddp_guard.__file__).parent)
 
 
@@ -33,7 +35,7 @@ def reads_in_steps(step: Callable[[], None], model: torch.nn.Module, steps: int)
         on_host.update(each.data_ptr() for each in tensors_in(arguments))
 
     def read(tensor: torch.Tensor, file: str) -> None:
-        if file.startswith(_PACKAGE) and not file.endswith("ranks.py") and tensor.data_ptr() not in on_host:
+        if file.startswith(_PACKAGE) and not file.endswith(_ON_HOST) and tensor.data_ptr() not in on_host:
             counts[-1] += 1
 
     with (

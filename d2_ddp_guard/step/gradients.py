@@ -9,7 +9,7 @@ import torch
 
 from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.step.finite import is_finite, values_of
-from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.probes import Judge, Probes
 
 # On a CPU, a dot product reads memory several times as fast as a norm does. For small tensors the call costs more.
 _FEWEST_FOR_DOT = 1 << 14
@@ -66,6 +66,11 @@ class GradientWatch:
             return []
 
         probes.add([*own, *latest, *scale], judge)
+
+    def probe_weights(self, probes: Probes, judge: Judge) -> None:
+        """Their norms, against which a diagnosis can tell how far they have run."""
+        real = (each for each in self._parameters if not torch.nn.parameter.is_lazy(each) and not each.is_meta)
+        probes.add(self._norms([each.detach() for each in real if each.is_floating_point()]), judge)
 
     def discard(self) -> None:
         for parameter in self._parameters:

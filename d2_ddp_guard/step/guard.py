@@ -21,7 +21,6 @@ from d2_ddp_guard.ddp.progress import Phase
 from d2_ddp_guard.ddp.start_checks import check_replicas
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
 from d2_ddp_guard.step.account import Account
-from d2_ddp_guard.step.finite import norm_of
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.history import History
 from d2_ddp_guard.step.investigator import Investigator
@@ -162,7 +161,7 @@ class Guard:
         self.history.begin(self.job.progress.iteration or 0)
         self.watch.begin_step(self.job.progress.steps)
         if self.job.progress.steps == 1:
-            self.history.first_weight_norm = self.check("the weights", norm_of, self.watch.module.parameters())
+            self.check("the weights", self.watch.gradients.probe_weights, self.probes, self.history.add_first_weights)
         self.updates.begin_step()
         self.images, self.truths, self.pixels = [], [], 0
         self._voted = self._in_forward = False

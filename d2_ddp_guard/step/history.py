@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.stored.runs import Step
 
 _MOST_STEPS = 500
@@ -29,6 +30,10 @@ class History:
 
     def begin(self, iteration: int) -> None:
         self.steps.append(Step(iteration))
+
+    def add_first_weights(self, norms: list[float]) -> list[Finding]:
+        self.first_weight_norm = self.first_weight_norm or math.hypot(*norms)
+        return []
 
     def add_rate(self, optimizer: Any) -> None:
         rate = next((group.get("lr") for group in optimizer.param_groups), None)
