@@ -7,7 +7,9 @@ from importlib import import_module
 
 PARTS = {
     "steps": "steps:main",
+    "control": "steps:control",
     "flag": "steps:with_the_flag",
+    "direct": "host:with_arithmetic",
     "host": "host:main",
     "reads": "reads:main",
     "mapper": "mapper:main",

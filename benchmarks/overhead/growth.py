@@ -38,7 +38,7 @@ class _Look(HookBase):
         self._folder = folder
 
     def after_step(self) -> None:
-        if self.trainer.iter + 1 in _LOOKS:
+        if self.trainer.iter + 1 in _LOOKS and comm.is_main_process():
             gc.collect()
             ours = tracemalloc.Filter(True, str(Path(d2_ddp_guard.__file__).parent / "*"))
             memory = sum(each.size for each in tracemalloc.take_snapshot().filter_traces([ours]).traces)

@@ -1,14 +1,17 @@
 """The guard's own time on the main thread, timed directly at every place where a step enters its code.
 
-Tensor arithmetic that a GPU would run is left out. What it costs to launch is kept: the same calls are timed on
-as many tensors of one element.
+For host time, tensor arithmetic that a GPU would run is left out. What it costs to launch is kept: the same
+calls are timed on as many tensors of one element.
 """
 
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from detectron2.engine import SimpleTrainer, TrainerBase
@@ -23,7 +26,7 @@ from d2_ddp_guard.step import drift, gradients
 from d2_ddp_guard.step.guard import Guard
 from d2_ddp_guard.step.probes import Probes
 
-_WARM_UP, _STEPS = 2, 7
+_WARM_UP = 2
 _OURS = {
     Session: ("_run_step", "_run_hooks", "_after_backward"),
     Guard: ("_before_forward", "_after_forward", "_before_update"),
@@ -61,41 +64,56 @@ class _Stopwatch:
 
 
 def main() -> None:
-    for ranks in (2, 1):  # the last runs in this process, whose classes then stay timed
-        runs.on_ranks(ranks, _measure, runs.R50_REAL)
+    for ranks in (1, 2):
+        runs.on_ranks(ranks, _measure, "host time, R50-FPN at 800 pixels", runs.R50_REAL, 5, "host")
 
 
-def _time_everything(watch: _Stopwatch) -> None:
+def with_arithmetic() -> None:
+    for ranks, kind in ((1, "all"), (2, "all"), (2, "unused")):
+        title = "all the guard's time" + (" with an unused layer" if kind == "unused" else "")
+        runs.on_ranks(ranks, _measure, f"{title}, the tiny config", runs.TINY, 40, kind)
+        runs.on_ranks(ranks, _measure, f"{title}, R50-FPN on small images", runs.R50_SMALL, 7, kind)
+
+
+def _time_entries(watch: _Stopwatch, undo: ExitStack) -> None:
     for table, is_ours in ((_OURS, True), (_THEIRS, False)):
         for owner, names in table.items():
             for name in names:
                 account = f"{owner.__name__}.{name}" if is_ours else None
-                setattr(owner, name, watch.timed(getattr(owner, name), account))
-    add_boxes, spare = Probes.add_boxes, [torch.ones(1) for _ in range(1000)]
+                undo.enter_context(patch.object(owner, name, watch.timed(getattr(owner, name), account)))
+
+
+def _leave_out_arithmetic(watch: _Stopwatch, undo: ExitStack) -> None:
+    spare: list[Any] = [torch.ones(1) for _ in range(1000)]
     boxes = [torch.ones(1, 4) for _ in range(16)]
 
-    def without_arithmetic(function: Callable[..., Any], launch_only: Callable[..., Any]) -> Callable[..., Any]:
-        real, launches = watch.timed(function, None), watch.timed(launch_only, "launching kernels")
-        return lambda *arguments: (launches(*arguments), real(*arguments))[1]
+    def replace(owner: Any, name: str, launch_only: Callable[..., Any]) -> None:
+        real, launches = watch.timed(getattr(owner, name), None), watch.timed(launch_only, "launching kernels")
+        undo.enter_context(patch.object(owner, name, lambda *given: (launches(*given), real(*given))[1]))
 
-    checksums = drift._checksums
-    gradients._norm = without_arithmetic(gradients._norm, lambda each: gradients._fused_norm(spare[: len(each)]))
-    drift._checksums = without_arithmetic(checksums, lambda each: checksums(spare[: len(each)]))  # type: ignore[arg-type]
-    Probes.add_boxes = without_arithmetic(  # type: ignore[method-assign]
-        add_boxes, lambda _, each, check: add_boxes(Probes(), boxes[: len(each)], check)
-    )
+    add_boxes, checksums = Probes.add_boxes, drift._checksums
+    replace(gradients, "_norm", lambda each: gradients._fused_norm(spare[: len(each)]))
+    replace(drift, "_checksums", lambda each: checksums(spare[: len(each)]))
+    replace(Probes, "add_boxes", lambda _, each, check: add_boxes(Probes(), boxes[: len(each)], check))
 
 
-def _measure(data: str, model: runs.Model) -> None:
-    watch, steps = _Stopwatch(), []
-    _time_everything(watch)
-    with runs.stepping(runs.build(data, model, guarded=True)) as step:
-        for _ in range(_WARM_UP + _STEPS):
+def _measure(data: str, title: str, model: runs.Model, count: int, kind: str) -> None:
+    watch, steps, totals = _Stopwatch(), [], []
+    with ExitStack() as undo:
+        _time_entries(watch, undo)
+        if kind == "host":
+            _leave_out_arithmetic(watch, undo)
+        prepare = partial(runs.add_unused_layer, flag=False) if kind == "unused" else lambda _: None
+        step = undo.enter_context(runs.stepping(runs.build(data, model, guarded=True, prepare=prepare)))
+        for _ in range(_WARM_UP + count):
             watch.seconds.clear()
+            start = time.perf_counter()
             step()
+            totals.append(1000 * (time.perf_counter() - start))
             steps.append({name: 1000 * each for name, each in watch.seconds.items() if name})
-    steps = steps[_WARM_UP:]
+    steps, total = steps[_WARM_UP:], statistics.median(totals[_WARM_UP:])
     low, middle, high = statistics.quantiles([sum(each.values()) for each in steps], n=4)
-    runs.say(f"the guard's host time, {comm.get_world_size()} rank(s): {middle:.2f} ms ({low:.2f} to {high:.2f})")
-    for name in steps[-1]:
-        runs.say(f"  {statistics.median(each.get(name, 0) for each in steps):5.2f} ms  {name}")
+    share = "" if kind == "host" else f", {middle / (total - middle):.1%} of the other {total - middle:.0f} ms"
+    runs.say(f"{title}, {comm.get_world_size()} rank(s): {middle:.1f} ms ({low:.1f} to {high:.1f}){share}")
+    parts = {name: statistics.median(each.get(name, 0) for each in steps) for name in steps[-1]}
+    runs.say("  " + ", ".join(f"{name} {each:.2f}" for name, each in parts.items() if each >= 0.1))

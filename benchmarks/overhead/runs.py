@@ -18,6 +18,7 @@ from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
+from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import GuardHook, launch
 from d2_ddp_guard.d2.script import load_config
@@ -67,6 +68,12 @@ def build(data: str, model: Model, *, guarded: bool, prepare: Callable[[Any], No
     if guarded:
         trainer.register_hooks([GuardHook(ignore=["weights-not-loaded", "unused-parameters", "anchors-miss-objects"])])
     return trainer
+
+
+def add_unused_layer(trainer: Any, *, flag: bool) -> None:
+    model = trainer.model.module
+    model.spare = torch.nn.Linear(8, 8)
+    trainer.model = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=flag)
 
 
 @contextmanager

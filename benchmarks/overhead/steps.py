@@ -1,12 +1,10 @@
 """Step time, guard on against guard off. Both trainers compute the same numbers, and take turns at going first."""
 
 import time
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
-import torch
 from detectron2.utils import comm
-from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.overhead import runs
 
@@ -16,24 +14,24 @@ _WARM_UP = 3
 def main() -> None:
     for ranks in (1, 2):
         runs.on_ranks(ranks, _measure, "the tiny config", runs.TINY, 150, False)
-        runs.on_ranks(ranks, _measure, "Mask R-CNN R50-FPN, small images", runs.R50_SMALL, 40, False)
+        runs.on_ranks(ranks, _measure, "Mask R-CNN R50-FPN, small images", runs.R50_SMALL, 30, False)
+
+
+def control() -> None:
+    """Neither trainer is guarded: how far from 1 the method itself strays."""
+    runs.on_ranks(1, _measure, "stock against stock, R50-FPN", runs.R50_SMALL, 30, False, (False, False))
 
 
 def with_the_flag() -> None:
     runs.on_ranks(2, _measure, "the tiny config with an unused layer, stock with the flag", runs.TINY, 150, True)
-    runs.on_ranks(2, _measure, "R50-FPN with an unused layer, stock with the flag", runs.R50_SMALL, 40, True)
 
 
-def _add_unused_layer(trainer: Any, *, flag: bool) -> None:
-    model = trainer.model.module
-    model.spare = torch.nn.Linear(8, 8)
-    trainer.model = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=flag)
-
-
-def _measure(data: str, title: str, model: runs.Model, pairs: int, unused: bool) -> None:
+def _measure(
+    data: str, title: str, model: runs.Model, pairs: int, unused: bool, ways: Sequence[bool] = (False, True)
+) -> None:
     trainers = []
-    for guarded in (False, True):
-        prepare = partial(_add_unused_layer, flag=not guarded) if unused else lambda _: None
+    for guarded in ways:
+        prepare = partial(runs.add_unused_layer, flag=not guarded) if unused else lambda _: None
         trainers.append(runs.build(data, model, guarded=guarded, prepare=prepare))
     times: list[list[float]] = [[], []]
     with runs.stepping(trainers[0]) as stock, runs.stepping(trainers[1]) as ours:

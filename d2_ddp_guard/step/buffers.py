@@ -22,10 +22,12 @@ class BufferWatch:
         self._model, self._everything = model, everything
         self._owners: list[tuple[torch.nn.Module, list[_Slot]]] = []
         self._saved: list[tuple[list[_Slot], list[torch.Tensor], torch.Tensor]] = []
+        self._modes: list[bool] | None = None
+        self._groups: list[list[_Slot]] = []
         self.refresh()
 
     def refresh(self) -> None:
-        self._owners = []
+        self._owners, self._modes = [], None
         for name, module in self._model.named_modules():
             table = torch_private.tensor_tables(module)[1]
             is_norm = getattr(module, "track_running_stats", False)
@@ -37,21 +39,29 @@ class BufferWatch:
 
     @torch.no_grad()
     def save(self) -> None:
-        groups: dict[Any, tuple[list[_Slot], list[torch.Tensor]]] = {}
+        modes = [module.training for module, _ in self._owners]
+        if modes != self._modes:
+            self._modes, self._groups = modes, self._sorted()
+        try:
+            self._saved = [_copy_of(slots) for slots in self._groups]
+        except (RuntimeError, TypeError, KeyError):  # one has been moved or removed
+            self._groups = self._sorted()
+            self._saved = [_copy_of(slots) for slots in self._groups]
+
+    def _sorted(self) -> list[list[_Slot]]:
+        groups: dict[Any, list[_Slot]] = {}
         for module, slots in self._owners:
             for slot in slots if module.training else ():
                 tensor = slot[1].get(slot[2])
                 if type(tensor) is torch.Tensor and not tensor.is_sparse:
-                    places, tensors = groups.setdefault((tensor.device, tensor.dtype, slot[2] in _STATISTICS), ([], []))
-                    places.append(slot)
-                    tensors.append(tensor)
-        self._saved = [(slots, tensors, torch_private.flatten(tensors)) for slots, tensors in groups.values()]
+                    groups.setdefault((tensor.device, tensor.dtype, slot[2] in _STATISTICS), []).append(slot)
+        return list(groups.values())
 
     @torch.no_grad()
     def probe(self, probes: Probes) -> None:
         """A huge activation overflows the variance, and still gives a finite loss."""
         groups = [slots for slots, _, _ in self._saved if slots[0][2] in _STATISTICS]
-        sums = [torch_private.flatten([table[key] for _, table, key in slots]).float().sum() for slots in groups]
+        sums = [_copy_of(slots)[2].float().sum() for slots in groups]
         probes.add(sums, lambda values: [] if all(map(math.isfinite, values)) else self._spoilt())
 
     @torch.no_grad()
@@ -76,3 +86,13 @@ class BufferWatch:
             if key in _STATISTICS and is_finite(before) and not is_finite(table[key])
         ]
         return [statistics_not_finite(list(dict.fromkeys(modules)))] if modules else []
+
+
+def _copy_of(slots: list[_Slot]) -> tuple[list[_Slot], list[torch.Tensor], torch.Tensor]:
+    tensors = [table[key] for _, table, key in slots]
+    # A norm layer's own are vectors or counters, and flattening each would take longer than joining them.
+    join = {"running_mean": torch.cat, "num_batches_tracked": torch.stack}.get(slots[0][2], torch_private.flatten)
+    try:
+        return slots, tensors, join(tensors).view(-1)  # type: ignore[operator]
+    except RuntimeError:
+        return slots, tensors, torch_private.flatten(tensors)

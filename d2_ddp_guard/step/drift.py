@@ -90,5 +90,7 @@ def _checksums(parameters: list[torch.nn.Parameter]) -> torch.Tensor:
     for parameter in parameters:
         values = _real(parameter)
         bits = values.view(_SAME_SIZE_INTEGERS.get(values.element_size(), torch.int8))
-        sums.append(bits.sum().to(parameters[0].device))
-    return torch.stack(sums)
+        # A sum that wraps around is as exact, and needs no widened copy.
+        total = bits.sum(dtype=bits.dtype if bits.element_size() >= 4 else torch.int64)
+        sums.append(total.to(parameters[0].device))
+    return torch.stack(sums).long()

@@ -11,8 +11,8 @@ from d2_ddp_guard.ddp import torch_private
 from d2_ddp_guard.step.finite import is_finite, values_of
 from d2_ddp_guard.step.probes import Judge, Probes
 
-# On a CPU, a dot product reads memory several times as fast as a norm does. For small tensors the call costs more.
-_FEWEST_FOR_DOT = 1 << 14
+# On a CPU, a dot product reads memory several times as fast as a norm does. Small tensors are joined first.
+_FEWEST_ALONE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def _stamp(gradients: list[torch.Tensor]) -> tuple[list[int], list[int]]:
 
 @torch.no_grad()
 def _norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return _cpu_norm(tensors) if tensors[0].is_cpu else _fused_norm(tensors)
+    return _cpu_norm(tensors) if tensors[0].is_cpu and tensors[0].element_size() >= 4 else _fused_norm(tensors)
 
 
 def _fused_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -111,12 +111,7 @@ def _fused_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _cpu_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    small, large = [], []
-    for tensor in tensors:
-        if tensor.numel() >= _FEWEST_FOR_DOT and tensor.is_contiguous():
-            flat = tensor.view(-1)
-            large.append(flat.dot(flat))
-        else:
-            small.append(tensor)
-    squares = [*large, _fused_norm(small).square()] if small else large
-    return torch.stack(squares).float().sum().sqrt()
+    small = [each for each in tensors if each.numel() < _FEWEST_ALONE]
+    flats = [each.reshape(-1) for each in tensors if each.numel() >= _FEWEST_ALONE]
+    flats += [torch_private.flatten(small)] if small else []
+    return torch.stack([each.dot(each) for each in flats]).float().sum().sqrt()
