@@ -58,7 +58,7 @@ def project(shapes, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("command", commands())
+@pytest.mark.parametrize("command", list(commands()))
 def test_a_command(command, project):
     folder, port = project, free_port()
     if command.startswith("make"):
