@@ -128,7 +128,12 @@ def test_a_loop_that_passes_over_a_nan_loss_gets_a_warning():
 
 
 @pytest.mark.parametrize("form", ["eager", "scripted", "compiled in place"])
-def test_a_healthy_model_can_be_copied_and_saved_in_a_step(form):
+def test_a_healthy_model_can_be_copied_and_saved_in_a_step(ranks, form):
+    """In a process of its own: on torch 2.1, compiling turns off every optimizer's hooks for good."""
+    assert ranks(copy_and_save, form, size=1).results == [None]
+
+
+def copy_and_save(rank, form):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
     mask = torch.tensor([float("-inf")])
     for layer in model:
