@@ -1,7 +1,7 @@
 """What the model of a plain loop asks of its targets, as far as it can be told by looking at it."""
 
 from dataclasses import dataclass
-from functools import reduce
+from typing import Any
 
 import torch
 
@@ -27,10 +27,7 @@ class Detector:
 
 
 def describe(model: torch.nn.Module, num_classes: int | None) -> Detector:
-    """A count in the model wins over `num_classes`, since it is the one that a label must fit."""
-    model = getattr(model, "_orig_mod", model)  # torch.compile, outside or inside the wrapper
-    model = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
-    model = getattr(model, "_orig_mod", model)
+    """`model` is unwrapped. A count in it wins over `num_classes`, since it is the one that a label must fit."""
     name, given = type(model).__name__, Head(num_classes) if num_classes else None
     family = _home_of_forward(model).removeprefix(_TORCHVISION)
     # A forward or a transform of the user's may convert the boxes and renumber the labels.
@@ -40,7 +37,9 @@ def describe(model: torch.nn.Module, num_classes: int | None) -> Detector:
     ):
         return Detector(name, given)
     path, ignores_minus_one, zero_is_background = _TORCHVISION_HEADS[family]
-    count = reduce(lambda owner, part: getattr(owner, part, None), path.split("."), model)  # type: ignore[arg-type]
+    count: Any = model
+    for part in path.split("."):
+        count = getattr(count, part, None)
     if not isinstance(count, int):
         return Detector(name, given, is_torchvision=True)
     key = "num_classes (which counts the background)" if zero_is_background else "num_classes"

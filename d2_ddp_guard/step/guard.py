@@ -116,8 +116,8 @@ class Guard:
     def attach(self, model: torch.nn.Module) -> None:
         """On all ranks: guard `model`, for a guard that was built without one."""
         self._model, self._keeper = model, None
-        self._targets.follow(model)
         self.watch = watch = ModelWatch(model, may_skip=self.settings.on_bad_step == "skip")
+        self._targets.follow(watch.module)
         self.account.device = str(watch.device)
         if not watch.takes_hooks:
             what, why = "ground truth, statistics and the cause of a bad step", "a model like this one takes no hooks"

@@ -63,15 +63,7 @@ def fresh(forward: Forward, device: torch.device | None) -> Forward:
 
 def image_count(forward: Forward) -> int:
     """The length of the first list or tensor among the arguments."""
-    lengths: list[int] = []
-
-    def look(value: Any) -> Any:
-        if length := _length(value):
-            lengths.append(length)
-        return value if length else _GO_DEEPER
-
-    _changed(forward, look)
-    return lengths[0] if lengths else 0
+    return _first_count(forward, _length)
 
 
 def with_images(forward: Forward, rows: Sequence[int]) -> Forward:
@@ -87,15 +79,7 @@ def with_images(forward: Forward, rows: Sequence[int]) -> Forward:
 
 def object_count(forward: Forward) -> int:
     """Of a forward with one image. 0 if its objects are in no form that the guard knows."""
-    counts: list[int] = []
-
-    def look(value: Any) -> Any:
-        if count := _objects_in(value):
-            counts.append(count)
-        return value if count else _GO_DEEPER
-
-    _changed(forward, look)
-    return counts[0] if counts else 0
+    return _first_count(forward, _objects_in)
 
 
 def with_objects(forward: Forward, rows: Sequence[int]) -> Forward:
@@ -108,6 +92,18 @@ def with_objects(forward: Forward, rows: Sequence[int]) -> Forward:
         return forms.with_only(value, keep) if isinstance(value, Mapping) else value[torch.from_numpy(keep)]
 
     return _changed(forward, select)
+
+
+def _first_count(forward: Forward, count_in: Callable[[Any], int]) -> int:
+    counts: list[int] = []
+
+    def look(value: Any) -> Any:
+        if count := count_in(value):
+            counts.append(count)
+        return value if count else _GO_DEEPER
+
+    _changed(forward, look)
+    return counts[0] if counts else 0
 
 
 def _length(value: Any) -> int:
