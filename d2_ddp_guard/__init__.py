@@ -1,22 +1,24 @@
 """A run either trains correctly, or stops on every rank and says what is wrong."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from d2_ddp_guard._moved import MovedModules
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.requirements import hint_if_missing
 
 if TYPE_CHECKING:
     from d2_ddp_guard.check import check_dataset
-    from d2_ddp_guard.d2.config import add_guard_config
-    from d2_ddp_guard.d2.hook import GuardHook
-    from d2_ddp_guard.d2.launch import launch
-    from d2_ddp_guard.d2.mapper import GuardedMapper
-    from d2_ddp_guard.d2.trainer import GuardedTrainer
     from d2_ddp_guard.ddp.wrapper import GuardedDDP
+    from d2_ddp_guard.engine.guard import Guard
+    from d2_ddp_guard.integrations.d2.config.access import add_guard_config
+    from d2_ddp_guard.integrations.d2.hook import GuardHook
+    from d2_ddp_guard.integrations.d2.launch import launch
+    from d2_ddp_guard.integrations.d2.loading.mapper import GuardedMapper
+    from d2_ddp_guard.integrations.d2.trainer import GuardedTrainer
     from d2_ddp_guard.step.ground_truth import GroundTruth
-    from d2_ddp_guard.step.guard import Guard
 
 __all__ = [
     "Finding",
@@ -35,15 +37,17 @@ __all__ = [
 # Imported on first use, so that each name needs only its own dependencies.
 _HOMES = {
     "GroundTruth": "step.ground_truth",
-    "Guard": "step.guard",
-    "GuardHook": "d2.hook",
+    "Guard": "engine.guard",
+    "GuardHook": "integrations.d2.hook",
     "GuardedDDP": "ddp.wrapper",
-    "GuardedMapper": "d2.mapper",
-    "GuardedTrainer": "d2.trainer",
-    "add_guard_config": "d2.config",
+    "GuardedMapper": "integrations.d2.loading.mapper",
+    "GuardedTrainer": "integrations.d2.trainer",
+    "add_guard_config": "integrations.d2.config.access",
     "check_dataset": "check",
-    "launch": "d2.launch",
+    "launch": "integrations.d2.launch",
 }
+
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

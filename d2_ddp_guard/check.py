@@ -5,17 +5,17 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import worst_first
-from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.data.checks import DatasetReport, examine_for_coco_evaluation, examine_training_data
-from d2_ddp_guard.data.paths import read_path
-from d2_ddp_guard.data.portrait import Observations
 from d2_ddp_guard.data.probing import Probing
-from d2_ddp_guard.data.recipe import Recipe
-from d2_ddp_guard.data.records import is_record, table_from_records
+from d2_ddp_guard.data.readers.paths import read_path
+from d2_ddp_guard.data.readers.records import is_record, table_from_records
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.data.rules.sources import unreadable
+from d2_ddp_guard.data.summary import Observations
 from d2_ddp_guard.data.table import Table
 
 
@@ -62,16 +62,16 @@ def check_and_observe(
     table = None if source is None or is_configured else _read(source, folder, find_images=probing is not None)
     report: DatasetReport
     if cfg is not None:
-        from d2_ddp_guard.d2.dry_run import dry_run
+        from d2_ddp_guard.integrations.d2.preflight.dry_run import dry_run
 
         report = dry_run(cfg, table, head=head, probing=probing, ranks=ranks)
         observed = report.observed
     elif table is None:
         raise ValueError("check_dataset needs a source or a cfg")
     else:
-        report, observed = _check_alone(table, Recipe(head=head), probing)
+        report, observed = _check_alone(table, Requirements(head=head), probing)
     if test_set and table is not None:
-        faults = examine_for_coco_evaluation(table, Recipe())
+        faults = examine_for_coco_evaluation(table, Requirements())
         report.findings += [fault.finding for fault in faults]
         observed.faults += [fault for fault in faults if all(fault.finding != each.finding for each in observed.faults)]
     elif cfg is None:
@@ -80,7 +80,7 @@ def check_and_observe(
     return DatasetReport(worst_first(distinct), report.summary, list(dict.fromkeys(report.not_checked))), observed
 
 
-def _check_alone(table: Table, recipe: Recipe, probing: Probing | None) -> tuple[DatasetReport, Observations]:
+def _check_alone(table: Table, recipe: Requirements, probing: Probing | None) -> tuple[DatasetReport, Observations]:
     examined = examine_training_data([table], recipe, probing)
     not_checked = [*examined.not_checked, "masks, keypoints and anchors against a config"]
     if recipe.head is None:
@@ -100,7 +100,7 @@ def _read(source: Any, images: Any, *, find_images: bool) -> Table:
     if os.path.lexists(source) or (looks_like_a_path and not _is_registered(source)):
         return read_path(source, images, find_images=find_images)
     with hint_if_missing(f'"{source}" is no file or folder, and a registered dataset'):
-        from d2_ddp_guard.d2 import datasets
+        from d2_ddp_guard.integrations.d2.loading import datasets
     if not _is_registered(source):
         raise GuardError([unreadable(str(source), "it is neither a file, a folder nor a registered dataset")])
     found = datasets.read_registered(str(source))

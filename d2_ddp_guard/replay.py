@@ -12,21 +12,21 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.requirements import hint_if_missing
 from d2_ddp_guard.core.words import command, listed
 from d2_ddp_guard.ddp.graph import tensors_in
-from d2_ddp_guard.ddp.rules.failures import RANK_FAILED
-from d2_ddp_guard.step.diagnosis import parts
-from d2_ddp_guard.step.diagnosis.bench import losses_in
-from d2_ddp_guard.step.diagnosis.debugging import debug
-from d2_ddp_guard.step.finite import is_finite
-from d2_ddp_guard.step.guard import Guard
-from d2_ddp_guard.step.incident.reading import read_batch, restore_model
+from d2_ddp_guard.diagnosis import parts
+from d2_ddp_guard.diagnosis.debugging import debug
+from d2_ddp_guard.diagnosis.incident.reading import read_batch, restore_model
+from d2_ddp_guard.diagnosis.rerun import losses_in
+from d2_ddp_guard.dist.rules.failures import RANK_FAILED
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.pytorch.finite import is_finite
 from d2_ddp_guard.step.rules.losses import is_about_non_finite_values, predictions_not_finite
 from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
-from d2_ddp_guard.step.scene import Forward
+from d2_ddp_guard.step.state import Forward
 from d2_ddp_guard.stored.incidents import Incident
 
 
@@ -102,8 +102,8 @@ def _framework(adapter: str) -> Any:
     """The module that builds and guards its models. None for a plain loop."""
     with hint_if_missing("this incident"):
         if adapter.startswith("detectron2"):
-            return import_module("d2_ddp_guard.d2.replaying")
-        return import_module("d2_ddp_guard.mm.replaying") if adapter == "mmdet" else None
+            return import_module("d2_ddp_guard.integrations.d2.replaying")
+        return import_module("d2_ddp_guard.integrations.mm.replaying") if adapter == "mmdet" else None
 
 
 def _build(folder: Path, incident: Incident, source: Source, framework: Any) -> tuple[Any, torch.nn.Module]:

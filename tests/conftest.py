@@ -4,7 +4,7 @@ import runpy
 import pytest
 from hypothesis import settings
 
-from tests.support.jobs import ROOT, Zygote
+from testing.jobs import ROOT, Zygote
 
 settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("seeded")

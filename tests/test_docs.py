@@ -15,8 +15,8 @@ import pytest
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.cli.pages import PAGES
 from d2_ddp_guard.core.settings import Settings
-from tests.support.commands import TINY
-from tests.support.jobs import ENVIRONMENT, ROOT, free_port
+from testing.commands import TINY
+from testing.jobs import ENVIRONMENT, ROOT, free_port
 
 PAGE_FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 TESTED_ELSEWHERE = ("integrations.md", "lazyconfig.md")
@@ -82,7 +82,7 @@ def run_snippet(rank, project, snippet):
     from detectron2.data import DatasetMapper
     from detectron2.engine import DefaultTrainer
 
-    from tests.support import detectors
+    from testing import detectors
 
     os.chdir(project)
     runpy.run_path("my_datasets.py")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.commands import TRAIN_NET, Command, training
-from tests.support.jobs import headlines
+from testing.commands import TRAIN_NET, Command, training
+from testing.jobs import headlines
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 ON_GPUS = ["--guard", "--num-gpus", min(torch.cuda.device_count(), 2)]

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.support import loops
-from tests.support.jobs import ENVIRONMENT, ROOT, free_port, headlines, logged
+from testing import loops
+from testing.jobs import ENVIRONMENT, ROOT, free_port, headlines, logged
 
 
 def recipe(heading):
@@ -68,7 +68,7 @@ def test_a_recipe_trains_in_silence_and_stops_every_rank_on_a_bad_label(ranks, h
 def follow_detectron2(rank, shapes):
     from detectron2.engine import DefaultTrainer
 
-    from tests.support import detectors
+    from testing import detectors
 
     detectors.register(detectors.shapes_records(shapes))
     cfg = detectors.config({"MODEL.ROI_HEADS.NUM_CLASSES": 2})

@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 
-from tests.support.commands import TINY, training
-from tests.support.jobs import ENVIRONMENT, ROOT, logged
+from testing.commands import TINY, training
+from testing.jobs import ENVIRONMENT, ROOT, logged
 
 pytestmark = [pytest.mark.slow, pytest.mark.install]
 NO_CHECKOUT = {name: value for name, value in ENVIRONMENT.items() if name != "PYTHONPATH"}

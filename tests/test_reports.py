@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import GroundTruth, Guard, GuardedDDP
-from d2_ddp_guard.step.rules.placement import device_ids_for
-from tests.support import detectors, loops
+from d2_ddp_guard.integrations.mm.placement import device_ids_for
+from testing import detectors, loops
 
 REDUCER_ERROR = "Expected to have finished reduction in the prior iteration"
 

@@ -19,7 +19,7 @@ from benchmarks.faults.evidence import FLAG, HOOK, STOCK, TRAINER, Runs
 from benchmarks.faults.outcome import guarded, is_failure, unguarded
 from benchmarks.faults.runner import Runner
 from d2_ddp_guard.core.files import write_atomically
-from tests.support.jobs import ROOT
+from testing.jobs import ROOT
 
 WAYS = [STOCK, FLAG, HOOK]
 

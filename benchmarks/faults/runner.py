@@ -13,7 +13,7 @@ from benchmarks.faults import script
 from benchmarks.faults.case import RANKS, STEPS, Case
 from benchmarks.faults.evidence import BUILDING, HOOK, TRAINER, Notes, Report, Run, Runs
 from benchmarks.faults.witness import notes_path
-from tests.support.jobs import ROOT, Job, Zygote
+from testing.jobs import ROOT, Job, Zygote
 
 QUIET_SECONDS = 6
 """A job that is still there at its deadline has hung if no rank has moved for this long. If not, it is run again."""

@@ -23,9 +23,9 @@ from benchmarks.faults.evidence import FLAG, HOOK, STOCK, TRAINER
 from benchmarks.faults.oracle import Oracle
 from benchmarks.faults.witness import Witness
 from d2_ddp_guard import GuardedTrainer, GuardHook
-from d2_ddp_guard.d2 import private
-from d2_ddp_guard.d2.script import silence_iopath
-from tests.support import detectors as d2
+from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.script.yacs_script import silence_iopath
+from testing import detectors as d2
 
 
 def train(rank: int, name: str, way: str) -> None:

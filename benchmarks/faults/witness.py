@@ -15,7 +15,7 @@ from detectron2.structures import Boxes, pairwise_iou
 
 from benchmarks.faults import pixels
 from benchmarks.faults.evidence import EVALUATING, STARTING, Notes
-from tests.support.jobs import logged
+from testing.jobs import logged
 
 _LOWER_MATCHER_IOU = 0.3
 _WRONG_PIXEL_SHARE = 0.3

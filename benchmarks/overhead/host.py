@@ -18,20 +18,20 @@ from detectron2.engine import SimpleTrainer, TrainerBase
 from detectron2.utils import comm
 
 from benchmarks.overhead import runs
-from d2_ddp_guard.d2.regions import RegionWatch
-from d2_ddp_guard.d2.session import Session
 from d2_ddp_guard.ddp.backward import BackwardWatch
-from d2_ddp_guard.ddp.keeper import Keeper
-from d2_ddp_guard.step import drift, gradients
-from d2_ddp_guard.step.guard import Guard
+from d2_ddp_guard.ddp.controller import ReducerController
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.d2.driver import Driver
+from d2_ddp_guard.integrations.d2.step.regions import RegionWatch
+from d2_ddp_guard.step.checks import drift, gradients
 from d2_ddp_guard.step.probes import Probes
 
 _WARM_UP = 2
 _OURS = {
-    Session: ("_run_step", "_run_hooks", "_after_backward"),
+    Driver: ("_run_step", "_run_hooks", "_after_backward"),
     Guard: ("_before_forward", "_after_forward", "_before_update"),
     RegionWatch: ("_on_anchors", "_on_proposals"),
-    Keeper: ("before_forward", "after_forward", "_on_pass_end"),
+    ReducerController: ("before_forward", "after_forward", "_on_pass_end"),
     BackwardWatch: ("_on_output", "_on_accumulator", "_end"),
 }
 _THEIRS = {TrainerBase: ("before_step", "after_step"), SimpleTrainer: ("run_step", "_write_metrics")}

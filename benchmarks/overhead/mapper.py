@@ -9,7 +9,7 @@ from detectron2.utils.env import seed_all_rng
 from PIL import Image
 
 from benchmarks.overhead import runs
-from d2_ddp_guard.d2 import private
+from d2_ddp_guard.integrations.d2 import private
 
 
 def main() -> None:

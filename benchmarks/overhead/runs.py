@@ -21,7 +21,7 @@ from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import GuardHook, launch
-from d2_ddp_guard.d2.script import load_config
+from d2_ddp_guard.integrations.d2.script.yacs_script import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
 Model = tuple[str, Mapping[str, Any]]

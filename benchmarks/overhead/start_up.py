@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks import check
 from benchmarks.overhead import runs
-from d2_ddp_guard.d2.session import Session
+from d2_ddp_guard.integrations.d2.driver import Driver
 
 _LINKS_TO_A_FILE = 30_000
 
@@ -45,7 +45,7 @@ def _measure(data: str) -> None:
         setattr(owner, method, staticmethod(call) if owner is runs.Trainer else call)
 
     timed(runs.Trainer, "build_train_loader")
-    timed(Session, "start")
+    timed(Driver, "start")
     file, overrides = runs.R50_REAL
     with runs.stepping(runs.build(name, (file, {**overrides, "MODEL.ROI_HEADS.NUM_CLASSES": 80}), guarded=True)):
         ours, stock = seconds["start"], seconds["build_train_loader"]

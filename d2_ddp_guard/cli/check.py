@@ -8,7 +8,7 @@ from typing import Any
 
 from d2_ddp_guard.cli.usage import UsageError, add_coco_flag, add_import_flag, import_code, positive
 from d2_ddp_guard.core import text
-from d2_ddp_guard.core.requirements import hint_if_missing
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.terminal import has_colour
 from d2_ddp_guard.core.words import counted
 
@@ -93,9 +93,9 @@ def _check(args: argparse.Namespace) -> tuple[Any, Any]:
     cfg = None
     if args.config_file or args.coco:
         with hint_if_missing("--config-file" if args.config_file else "--coco"):
-            from d2_ddp_guard.d2 import script
-        script.register_datasets(args.coco)
-        cfg = script.load_config(args.config_file, overrides, modules) if args.config_file else None
+            from d2_ddp_guard.integrations.d2.script import yacs_script
+        yacs_script.register_datasets(args.coco)
+        cfg = yacs_script.load_config(args.config_file, overrides, modules) if args.config_file else None
     head = args.num_classes and Head(args.num_classes, "--num-classes (NUM_CLASSES in your config)")
     options = {"decode": args.decode, "test_set": args.test_set, "ranks": args.num_gpus}
     return check_and_observe(source, images=args.images, num_classes=head, cfg=cfg, **options)

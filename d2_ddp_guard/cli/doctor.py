@@ -7,8 +7,8 @@ import socket
 from importlib import import_module, metadata
 
 from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.requirements import hint_if_missing
 
 HELP = "print versions and devices, try detectron2's compiled ops, and test the links between ranks"
 _PACKAGES = ("torch", "torchvision", "detectron2", "numpy", "cv2", "PIL")
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     with hint_if_missing("the self-test"):
         import torch
 
-        from d2_ddp_guard.ddp import launch, rehearsal
+        from d2_ddp_guard.dist import launch, link_test
 
     on_gpus = torch.cuda.is_available() and args.backend != "gloo"
     ranks = args.ranks or (torch.cuda.device_count() if on_gpus else 2)
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         print("skipped broadcast and all-reduce: there is only one rank")
         return 0 if healthy else 1
     try:
-        launch.run_on_ranks(rehearsal.rehearse, ranks, timeout=rehearsal.TIMEOUT, backend=args.backend)
+        launch.run_on_ranks(link_test.rehearse, ranks, timeout=link_test.TIMEOUT, backend=args.backend)
     except GuardError as stop:
         terminal.say_last_words(stop)
         return 1
@@ -83,7 +83,7 @@ def _devices_and_ops() -> list[tuple[str, str]]:
     ]
     rebuild = "build detectron2 and torchvision again for this torch and GPU"
     try:
-        from d2_ddp_guard.d2.ops import try_compiled_ops
+        from d2_ddp_guard.integrations.d2.ops import try_compiled_ops
 
         for device in ["cpu", *gpus]:
             for name, fault in try_compiled_ops(device).items():

@@ -30,9 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """1 if errors remain in the copy."""
     from d2_ddp_guard.check import check_dataset
-    from d2_ddp_guard.data import jsonfile
     from d2_ddp_guard.data.geometry import READINGS
-    from d2_ddp_guard.data.repair import repair
+    from d2_ddp_guard.data.readers import jsonfile
+    from d2_ddp_guard.data.repair.job import repair
 
     exists = os.path.lexists(args.output)
     if os.path.exists(args.output) and os.path.exists(args.path) and os.path.samefile(args.path, args.output):

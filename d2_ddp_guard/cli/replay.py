@@ -9,7 +9,7 @@ from typing import Any
 
 from d2_ddp_guard.cli.usage import UsageError, add_import_flag, import_code
 from d2_ddp_guard.core import text
-from d2_ddp_guard.core.requirements import hint_if_missing
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.stacks import format_error
 from d2_ddp_guard.core.terminal import has_colour
 from d2_ddp_guard.core.words import listed, near
@@ -66,7 +66,7 @@ def _say(line: str) -> None:
 
 
 def _verdict(result: Any) -> str:
-    from d2_ddp_guard.step.rules.causes import blames_the_rate
+    from d2_ddp_guard.diagnosis.causes import blames_the_rate
 
     cause = result.incident.causes()[0]
     if result.could_not_run:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from d2_ddp_guard.cli.usage import UsageError, add_coco_flag
-from d2_ddp_guard.core.requirements import hint_if_missing
+from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.settings import SettingsError
 
 _EXAMPLE = """examples:
@@ -22,13 +22,13 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
         with hint_if_missing("training"):
             import cv2  # noqa: F401  (detectron2 imports it only when it first needs it)
 
-            from d2_ddp_guard.d2 import lazy_script, script
-            from d2_ddp_guard.d2.launch import launch
-            from d2_ddp_guard.d2.lazy_loading import is_lazy_file
+            from d2_ddp_guard.integrations.d2.config.lazy_loading import is_lazy_file
+            from d2_ddp_guard.integrations.d2.launch import launch
+            from d2_ddp_guard.integrations.d2.script import lazy_script, yacs_script
     except ModuleNotFoundError as error:
         sys.exit(str(error))
 
-    parser = script.default_argument_parser(epilog=_EXAMPLE)
+    parser = yacs_script.default_argument_parser(epilog=_EXAMPLE)
     parser.prog = prog or parser.prog
     args = parse_arguments(parser, sys.argv[1:] if argv is None else argv)
     run: Callable[..., None]
@@ -38,9 +38,9 @@ def main(argv: Sequence[str] | None = None, prog: str | None = None) -> None:
             lazy_script.refuse_what_cannot_run(file, eval_only=args.eval_only, resume=args.resume)
             run, config, device = lazy_script.run, file, file.cfg.train.device
         else:
-            cfg = script.load_config(args.config_file, [*args.opts, *(["GUARD.ENABLED", "True"] * args.guard)])
-            run, config, device = script.run, cfg, cfg.MODEL.DEVICE
-        script.register_datasets(args.coco)
+            cfg = yacs_script.load_config(args.config_file, [*args.opts, *(["GUARD.ENABLED", "True"] * args.guard)])
+            run, config, device = yacs_script.run, cfg, cfg.MODEL.DEVICE
+        yacs_script.register_datasets(args.coco)
     except (UsageError, SettingsError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     backend = "gloo" if device == "cpu" else None

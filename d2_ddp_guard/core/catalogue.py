@@ -1,14 +1,14 @@
 """The rule catalogue. A rule is declared beside its check, in any `rules` package, and found here."""
 
-import pkgutil
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from d2_ddp_guard.core.finding import Finding, Severity
 
-_RULE_PACKAGES = ("d2_ddp_guard.data.rules", "d2_ddp_guard.ddp.rules", "d2_ddp_guard.step.rules")
+_PACKAGE = Path(__file__).parents[1]
 _RULES: dict[str, "Rule"] = {}
 
 
@@ -39,7 +39,6 @@ class Rule:
 @cache
 def all_rules() -> dict[str, Rule]:
     import_module("d2_ddp_guard.core.unchecked")
-    for name in _RULE_PACKAGES:
-        for module in pkgutil.iter_modules(import_module(name).__path__):
-            import_module(f"{name}.{module.name}")
+    for path in sorted(_PACKAGE.glob("*/rules/[!_]*.py")):
+        import_module(".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts))
     return dict(sorted(_RULES.items()))

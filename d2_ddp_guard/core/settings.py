@@ -90,6 +90,11 @@ class Settings:
         ]
 
 
+def key_of(name: str) -> str:
+    """The config key of a keyword, below GUARD."""
+    return str(next(setting.metadata["key"] for setting in fields(Settings) if setting.name == name))
+
+
 def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The leaves of a nested config, under dotted keys."""
     for key, value in node.items():

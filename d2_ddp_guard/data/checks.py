@@ -13,7 +13,7 @@ from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.fault import Fault, run_dataset_checks
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
-from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.account import check_account, check_crowds, take_account
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
 from d2_ddp_guard.data.rules.classes import Head, check_class_order, check_classes
@@ -53,7 +53,7 @@ def find_faults(table: Table, head: Head | None) -> list[Fault]:
     return [*check_boxes(table, judge_format=False), *check_classes([table], head, whole=False)]
 
 
-def examine_training_data(tables: Sequence[Table], recipe: Recipe, probing: Probing | None) -> Examination:
+def examine_training_data(tables: Sequence[Table], recipe: Requirements, probing: Probing | None) -> Examination:
     result, lost, trained = Examination(), Counter[str](), 0
     probed = 0
     for table in tables:
@@ -84,7 +84,9 @@ def examine_training_data(tables: Sequence[Table], recipe: Recipe, probing: Prob
     return result
 
 
-def examine_test_data(table: Table, training: Sequence[Table], recipe: Recipe, probing: Probing | None) -> Examination:
+def examine_test_data(
+    table: Table, training: Sequence[Table], recipe: Requirements, probing: Probing | None
+) -> Examination:
     """What would break or skew a score under any evaluator. For a test set that is not also trained on."""
     result = Examination()
     _probe(table, None, recipe, probing, result)
@@ -97,7 +99,7 @@ def examine_test_data(table: Table, training: Sequence[Table], recipe: Recipe, p
     return result
 
 
-def examine_for_coco_evaluation(table: Table, recipe: Recipe) -> list[Fault]:
+def examine_for_coco_evaluation(table: Table, recipe: Requirements) -> list[Fault]:
     keypoints = check_keypoints(table, replace(recipe, needs_flip_map=False)) if recipe.keypoints else ()
     return [*check_evaluation(table, recipe), *keypoints, *check_sigmas(table, recipe)]
 
@@ -117,7 +119,7 @@ def _share_of(probing: Probing | None, parts: int) -> Probing | None:
     return replace(probing, seconds=probing.seconds / parts) if probing and probing.seconds else probing
 
 
-def _probe(table: Table, rows: Any, recipe: Recipe, probing: Probing | None, result: Examination) -> int:
+def _probe(table: Table, rows: Any, recipe: Requirements, probing: Probing | None, result: Examination) -> int:
     """Also puts the true sizes into `table`, so that a wrong size is not blamed on the boxes."""
     if probing is None:
         result.not_checked.append("the image files")

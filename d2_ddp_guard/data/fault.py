@@ -10,7 +10,7 @@ from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.data.table import Table
 
 if TYPE_CHECKING:
-    from d2_ddp_guard.data.recipe import Recipe
+    from d2_ddp_guard.data.requirements import Requirements
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Fault:
         return replace(self, rows=self.table.no_rows())
 
 
-DatasetCheck = Callable[[Table, "Recipe"], Iterable[Fault]]
+DatasetCheck = Callable[[Table, "Requirements"], Iterable[Fault]]
 _DATASET_CHECKS: list[DatasetCheck] = []
 
 
@@ -42,7 +42,7 @@ def dataset_check(check: DatasetCheck) -> DatasetCheck:
     return check
 
 
-def run_dataset_checks(table: Table, recipe: "Recipe") -> list[Fault]:
+def run_dataset_checks(table: Table, recipe: "Requirements") -> list[Fault]:
     all_rules()  # imports the modules that hold them
     return [fault for check in _DATASET_CHECKS for fault in check(table, recipe)]
 

@@ -1,1 +1,1 @@
-"""The wrapper, and what ranks say to each other. No detectron2."""
+"""`GuardedDDP`."""

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.ddp import graph, torch_private
+from d2_ddp_guard.ddp import graph
+from d2_ddp_guard.pytorch import torch_private
 
 
 @dataclass

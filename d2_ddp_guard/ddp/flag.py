@@ -3,7 +3,7 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.ddp.ranks import Ranks
+from d2_ddp_guard.dist.comm import Comm
 
 
 class _HalfUsed(torch.nn.Module):
@@ -17,7 +17,7 @@ class _HalfUsed(torch.nn.Module):
         return self.used.sum()
 
 
-def flag_works(like: DistributedDataParallel, ranks: Ranks) -> bool:
+def flag_works(like: DistributedDataParallel, ranks: Comm) -> bool:
     """Collective. Tries the flag on a toy, where a failure harms nothing."""
     try:
         with torch.enable_grad():

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.ddp import torch_private
+from d2_ddp_guard.pytorch import torch_private
 
 _REENTRANT = re.compile(r"checkpoint|reversible|\bbackward(_pass)?\b", re.IGNORECASE)
 _COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|broadcast", re.IGNORECASE)

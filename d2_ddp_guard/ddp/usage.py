@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from d2_ddp_guard.ddp.backward import Pass
-from d2_ddp_guard.ddp.ranks import Ranks
+from d2_ddp_guard.dist.comm import Comm
 
 _SKIPPED, _USED, _HAS_GRADIENT = range(3)
 
@@ -59,7 +59,7 @@ class Usage:
                 self._parameters[index].grad = None
         self._empty = set()
 
-    def ask_who_skipped(self, tally: NDArray[np.int64], ranks: Ranks) -> dict[str, list[int]]:
+    def ask_who_skipped(self, tally: NDArray[np.int64], ranks: Comm) -> dict[str, list[int]]:
         """The ranks, for each parameter that is skipped for the first time. Collective if they are not known yet."""
         new = np.flatnonzero(tally.reshape(3, -1)[_SKIPPED].astype(bool) & ~self._ever_skipped).tolist()
         if not self._skipped_on.keys() >= set(new):
@@ -70,7 +70,7 @@ class Usage:
                 ]
         return {self.names[index]: self._skipped_on[index] for index in new}
 
-    def settle(self, tally: NDArray[np.int64], ranks: Ranks) -> Skips | None:
+    def settle(self, tally: NDArray[np.int64], ranks: Comm) -> Skips | None:
         """Enter `tally` in the history."""
         self.clear_placeholders(tally)
         new = self.ask_who_skipped(tally, ranks)

@@ -11,10 +11,10 @@ from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.ddp import torch_private
-from d2_ddp_guard.ddp.keeper import Keeper
+from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.rules.parameters import unsupported
-from d2_ddp_guard.ddp.start_checks import check_replicas
+from d2_ddp_guard.dist.replicas import check_replicas
+from d2_ddp_guard.pytorch import torch_private
 
 
 class GuardedDDP(DistributedDataParallel):
@@ -28,7 +28,7 @@ class GuardedDDP(DistributedDataParallel):
             `GuardError` and names the modules.
     """
 
-    keeper: Keeper
+    keeper: ReducerController
 
     def __init__(self, module: torch.nn.Module, *args: Any, find_unused: str = "auto", **kwargs: Any) -> None:
         mode = Settings(find_unused=find_unused).find_unused
@@ -96,7 +96,7 @@ class GuardedDDP(DistributedDataParallel):
 
     def _start_keeping(self, mode: str) -> None:
         self._check_support()
-        self.keeper = Keeper(self, mode)
+        self.keeper = ReducerController(self, mode)
 
     def _check_support(self: DistributedDataParallel) -> None:
         if not torch_private.can_watch_backward():

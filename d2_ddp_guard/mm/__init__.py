@@ -5,7 +5,7 @@ custom_hooks = [dict(type="GuardHook")]
 model_wrapper_cfg = dict(type="GuardedDDP")
 """
 
-from d2_ddp_guard.mm.hook import GuardHook
-from d2_ddp_guard.mm.wrapper import MMGuardedDDP
+from d2_ddp_guard.integrations.mm.hook import GuardHook
+from d2_ddp_guard.integrations.mm.wrapper import MMGuardedDDP
 
 __all__ = ["GuardHook", "MMGuardedDDP"]

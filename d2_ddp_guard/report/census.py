@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from d2_ddp_guard.data.portrait import MOST_ANCHORS, MOST_CLASSES, MOST_POINTS, ClassCount, Classes, Sizes
+from d2_ddp_guard.data.summary import MOST_ANCHORS, MOST_CLASSES, MOST_POINTS, ClassCount, Classes, Sizes
 from d2_ddp_guard.report import axes
 from d2_ddp_guard.report.axes import Axis
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.data.portrait import Portrait
+from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report.histories import Histories
 from d2_ddp_guard.report.logs import Log, checked_finding, read_logs
 from d2_ddp_guard.stored.data import DataRecord, Start, data_path, files_by_rank, read_data
@@ -30,7 +30,7 @@ class StoredIncident:
 class Folder:
     path: Path
     start: Start | None = None
-    portrait: Portrait | None = None
+    portrait: DatasetSummary | None = None
     logs: dict[int, Log] = field(default_factory=dict)
     runs: dict[int, Run] = field(default_factory=dict)
     """The latest run's. Their histories are in `histories`."""
@@ -84,7 +84,7 @@ def _read(output_dir: Path) -> Folder:
     folder = Folder(output_dir)
     if has_data:
         try:
-            record = read_data(output_dir, DataRecord[Portrait])
+            record = read_data(output_dir, DataRecord[DatasetSummary])
             folder.start, folder.portrait = record.start, record.portrait
         except UsageError as error:
             folder.problems.append(str(error))

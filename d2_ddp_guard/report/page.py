@@ -16,7 +16,7 @@ from markupsafe import Markup
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.text import printable
 from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data.portrait import Portrait
+from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report import axes, census, ranks
 from d2_ddp_guard.report.cards import Deck, clipped, deal, identity
 from d2_ddp_guard.report.curves import Curves, curves_of
@@ -37,7 +37,7 @@ class _IncidentView:
     curves: list[Curves]
 
 
-def page_of_check(findings: Sequence[Finding], portrait: Portrait) -> str:
+def page_of_check(findings: Sequence[Finding], portrait: DatasetSummary) -> str:
     gallery, deck = Gallery(portrait.exhibits), deal(findings, **_LATEST)
     _illustrate(deck, gallery)
     tone = "error" if errors_in(findings) else "warning" if any(f.severity == "warning" for f in findings) else "good"
@@ -47,7 +47,7 @@ def page_of_check(findings: Sequence[Finding], portrait: Portrait) -> str:
 
 
 def page_of_run(folder: Folder) -> str:
-    portrait, incidents = folder.portrait or Portrait(), folder.latest_incidents
+    portrait, incidents = folder.portrait or DatasetSummary(), folder.latest_incidents
     gallery = Gallery(portrait.exhibits, folder.start.working_dir if folder.start else "")
     # A log's copy of a cause comes last, and so wins: it is what the terminal showed.
     latest = [cause for each in incidents for cause in each.causes]
@@ -111,7 +111,7 @@ def _replay_command(stored: StoredIncident) -> str:
     return shlex.join(["d2-guard", "replay", os.path.join(".", path) if path.startswith("-") else path, *flags])
 
 
-def _render(gallery: Gallery, portrait: Portrait, **parts: Any) -> str:
+def _render(gallery: Gallery, portrait: DatasetSummary, **parts: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,

@@ -1,1 +1,1 @@
-"""The per-step guard for any PyTorch loop. No detectron2."""
+"""What a step holds, the `Adapter` and `Check` interfaces, and the checks."""

@@ -5,9 +5,9 @@ import pytest
 
 from d2_ddp_guard.cli.main import main
 from d2_ddp_guard.core.catalogue import all_rules
-from tests.support.commands import TINY, Command
-from tests.support.jobs import headlines
-from tests.support.records import edited, every, first
+from testing.commands import TINY, Command
+from testing.jobs import headlines
+from testing.records import edited, every, first
 
 
 def check(capsys, *words):

@@ -2,8 +2,8 @@ import pytest
 from detectron2 import layers
 
 from d2_ddp_guard.cli.main import main
-from tests.support.commands import Command
-from tests.support.jobs import free_port
+from testing.commands import Command
+from testing.jobs import free_port
 
 
 def test_local_ranks(tmp_path):

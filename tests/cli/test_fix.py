@@ -8,7 +8,7 @@ from pycocotools.cocoeval import COCOeval
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.cli.main import main
-from tests.support.records import edited, every, first, rules
+from testing.records import edited, every, first, rules
 
 
 def corners(each):

@@ -8,9 +8,9 @@ from detectron2.modeling import build_model
 
 from d2_ddp_guard import add_guard_config
 from d2_ddp_guard.cli.train import main, parse_arguments
-from d2_ddp_guard.d2 import script
-from tests.support.commands import TINY, TRAIN_NET, Command, training
-from tests.support.jobs import ROOT, headlines, logged
+from d2_ddp_guard.integrations.d2.script import yacs_script
+from testing.commands import TINY, TRAIN_NET, Command, training
+from testing.jobs import ROOT, headlines, logged
 
 as_xyxy = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))["as_xyxy"]
 LAZY = TINY.with_suffix(".py")
@@ -33,7 +33,7 @@ def test_our_flags_work_wherever_they_stand(words):
 @pytest.mark.parametrize(("words", "enabled"), [([], False), (["GUARD.ENABLED", "True"], True)])
 def test_the_key_turns_the_guard_on(words, enabled):
     args = parse_arguments(default_argument_parser(), ["--config-file", str(TINY), *words])
-    assert script.load_config(args.config_file, args.opts).GUARD.ENABLED is enabled
+    assert yacs_script.load_config(args.config_file, args.opts).GUARD.ENABLED is enabled
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from benchmarks.overhead.reads import reads_in_steps
 from benchmarks.overhead.runs import stepping
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 
 def count_reads(rank, shapes):

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file
 from d2_ddp_guard.cli.main import main
 from d2_ddp_guard.stored.incidents import incidents_in, read_incident
 from d2_ddp_guard.stored.runs import read_run, run_path
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 TWO_EACH = {"SOLVER.IMS_PER_BATCH": 4, "SOLVER.MAX_ITER": 5, "DATALOADER.ASPECT_RATIO_GROUPING": False}
 CASES = {
@@ -31,7 +31,7 @@ CASES = {
 
 
 def train(rank, shapes, fault, way="hook", overrides=None, **settings):
-    from tests.support import spoilers
+    from testing import spoilers
 
     d2.register(d2.shapes_records(shapes))
     own, own_settings = CASES[fault]

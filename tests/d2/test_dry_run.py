@@ -21,10 +21,10 @@ from hypothesis import strategies as st
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.data.rules.anchor_fit import Anchors, best_overlaps
-from tests.support import detectors as d2
-from tests.support.commands import TRAIN_NET, Command, training
-from tests.support.jobs import headlines
-from tests.support.records import edited, every, first
+from testing import detectors as d2
+from testing.commands import TRAIN_NET, Command, training
+from testing.jobs import headlines
+from testing.records import edited, every, first
 
 TESTED = {"DATASETS.TEST": ("test",)}
 KEYPOINTS = {
@@ -265,9 +265,9 @@ def test_a_missing_image_stops_training_unless_the_mapper_finds_it(ranks, shapes
 
 
 def spoil_an_image_after_the_start(rank, shapes, fault, workers):
-    from d2_ddp_guard.d2 import preflight
+    from d2_ddp_guard.integrations.d2.preflight import stages
 
-    preflight.IMAGE_SECONDS = 0
+    stages.IMAGE_SECONDS = 0
     (record,) = d2.shapes_records(shapes)[:1]
     Path("cut.png").write_bytes(Path(record["file_name"]).read_bytes()[:200])
     record |= {"image-missing": {"file_name": "none.png"}, "image-unreadable": {"file_name": "cut.png"}}.get(
@@ -286,7 +286,7 @@ def test_an_image_that_there_was_no_time_for_is_named_when_the_mapper_meets_it(r
 
 
 def count_readings(rank, shapes, way):
-    from d2_ddp_guard.d2 import datasets
+    from d2_ddp_guard.integrations.d2.loading import datasets
 
     calls, read = [], datasets.read_coco
     datasets.read_coco = lambda *arguments, **keywords: calls.append(1) or read(*arguments, **keywords)

@@ -15,7 +15,7 @@ from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.structures import BoxMode
 from PIL import Image
 
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 EMPTY_IMAGES = (2, 3, 5, 8, 11)
 POINTS = ["left", "middle", "right"]

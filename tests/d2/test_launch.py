@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.support.commands import Command, wait_for
-from tests.support.jobs import ROOT, free_port, headlines, logged
+from testing.commands import Command, wait_for
+from testing.jobs import ROOT, free_port, headlines, logged
 
 SCRIPT = ROOT / "tests" / "support" / "planted.py"
 

@@ -20,12 +20,12 @@ from d2_ddp_guard.cli.train import parse_arguments
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import SettingsError
 from d2_ddp_guard.core.text import render
-from d2_ddp_guard.d2 import lazy_script, script
-from d2_ddp_guard.d2.config import config_of
-from d2_ddp_guard.d2.lazy_loading import load_lazy_config
-from tests.support import detectors as d2
-from tests.support.commands import TINY
-from tests.support.jobs import headlines
+from d2_ddp_guard.integrations.d2.config.access import config_of
+from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
+from d2_ddp_guard.integrations.d2.script import lazy_script, yacs_script
+from testing import detectors as d2
+from testing.commands import TINY
+from testing.jobs import headlines
 from tests.test_integrations import recipe
 
 LAZY = str(TINY.with_suffix(".py"))
@@ -66,7 +66,7 @@ def our_script(rank, annotations, *words):
     flags, overrides = ([word for word in words if word.startswith("--") == wanted] for wanted in (True, False))
     words = ["--config-file", LAZY, *coco, *flags, *SHRUNK, "train.seed=7", "guard.enabled=True", *overrides]
     args = parse_arguments(default_argument_parser(), words)
-    script.register_datasets(args.coco)
+    yacs_script.register_datasets(args.coco)
     lazy_script.run(args, lazy_script.ConfigFile(LAZY, args.opts))
 
 
@@ -246,15 +246,15 @@ def test_a_key_that_the_file_leaves_out_may_be_set_if_something_reads_it(overrid
     ids=["lazy", "yacs"],
 )
 def test_a_model_is_built_on_the_cpu_from_either_kind_of_config(path, overrides):
-    _, model = script.load_model(path, overrides)
+    _, model = yacs_script.load_model(path, overrides)
     assert (model.roi_heads.box_predictor.num_classes, model.device.type) == (5, "cpu")
 
 
 def test_a_saved_lazy_config_loads_again_and_a_broken_model_is_named(tmp_path):
     cfg, path = load_lazy_config(LAZY), str(tmp_path / "config.yaml")
     LazyConfig.save(cfg, path)
-    assert script.load_model(path)[1].roi_heads.num_classes == 3
+    assert yacs_script.load_model(path)[1].roi_heads.num_classes == 3
     cfg.model = LazyCall(torch.nn.Linear)(in_features=1)
     LazyConfig.save(cfg, path)
     with pytest.raises(UsageError, match=r"config\.yaml: TypeError.*out_features"):
-        script.load_model(path)
+        yacs_script.load_model(path)

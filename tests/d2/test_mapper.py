@@ -8,7 +8,7 @@ import torch
 from detectron2.data import DatasetMapper, build_detection_train_loader
 
 from d2_ddp_guard import GuardedMapper, GuardError
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import Boxes, Instances, PolygonMasks
 
-from d2_ddp_guard.d2.first_samples import FirstSamples
-from tests.support import detectors as d2
-from tests.support.records import edited, every, scatter
+from d2_ddp_guard.integrations.d2.step.first_samples import FirstSamples
+from testing import detectors as d2
+from testing.records import edited, every, scatter
 
 MAPPERS = {
     "sound": (lambda x, y, w, h: (x, y, x + w, y + h), None),

@@ -15,8 +15,8 @@ from detectron2.modeling import build_model
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import GuardedDDP, GuardHook
-from tests.support import detectors as d2
-from tests.support.jobs import headlines
+from testing import detectors as d2
+from testing.jobs import headlines
 
 WORKERS = {"DATALOADER.NUM_WORKERS": 2}
 UNGROUPED = {"DATALOADER.ASPECT_RATIO_GROUPING": False}
@@ -271,7 +271,7 @@ def test_a_stream_is_unchanged_and_its_format_is_still_judged(ranks, shapes):
 
 
 def train_with_broken_check(rank, shapes, way):
-    from d2_ddp_guard.d2 import batches
+    from d2_ddp_guard.integrations.d2.step import batches
 
     batches.check_truth = lambda *_: 1 / 0
     return train(rank, shapes, way)

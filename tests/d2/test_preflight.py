@@ -8,8 +8,8 @@ from detectron2.data import transforms as T
 from detectron2.data.datasets import register_coco_instances
 from detectron2.structures import BoxMode
 
-from tests.support import detectors as d2
-from tests.support.records import edited as edited_copy
+from testing import detectors as d2
+from testing.records import edited as edited_copy
 
 ROI_KEY, RETINANET_KEY = "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from detectron2.utils import comm
 
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 NAN = float("nan")
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from d2_ddp_guard import check_dataset
-from tests.support.records import XYWH, XYXY, objects, rewrite, rules, scatter
+from testing.records import XYWH, XYXY, objects, rewrite, rules, scatter
 
 FORMATS = {
     "XYXY": lambda x, y, w, h: (x, y, x + w, y + h),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.data import geometry
-from tests.support.records import XYWH, XYWHA, XYXY, rewrite, rules, scatter, with_first
+from testing.records import XYWH, XYWHA, XYXY, rewrite, rules, scatter, with_first
 
 NAN, INF = float("nan"), float("inf")
 

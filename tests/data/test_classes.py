@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from d2_ddp_guard import check_dataset
-from d2_ddp_guard.data.records import table_from_records
+from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules.classes import Head, check_classes
-from tests.support.records import objects, rules, scatter, with_first
+from testing.records import objects, rules, scatter, with_first
 
 
 def findings_for(ids, count, names=None, **head):

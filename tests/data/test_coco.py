@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d2_ddp_guard import GuardError, check_dataset
+from testing.jobs import ENVIRONMENT
+from testing.records import rules
 from tests.data.test_boxes import FIELDS, anything
-from tests.support.jobs import ENVIRONMENT
-from tests.support.records import rules
 
 
 def write(folder, coco):

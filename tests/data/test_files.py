@@ -13,17 +13,17 @@ from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
 from d2_ddp_guard import check_dataset
-from d2_ddp_guard.data import coco_objects, json_masks
 from d2_ddp_guard.data.checks import examine_training_data
-from d2_ddp_guard.data.coco import read_coco
 from d2_ddp_guard.data.masks import describe_masks, runs_of
-from d2_ddp_guard.data.recipe import Recipe
-from d2_ddp_guard.data.records import table_from_records
-from tests.support.records import edited, every, first, rules, scatter, with_first
+from d2_ddp_guard.data.readers import coco_objects, json_masks
+from d2_ddp_guard.data.readers.coco import read_coco
+from d2_ddp_guard.data.readers.records import table_from_records
+from d2_ddp_guard.data.requirements import Requirements
+from testing.records import edited, every, first, rules, scatter, with_first
 
 NAN, INF = float("nan"), float("inf")
-BOXES, POLYGONS = Recipe(masks=False), Recipe(masks=True, mask_format="polygon")
-BITMASKS = Recipe(masks=True, mask_format="bitmask")
+BOXES, POLYGONS = Requirements(masks=False), Requirements(masks=True, mask_format="polygon")
+BITMASKS = Requirements(masks=True, mask_format="bitmask")
 
 
 def rle(height, width, filled=True):
@@ -146,7 +146,7 @@ SPOILERS = [
 @pytest.mark.parametrize("seed", range(24))
 def test_the_account_equals_what_the_real_loader_and_mapper_yield(shapes, tmp_path, seed):
     draw = random.Random(seed)
-    recipe = [BOXES, POLYGONS, BITMASKS, Recipe(masks=False, fewest_keypoints=2)][seed % 4]
+    recipe = [BOXES, POLYGONS, BITMASKS, Requirements(masks=False, fewest_keypoints=2)][seed % 4]
 
     def edit(coco):
         sizes = {image["id"]: (image["height"], image["width"]) for image in coco["images"]}

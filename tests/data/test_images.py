@@ -9,8 +9,8 @@ from PIL import Image
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.data.checks import examine_training_data
 from d2_ddp_guard.data.probing import Probing, has_seen_enough
-from d2_ddp_guard.data.recipe import Recipe
-from d2_ddp_guard.data.records import table_from_records
+from d2_ddp_guard.data.readers.records import table_from_records
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.classes import Head
 
 NOISE = np.random.default_rng(0).integers(0, 255, (40, 60, 3), dtype=np.uint8)
@@ -89,7 +89,7 @@ def test_only_a_full_decode_finds_damage_inside_a_file(folder):
 
 def test_a_time_limit_says_how_many_were_left(folder):
     table = table_from_records([record(str(folder / "none.jpg"))] * 5, name="x")
-    examined = examine_training_data([table], Recipe(), Probing(seconds=0))
+    examined = examine_training_data([table], Requirements(), Probing(seconds=0))
     assert examined.faults == [] and examined.not_checked == ["5 of 5 image files of x"]
 
 
@@ -119,7 +119,7 @@ def test_label_images(folder, image, rule):
     table = table_from_records(
         [{**record(str(folder / "a.jpg")), "sem_seg_file_name": str(folder / "labels.png")}], name="x"
     )
-    faults = examine_training_data([table], Recipe(semantic_head=Head(3)), Probing()).faults
+    faults = examine_training_data([table], Requirements(semantic_head=Head(3)), Probing()).faults
     assert [fault.finding.rule for fault in faults] == [rule] * bool(rule)
     as_read = read_image(str(folder / "labels.png"), "L")[..., 0]
     assert (as_read.shape == LABELS.shape and (as_read == LABELS)[LABELS < 2].all()) == (rule is None)

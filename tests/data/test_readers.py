@@ -11,8 +11,8 @@ from pycocotools.coco import COCO
 
 from d2_ddp_guard import GuardError, check_dataset
 from d2_ddp_guard.cli.main import main
-from d2_ddp_guard.data import jsonfile
-from tests.support.records import edited, every, first, rules
+from d2_ddp_guard.data.readers import jsonfile
+from testing.records import edited, every, first, rules
 
 VOC = """<annotation><filename>größe.JPG</filename><size><width>100</width><height>80</height></size>
 <object><name>猫</name><bndbox><xmin>10</xmin><ymin>20.5</ymin><xmax>30</xmax><ymax>40</ymax></bndbox>

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import Guard, GuardedDDP
-from tests.support import toys
+from testing import toys
 
 HEALTHY = [
     "plain", "shared", "twice", "tuple", "dataclass", "instances", "hidden", "in_place views", "outside",

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from tests.support.jobs import ENVIRONMENT, ROOT, Zygote
+from testing.jobs import ENVIRONMENT, ROOT, Zygote
 
 
 class MMZygote(Zygote):
     """Imports MMDetection once too, which takes longer than any job here."""
 
     def __init__(self):
-        command = [sys.executable, "-c", "import tests.mm.runners, tests.support.zygote"]
+        command = [sys.executable, "-c", "import tests.mm.runners, testing.zygote"]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=ENVIRONMENT
         )

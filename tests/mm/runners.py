@@ -18,7 +18,7 @@ from mmengine.hooks import Hook
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from mmengine.runner import Runner, runner
 
-from tests.support.jobs import ROOT
+from testing.jobs import ROOT
 
 CONFIG = ROOT / "configs" / "mmdet_retinanet_tiny_cpu.py"
 # What a config without model_wrapper_cfg gets, but for the device, which a CPU does not have.

@@ -15,7 +15,7 @@ from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.stored.data import DataRecord, starting_now, write_data
 from d2_ddp_guard.stored.incidents import Incident, Sample, StoredStep, new_incident, write_manifest
 from d2_ddp_guard.stored.runs import Counts, Run, Step, write_run
-from tests.support.records import every
+from testing.records import every
 
 MARKUP = '"><script>alert(1)</script><img src=x onerror=alert(2)>{{ 7*191 }}'
 STOP = Finding("loss-not-finite", "error", "loss_box_reg is nan", fix="mend the mapper", rank=1, iteration=40)

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from testing.records import edited, every
 from tests.report.pages import AS_XYXY, MARKUP, STOP, begin, checked, end, incident, report
-from tests.support.records import edited, every
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")

@@ -10,9 +10,9 @@ from PIL import Image
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.cli.main import main
+from testing.commands import TINY, Command
+from testing.records import edited, every, first, scatter
 from tests.report.pages import AS_XYXY, MARKUP, Page, checked
-from tests.support.commands import TINY, Command
-from tests.support.records import edited, every, first, scatter
 
 
 def one_box_in(folder, names, box=(10, 10, 0, 20), size=(64, 48)):

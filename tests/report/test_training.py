@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from d2_ddp_guard.data.portrait import Portrait
+from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.stored.data import DataRecord, read_data
+from testing import detectors as d2
 from tests.report.pages import report
-from tests.support import detectors as d2
 
 
 def train(rank, shapes, way, output_dir="out", *, wrong=False, blocked=False):
@@ -32,7 +32,7 @@ def test_a_refused_run_has_pictures_and_the_mended_run_after_it_has_no_error(ran
     assert "error[" not in page["findings"] and "error[bbox-mode-mismatch]" in page["earlier"]
     assert page["h1"] == "Finished after 1 step" and page.all("path", "line")
     assert "The anchors reach 100%" in page["data"] and page.all("path", "anchor")
-    classes = read_data(output_dir, DataRecord[Portrait]).portrait.classes
+    classes = read_data(output_dir, DataRecord[DatasetSummary]).portrait.classes
     assert sorted(each.name for each in classes.counts) == d2.NAMES
 
 

@@ -8,9 +8,9 @@ from torch.overrides import TorchFunctionMode
 
 from d2_ddp_guard import GroundTruth, Guard, GuardError
 from d2_ddp_guard.core.text import render
-from d2_ddp_guard.step.detectors import describe
 from d2_ddp_guard.step.ground_truth import on_host
-from tests.support import loops
+from d2_ddp_guard.step.plain.detectors import describe
+from testing import loops
 
 NAN = float("nan")
 SOUND = [10.0, 10.0, 40.0, 50.0]

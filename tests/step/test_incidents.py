@@ -21,11 +21,14 @@ from torch.distributed import all_reduce
 
 from d2_ddp_guard import Guard, GuardError
 from d2_ddp_guard.cli.main import main
-from d2_ddp_guard.step.incident.packing import Packer, Unpacker
+from d2_ddp_guard.diagnosis.incident.packing import Packer, Unpacker
 from d2_ddp_guard.stored.incidents import incidents_in, read_incident
 from d2_ddp_guard.stored.runs import read_run
-from tests.step.test_updates import in_a_new_folder, stop_of  # noqa: F401
-from tests.support import numerics
+from testing import numerics
+from tests.engine.test_updates import (
+    in_a_new_folder,  # noqa: F401
+    stop_of,
+)
 
 BUILD = ["--build", f"{numerics.__file__}:build"]
 STORED = Path(__file__).parent / "schema1"
@@ -125,7 +128,7 @@ def test_a_folder_that_cannot_be_written_does_not_hide_the_cause():
 
 def test_incidents_are_bounded_in_number_and_size(monkeypatch, capsys):
     Path("out/guard/incident-of-my-own").mkdir(parents=True)
-    monkeypatch.setattr("d2_ddp_guard.step.incident.writing.MOST_WEIGHT_BYTES", 10)
+    monkeypatch.setattr("d2_ddp_guard.diagnosis.incident.writing.MOST_WEIGHT_BYTES", 10)
     findings = [stop_of("loss", (step,)) for step in range(5)]
     assert [read_incident(each).iteration for each in incidents_in("out")] == [2, 3, 4]
     assert Path("out/guard/incident-of-my-own").exists() and "the weights" in findings[-1].evidence[-1]
@@ -147,7 +150,7 @@ def test_an_exception_in_the_model_leaves_an_incident(capsys):
 
 def test_a_step_that_cannot_run_here_is_not_said_to_fail(capsys):
     Path("needs_gpu.py").write_text(
-        "from tests.support import numerics\n"
+        "from testing import numerics\n"
         "def build():\n    net = numerics.build()\n    net.in_forward = lambda: net.missing_kernel\n    return net\n"
     )
     assert main(["replay", str(STORED), "--build", "needs_gpu.py:build"]) == 2

@@ -12,8 +12,8 @@ from pycocotools import mask as rle
 
 from benchmarks.faults import pixels
 from benchmarks.faults.case import MID_RUN, Edit
-from tests.support import detectors as d2
-from tests.support import records
+from testing import detectors as d2
+from testing import records
 
 NAN = float("nan")
 BOXES_ONLY = {"MODEL.MASK_ON": False}

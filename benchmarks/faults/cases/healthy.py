@@ -16,7 +16,7 @@ from benchmarks.faults.cases import edits as e
 from benchmarks.faults.cases.boxes import PADDED
 from benchmarks.faults.cases.edits import BITMASKS, BOXES_ONLY, box, every, objects, together
 from benchmarks.faults.cases.evaluation import own_test_loader
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 _C4 = {
     "MODEL.BACKBONE.NAME": "build_resnet_backbone",

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.faults.case import MID_RUN, STEPS, Case
 from benchmarks.faults.cases import edits as e
 from benchmarks.faults.cases.edits import SHORT_WATCHDOG, at, mid_run, on_rank_1, one_sample
-from tests.support import detectors as d2
+from testing import detectors as d2
 
 UNUSED, DISAGREE, DRIFTED = "unused-parameters", "ranks-disagree", "replicas-drifted"
 _HEADS = "MODEL.ROI_HEADS.NAME"

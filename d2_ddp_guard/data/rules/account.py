@@ -9,7 +9,7 @@ from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.fault import Fault, fault_in
 from d2_ddp_guard.data.geometry import XYWHA, Mask
-from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import MaskKind, Table
 
 OBJECTS_DROPPED = Rule(
@@ -42,7 +42,7 @@ class Account:
     lost_in_mapper: Mask
 
 
-def take_account(table: Table, recipe: Recipe) -> Account:
+def take_account(table: Table, recipe: Requirements) -> Account:
     """Follows detectron2's own loader and mapper, without crops. Each object counts under its first reason."""
     left = ~table.no_rows()
 

@@ -10,7 +10,7 @@ from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.columns import to_float
 from d2_ddp_guard.data.fault import Fault, fault_in
 from d2_ddp_guard.data.geometry import Mask
-from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import MaskKind, Table
 
 EVALUATION_WOULD_FAIL = Rule(
@@ -36,7 +36,7 @@ _COCO_CAP = 100
 _CAPPED_SHARE = 0.01
 
 
-def check_evaluation(table: Table, recipe: Recipe) -> Iterator[Fault]:
+def check_evaluation(table: Table, recipe: Requirements) -> Iterator[Fault]:
     if table.is_coco:
         yield from (fault.before_the_mapper() for fault in _file_faults(table, recipe))
     elif table.kind == "records":
@@ -44,7 +44,7 @@ def check_evaluation(table: Table, recipe: Recipe) -> Iterator[Fault]:
     yield from _capped(table, recipe)
 
 
-def _file_faults(table: Table, recipe: Recipe) -> Iterator[Fault]:
+def _file_faults(table: Table, recipe: Requirements) -> Iterator[Fault]:
     identities = table.annotation_ids or ()
     numbers = np.array(
         [each if type(each) is int and abs(each) < 2**62 else to_float(each) for each in identities], dtype=float
@@ -97,7 +97,7 @@ def _record_faults(table: Table) -> Iterator[Fault]:
         )
 
 
-def _capped(table: Table, recipe: Recipe) -> Iterator[Fault]:
+def _capped(table: Table, recipe: Requirements) -> Iterator[Fault]:
     counts = np.bincount(table.image[~table.crowd], minlength=len(table.file_names))
     beyond = int((counts - recipe.most_detections).clip(min=0).sum())
     if beyond and beyond >= _CAPPED_SHARE * counts.sum() and table.kind != "lvis":

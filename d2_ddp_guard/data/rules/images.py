@@ -11,7 +11,7 @@ from d2_ddp_guard.core.finding import MAX_EXAMPLES
 from d2_ddp_guard.core.words import listed
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.probing import Probe
-from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.masks import MASK_SIZE_MISMATCH
 from d2_ddp_guard.data.table import Table
 
@@ -104,7 +104,7 @@ def check_images(
         yield fault(IMAGE_SIZE_MISMATCH, "differ from their declared size", wrong, evidence=[evidence], fix=fix)
 
 
-def check_labels(table: Table, probes: Mapping[int, Probe], recipe: Recipe) -> Iterator[Fault]:
+def check_labels(table: Table, probes: Mapping[int, Probe], recipe: Requirements) -> Iterator[Fault]:
     names, head = table.label_files or (), recipe.semantic_head
     if misread := {row: {"it is": probe.misread} for row, probe in probes.items() if probe.misread}:
         fix = (

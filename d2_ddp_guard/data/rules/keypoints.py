@@ -6,7 +6,7 @@ from typing import Any
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import listed
 from d2_ddp_guard.data.fault import Fault, dataset_check, fault_in
-from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import Table
 
 KEYPOINTS_INVALID = Rule(
@@ -23,7 +23,7 @@ _COUNT_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"
 
 
 @dataset_check
-def check_keypoints(table: Table, recipe: Recipe) -> Iterator[Fault]:
+def check_keypoints(table: Table, recipe: Requirements) -> Iterator[Fault]:
     numbers = table.keypoint_numbers
     if numbers is None or recipe.keypoints == 0:
         return
@@ -58,7 +58,7 @@ def check_keypoints(table: Table, recipe: Recipe) -> Iterator[Fault]:
         yield Fault.of_file(table, KEYPOINTS_INVALID.finding(f"the metadata of {table.name} {problem}", fix=fix))
 
 
-def check_sigmas(table: Table, recipe: Recipe) -> Iterator[Fault]:
+def check_sigmas(table: Table, recipe: Requirements) -> Iterator[Fault]:
     """For a test set."""
     if recipe.keypoints and recipe.oks_sigmas != recipe.keypoints:
         finding = KEYPOINTS_INVALID.finding(

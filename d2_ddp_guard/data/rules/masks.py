@@ -8,7 +8,7 @@ from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.fault import Fault, fault_in
 from d2_ddp_guard.data.geometry import XYWHA, Mask
-from d2_ddp_guard.data.recipe import Recipe
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.fields import FIELD_INVALID
 from d2_ddp_guard.data.table import MaskKind, Masks, Table
 
@@ -54,7 +54,7 @@ BOX_MASK_DISAGREE = Rule(
 _LOOSE_IOU, _LOOSE_PIXELS, _MISSED_PIXELS = 0.25, 45, 10
 
 
-def check_masks(table: Table, recipe: Recipe, *, sound_boxes: Mask, training: bool = True) -> Iterator[Fault]:
+def check_masks(table: Table, recipe: Requirements, *, sound_boxes: Mask, training: bool = True) -> Iterator[Fault]:
     masks = table.masks
     if masks is None:
         return
@@ -66,7 +66,7 @@ def check_masks(table: Table, recipe: Recipe, *, sound_boxes: Mask, training: bo
     yield from _disagreeing(table, masks, sound_boxes)
 
 
-def _polygons(table: Table, masks: Masks, recipe: Recipe, training: bool) -> Iterator[Fault]:
+def _polygons(table: Table, masks: Masks, recipe: Requirements, training: bool) -> Iterator[Fault]:
     # The COCO loader reads every polygon. In records, only a mapper that makes masks does.
     read = ~table.no_rows() if table.is_coco else table.candidates & (training and recipe.masks is not False)
     crashes = table.is_coco or bool(recipe.masks)
@@ -92,7 +92,7 @@ def _polygons(table: Table, masks: Masks, recipe: Recipe, training: bool) -> Ite
         )
 
 
-def _unusable(table: Table, masks: Masks, recipe: Recipe) -> Iterator[Fault]:
+def _unusable(table: Table, masks: Masks, recipe: Requirements) -> Iterator[Fault]:
     kind = np.where(table.candidates, masks.kind, -1)
     if (rows := kind == MaskKind.ODD).any() and (table.is_coco or recipe.masks):
         what = 'a "segmentation" that is neither polygons of numbers nor an RLE'

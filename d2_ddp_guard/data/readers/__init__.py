@@ -1,0 +1,1 @@
+"""Files and records, each read into a `Table`."""

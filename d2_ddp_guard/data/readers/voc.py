@@ -1,0 +1,116 @@
+"""Reads Pascal VOC annotations. Entities are never expanded."""
+
+import os
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.data.geometry import XYXY
+from d2_ddp_guard.data.readers import jsonfile
+from d2_ddp_guard.data.readers.records import table_from_records
+from d2_ddp_guard.data.table import MISSING, Table
+
+MOST_BYTES = 16 << 20
+MOST_LEVELS = 64
+
+
+def xml_files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == ".xml" and not path.name.startswith("."))
+
+
+def image_folder_of(files: list[Path]) -> Path | None:
+    """JPEGImages in the standard layout, or the XML files' own folder if images lie there, as labelImg leaves them."""
+    folder = files[0].parent
+    if (standard := (folder if folder.name else folder.absolute()).parent / "JPEGImages").is_dir():
+        return standard
+    stems = {path.stem for path in files}
+    is_beside = any(path.stem in stems and path.suffix.lower() != ".xml" for path in folder.iterdir())
+    return folder if is_beside else None
+
+
+def read_voc(files: list[Path], *, name: str, images: Any = None) -> Table:
+    """A file that cannot be read becomes a finding, unless all are so."""
+    records, faults = [], {}
+    for path in files:
+        try:
+            data = jsonfile.read_bytes(str(path), MOST_BYTES)
+            records.append(_record(_parse(data), path, images))
+            data.decode()
+        except UnicodeDecodeError:
+            faults[str(path)] = "it is not UTF-8, which is how detectron2 opens it"
+        except GuardError as refusal:
+            faults[str(path)] = refusal.findings[0].message.partition(f"{path}: ")[2]
+        except (expat.ExpatError, ValueError, LookupError) as error:
+            faults[str(path)] = str(error)
+    if not records:
+        jsonfile.refuse(*next(iter(faults.items())))
+    objects = [each for record in records for each in record["annotations"]]
+    classes = {each: index for index, each in enumerate(sorted({each["name"] for each in objects} - {""}))}
+    for each in objects:
+        each["category_id"] = classes.get(each["name"], MISSING)
+    return table_from_records(
+        records,
+        name=name,
+        kind="voc",
+        image_folder=images and os.fspath(images),
+        class_names=list(classes),
+        unreadable_files=faults,
+    )
+
+
+def _parse(data: bytes) -> Element:
+    builder, parser, depth = TreeBuilder(), expat.ParserCreate(), 0
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal depth
+        depth += 1
+        if depth > MOST_LEVELS:
+            raise ValueError(f"it is nested past the limit of {MOST_LEVELS} levels")
+        builder.start(tag, attributes)
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
+
+    def refuse_entity(*_: Any) -> None:
+        raise ValueError("it declares an XML entity, and those are never expanded")
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse_entity
+    parser.Parse(data, True)
+    root = builder.close()
+    if root.tag != "annotation":
+        kind = "a CVAT export" if root.tag == "annotations" else f"XML with a root of <{root.tag}>"
+        raise ValueError(f"it is {kind}, not Pascal VOC")
+    return root
+
+
+def _record(root: Element, path: Path, images: Any) -> dict[str, Any]:
+    # In the standard layout detectron2 goes by the XML file's name, whatever <filename> says.
+    standard = path.parent.name == "Annotations"
+    file_name = f"{path.stem}.jpg" if standard else (root.findtext("filename") or "").strip() or f"{path.stem}.jpg"
+    return {
+        "file_name": os.path.join(images or "", file_name),
+        "image_id": path.stem,
+        "width": _number(root.findtext("size/width"), int),
+        "height": _number(root.findtext("size/height"), int),
+        "annotations": [
+            {
+                "name": (each.findtext("name") or "").strip(),
+                "bbox": [_number(each.findtext(f"bndbox/{side}"), float) for side in ("xmin", "ymin", "xmax", "ymax")],
+                "bbox_mode": XYXY,
+            }
+            for each in root.findall("object")
+        ],
+    }
+
+
+def _number(text: str | None, kind: type) -> Any:
+    """As detectron2 converts it. What it cannot convert stays text, which the checks then report."""
+    try:
+        return MISSING if text is None else kind(text)
+    except ValueError:
+        return text

@@ -1,0 +1,1 @@
+"""`d2-guard fix`: a corrected copy of an annotation file."""

@@ -1,0 +1,165 @@
+"""Repairs of types, ids, polygons and the fields that evaluation needs."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from d2_ddp_guard.data.columns import is_number, to_float
+from d2_ddp_guard.data.masks import FEWEST_NUMBERS, describe_masks, runs_of
+from d2_ddp_guard.data.table import MaskKind
+
+if TYPE_CHECKING:
+    from d2_ddp_guard.data.repair.job import Repair
+
+_FLAG_WORDS = {"false": 0, "true": 1, "": 0}
+
+
+def _as_number(value: Any) -> Any:
+    """Text that spells a finite number becomes that number, also inside lists."""
+    if isinstance(value, list):
+        return [_as_number(item) for item in value]
+    if isinstance(value, str) and math.isfinite(number := to_float(value)):
+        return int(value) if value.strip().lstrip("-").isdecimal() else number
+    return value
+
+
+def _as_whole(value: Any) -> Any:
+    value = _as_number(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def numbers_in_text(job: "Repair") -> None:
+    change = "numbers stored as text converted"
+    for image in job.content["images"]:
+        for key in image.keys() & {"width", "height"}:
+            job.set(image, key, _as_whole(image[key]), "image sizes made whole numbers")
+    for each in job.annotations:
+        for key in each.keys() & {"bbox", "area", "segmentation", "keypoints", "num_keypoints", "ignore"}:
+            job.set(each, key, _as_number(each[key]) if each[key] != "" else each[key], change)
+        if isinstance(flag := each.get("iscrowd", 0), str) or flag is None:
+            job.set(each, "iscrowd", _FLAG_WORDS.get((flag or "").lower(), _as_whole(flag)), '"iscrowd" made a number')
+
+
+def ids(job: "Repair") -> None:
+    images = job.content["images"]
+    distinct = list({repr(image): image for image in images}.values())
+    job.changes["identical image entries removed"] += len(images) - len(distinct)
+    job.content["images"] = distinct
+    _unify(job, distinct, "image_id")
+    _unify(job, job.content["categories"], "category_id")
+
+    annotations, taken = job.annotations, set()
+    numbers = [_as_whole(each.get("id")) for each in annotations]
+    fresh = max((number for number in numbers if type(number) is int), default=0)
+    for each, number in zip(annotations, numbers, strict=True):
+        if type(number) is int and number != 0 and number not in taken:
+            job.set(each, "id", number, "ids made integers")
+        else:
+            fresh = max(fresh, 0) + 1
+            job.set(each, "id", fresh, "annotation ids that were repeated, missing, 0 or no number replaced")
+        taken.add(each["id"])
+
+
+def _unify(job: "Repair", entries: list[dict[str, Any]], reference: str) -> None:
+    """One type for the ids of `entries`, and for the annotations' `reference` to them."""
+    stored = [entry.get("id") for entry in entries]
+    if not all(isinstance(each, (int, float, str)) for each in stored):
+        return
+    canonical = [_as_whole(each) for each in stored]
+    if len(set(canonical)) != len(set(stored)):  # "1" and 1 are two entries
+        return
+    all_text = all(isinstance(each, str) for each in stored)
+    if not all_text:
+        all_whole = all(type(each) is int for each in canonical)
+        for entry, identity in zip(entries, canonical, strict=True):
+            job.set(entry, "id", identity if all_whole else str(identity), "ids given one type")
+    meant = {key: entry["id"] for key, entry in zip(canonical, entries, strict=True)}
+    for each in job.annotations:
+        if isinstance(value := each.get(reference), (int, float, str)) and _as_whole(value) in meant:
+            job.set(each, reference, meant[_as_whole(value)], f'"{reference}" given the type of the id it means')
+
+
+def parent_category(job: "Repair") -> None:
+    categories = job.content["categories"]
+    used = {repr(each.get("category_id")) for each in job.annotations}
+    for parent in list(categories):
+        has_children = any(
+            each is not parent and each.get("supercategory", ...) == parent.get("name") for each in categories
+        )
+        # Only Roboflow's pattern: other unused categories keep two files' numbering in step.
+        if parent.get("id") == 0 and "0" not in used and has_children:
+            categories.remove(parent)
+            job.changes[f'unused parent category "{parent["name"]}" removed (do the same for the other splits)'] += 1
+
+
+def polygons(job: "Repair") -> None:
+    for each in job.annotations:
+        parts = each.get("segmentation")
+        if not isinstance(parts, list) or not parts:
+            continue
+        if all(map(is_number, parts)):
+            job.set(each, "segmentation", parts := [parts], "flat polygons put in a list")
+        if not all(isinstance(part, list) for part in parts):
+            continue
+        if _are_points(parts) or all(map(_are_points, parts)):
+            rings = [parts] if _are_points(parts) else parts
+            parts = [[number for point in ring for number in point] for ring in rings]
+            job.set(each, "segmentation", parts, "polygons written as pairs of points flattened")
+        sound = [part for part in parts if _is_polygon(part)]
+        change = "bad polygons removed from objects that have a good one"
+        job.set(
+            each,
+            "segmentation",
+            sound,
+            change if sound else "objects with no valid polygon kept as boxes, with no mask",
+        )
+
+
+def _are_points(items: list[Any]) -> bool:
+    return len(items) >= 3 and all(
+        isinstance(item, list) and len(item) == 2 and all(map(is_number, item)) for item in items
+    )
+
+
+def _is_polygon(part: list[Any]) -> bool:
+    return len(part) >= FEWEST_NUMBERS and len(part) % 2 == 0 and _are_finite(part)
+
+
+def _are_finite(values: list[Any]) -> bool:
+    return all(type(value) in (int, float) and abs(value) < 1e300 for value in values)
+
+
+def is_box(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 4 and _are_finite(value)
+
+
+def masks_from_boxes(job: "Repair") -> None:
+    for each in job.annotations:
+        if not each.get("segmentation") and is_box(each.get("bbox")):
+            x, y, width, height = each["bbox"]
+            rectangle = [x, y, x + width, y, x + width, y + height, x, y + height]
+            job.set(each, "segmentation", [rectangle], "objects with no mask given their box as one")
+
+
+def evaluation_fields(job: "Repair", *, crowd_flags: bool) -> None:
+    for each in job.annotations:
+        if crowd_flags and "iscrowd" not in each:
+            job.set(each, "iscrowd", 0, 'missing "iscrowd" set to 0')
+        if not _are_finite([each.get("area")]) and (area := area_of(each)) is not None:
+            job.set(each, "area", area, 'missing "area" computed')
+        if isinstance(points := each.get("keypoints"), list) and "num_keypoints" not in each and _are_finite(points):
+            job.set(each, "num_keypoints", sum(flag > 0 for flag in points[2::3]), 'missing "num_keypoints" counted')
+
+
+def area_of(annotation: dict[str, Any]) -> float | None:
+    """Of its mask, or else of its box."""
+    stored = annotation.get("segmentation")
+    described = describe_masks([stored], extents_of=[False])
+    if described.kind[0] == MaskKind.POLYGONS and stored:
+        rings = [np.array(part, dtype=float).reshape(-1, 2).T for part in stored]
+        return round(float(sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in rings)), 2)
+    if described.rle_shapes and stored:
+        return float(sum(runs_of(stored["counts"])[1::2].tolist()))
+    box = annotation.get("bbox")
+    return round(float(max(box[2], 0) * max(box[3], 0)), 2) if box and is_box(box) else None

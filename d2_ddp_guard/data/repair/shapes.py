@@ -1,0 +1,145 @@
+"""Repairs of image entries and of the box format."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, XYWH, Floats, Mask, Reading
+from d2_ddp_guard.data.lookalikes import Lookalikes
+from d2_ddp_guard.data.probing import Probing, probe_all, probe_image
+from d2_ddp_guard.data.repair.fields import area_of, is_box
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
+from d2_ddp_guard.data.table import Table
+
+if TYPE_CHECKING:
+    from d2_ddp_guard.data.repair.job import Repair
+
+# Left in the file after a stated format was applied, so that stating it again converts nothing twice.
+_MARK = "d2_guard_fix"
+_STATE_IT = "state it with --box-format"
+
+
+def image_files(job: "Repair") -> None:
+    if job.images is None:
+        job.doubts.append("image sizes and file names were not looked at; give --images")
+        return
+    table, _ = job.table()
+    entries, lookalikes = job.content["images"], Lookalikes(job.images)
+    probes = probe_all(dict(enumerate(table.file_names)), probe_image, Probing(progress=True))
+    undecided = 0
+    for row, probe in probes.items():
+        if probe.missing and (found := lookalikes.find(table.file_names[row])):
+            job.set(
+                entries[row], "file_name", os.path.relpath(found[1], job.images), f"file names corrected: {found[0]}"
+            )
+            probe = probe_image(found[1])
+        declared = tuple(table.sizes[row].tolist())
+        if not all(probe.size) or probe.size == declared:
+            continue
+        swapped = probe.size == declared[::-1]
+        if swapped and probe.turned and not _fits_only(table, row, probe.size):
+            undecided += 1
+        elif swapped or not np.isfinite(declared).all():
+            entries[row].update(width=probe.size[0], height=probe.size[1])
+            job.changes["swapped image sizes corrected" if swapped else "missing image sizes read from the files"] += 1
+    if undecided:
+        job.doubts.append(
+            f"{counted(undecided, 'image')} turned by EXIF: nothing shows which way up they were labelled"
+        )
+
+
+def _fits_only(table: Table, image: int, size: tuple[int, int]) -> bool:
+    boxes = table.corners[table.image == image]
+    inside = [
+        (geometry.overflow(boxes, np.array(each)) <= geometry.ROUNDING_PIXELS).all() for each in (size, size[::-1])
+    ]
+    return bool(inside[0] and (not inside[1] or not len(boxes)))
+
+
+def boxes(job: "Repair", stated: Reading | None) -> None:
+    if stated and _MARK in job.content:
+        job.doubts.append("--box-format was not applied: the boxes of this file have been converted before")
+        stated = None
+    table, annotations = job.table()
+    normalized = next((fault for fault in check_boxes(table) if fault.finding.rule == BBOX_NORMALIZED.id), None)
+    if normalized and normalized.finding.severity == "error":
+        rows = np.isfinite(table.object_sizes).all(axis=1) & (np.abs(table.boxes) <= 1.05).all(axis=1)
+        _scale(job, table, annotations, rows, stated)
+    elif stated:
+        _convert(job, annotations, np.ones(len(table), dtype=bool), stated, table.boxes)
+    else:
+        _convert_on_evidence(job, table, annotations)
+    if stated and stated is not AS_XYWH:
+        job.content[_MARK] = {"schema": 1, "boxes_were": stated.name}
+
+
+def _convert_on_evidence(job: "Repair", table: Table, annotations: list[Any]) -> None:
+    for verdict in (fault.verdict for fault in check_boxes(table) if fault.verdict):
+        if verdict.mixed:
+            job.doubts.append(f"only some boxes are {verdict.actual.name}; convert that part where it came from")
+        elif not verdict.certain:
+            job.doubts.append(f"the boxes seem to be {verdict.actual.name}, but nothing proves it; {_STATE_IT}")
+        elif verdict.ambiguous:
+            job.doubts.append(f"the boxes are not XYWH, but more than one format fits them; {_STATE_IT}")
+        else:
+            _convert(job, annotations, np.ones(len(table), dtype=bool), verdict.actual, table.boxes)
+
+
+def _scale(job: "Repair", table: Table, annotations: list[Any], rows: Mask, stated: Reading | None) -> None:
+    sizes = np.tile(table.object_sizes, 2)
+    reading = stated or _format_of_fractions(table, rows)
+    if reading is None:
+        job.doubts.append(f"the boxes are fractions of the image, but more than one format fits them; {_STATE_IT}")
+        return
+    for row in np.flatnonzero(rows).tolist():
+        parts = annotations[row].get("segmentation")
+        if table.masks and (table.masks.extents[row] <= 1.05).all() and isinstance(parts, list):
+            scaled = [(np.reshape(part, (-1, 2)) * sizes[row, :2]).round(3).ravel().tolist() for part in parts]
+            job.set(annotations[row], "segmentation", scaled, "normalised polygons scaled to pixels")
+    pixels = reading.to_corners(table.boxes) * sizes
+    _convert(job, annotations, rows, AS_XYXY, pixels, f"normalised {reading.name} boxes scaled to pixels, as XYWH")
+
+
+def _format_of_fractions(table: Table, rows: Mask) -> Reading | None:
+    """The one reading that matches the masks, or without masks, the one under which all boxes fit."""
+    extents = np.full((rows.sum(), 4), np.nan) if table.masks is None else table.masks.extents[rows]
+    extents = np.where(
+        (extents <= 1.05).all(axis=1, keepdims=True), extents, extents / np.tile(table.object_sizes[rows], 2)
+    )
+    masked = np.isfinite(extents).all(axis=1)
+
+    def fits(reading: Reading) -> bool:
+        xyxy = reading.to_corners(table.boxes[rows])
+        if masked.any():
+            return bool((geometry.paired_iou(xyxy[masked], extents[masked]) > 0.7).mean() > 0.8)
+        return bool(((xyxy > -0.01) & (xyxy < 1.01)).all() and (geometry.sides(xyxy) >= 0).all())
+
+    fitting = [reading for reading in (AS_XYWH, AS_XYXY, AS_CENTRED) if fits(reading)]
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _convert(
+    job: "Repair", annotations: list[Any], rows: Mask, reading: Reading, stored: Floats, change: str = ""
+) -> None:
+    if reading is AS_XYWH:
+        return
+    with np.errstate(invalid="ignore"):
+        xyxy = reading.to_corners(stored)
+        xywh = np.hstack([xyxy[:, :2], geometry.sides(xyxy)]).round(6)
+    for row in np.flatnonzero(rows).tolist():
+        each = annotations[row]
+        if not is_box(before := each.get("bbox")):
+            continue
+        after = [int(number) if number.is_integer() else number for number in xywh[row].tolist()]
+        job.set(each, "bbox", after, change or f"boxes converted from {reading.name} to XYWH")
+        if "bbox_mode" in each:
+            each["bbox_mode"] = XYWH
+        area = each.get("area")
+        is_of_stored_box = type(area) in (int, float) and (
+            np.isclose(area, before[2] * before[3], rtol=1e-3) or area < 1
+        )
+        if is_of_stored_box and before[2:] != after[2:]:
+            job.set(each, "area", area_of(each), '"area" that came from the misread box computed again')

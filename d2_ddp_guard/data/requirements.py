@@ -1,0 +1,25 @@
+"""What a config asks of its data, as plain facts."""
+
+from dataclasses import dataclass
+
+from d2_ddp_guard.data.rules.classes import Head
+
+
+@dataclass(frozen=True, kw_only=True)
+class Requirements:
+    """The default knows no config: a fault is then reported only if it is one under any config that uses the field."""
+
+    head: Head | None = None
+    masks: bool | None = None
+    mask_format: str | None = None
+    keypoints: int | None = None
+    """How many the head predicts; 0 if it is off."""
+    fewest_keypoints: int = 0
+    """Images with fewer labelled keypoints are left out."""
+    needs_flip_map: bool = False
+    skips_empty_images: bool = False
+    semantic_head: Head | None = None
+    semantic_ignore: int = 255
+    most_detections: int = 100
+    detections_key: str = "TEST.DETECTIONS_PER_IMAGE"
+    oks_sigmas: int = 17

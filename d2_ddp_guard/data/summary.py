@@ -1,0 +1,134 @@
+"""What a dataset looks like, in a bounded value: class counts, object sizes, anchors and exhibits."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.exhibits import Exhibit, class_label, exhibits_of, faults_behind
+from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.geometry import Floats, Mask
+from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_SMALL
+from d2_ddp_guard.data.table import Table
+
+MOST_CLASSES, MOST_POINTS, MOST_ANCHORS, _MOST_EXHIBITS = 1300, 1500, 200, 48
+
+
+class ClassCount(msgspec.Struct):
+    id: str
+    """As the model numbers it."""
+    name: str
+    objects: int
+    beyond_model: bool = False
+
+
+class Classes(msgspec.Struct):
+    total: int = 0
+    unused: int = 0
+    counts: list[ClassCount] = []
+    """The commonest first. Of very many, the middle is left out."""
+
+
+class Sizes(msgspec.Struct):
+    """Widths and heights in pixels, of an even sample of the objects."""
+
+    objects: list[tuple[float, float]] = []
+    missed: list[tuple[float, float]] = []
+    """Those that no anchor reaches. They are not among `objects`."""
+    anchors: list[tuple[float, float]] = []
+    reached: float | None = None
+    """The share that an anchor reaches. If it was measured, the sizes are those after the training resize."""
+
+
+class DatasetSummary(msgspec.Struct):
+    datasets: list[str] = []
+    account: list[str] = []
+    not_checked: list[str] = []
+    classes: Classes = msgspec.field(default_factory=Classes)
+    sizes: Sizes = msgspec.field(default_factory=Sizes)
+    exhibits: list[Exhibit] = []
+
+
+@dataclass
+class Observations:
+    """What the checks had in their hands. Keeping it costs nothing until `portray` is called."""
+
+    tables: Sequence[Table] = ()
+    faults: list[Fault] = field(default_factory=list)
+    test_sets: list[tuple[Table, Sequence[Finding]]] = field(default_factory=list)
+    model_classes: int | None = None
+    anchors: Sequence[Floats] = ()
+    """XYXY, for each feature level."""
+    fit: tuple[Floats, Mask] | None = None
+    """Boxes at training size, and those of them that no anchor reaches."""
+
+    def portray(self, account: Sequence[str], not_checked: Sequence[str]) -> DatasetSummary:
+        faults = self.faults + [fault for each in self.test_sets for fault in faults_behind(*each)]
+        worst_first = sorted(faults, key=lambda fault: fault.finding.severity != "error")
+        # Without that finding, ids past the count are ones that a custom mapper renumbers.
+        are_too_many = any(fault.finding.rule == NUM_CLASSES_TOO_SMALL.id for fault in self.faults)
+        with np.errstate(all="ignore"):
+            return DatasetSummary(
+                datasets=[table.name for table in self.tables],
+                account=list(account),
+                not_checked=list(dict.fromkeys(not_checked)),
+                classes=_count_classes(self.tables, self.model_classes if are_too_many else None),
+                sizes=self._sizes(),
+                exhibits=list(islice((each for fault in worst_first for each in exhibits_of(fault)), _MOST_EXHIBITS)),
+            )
+
+    def _sizes(self) -> Sizes:
+        anchors = _sides_of(np.concatenate([np.empty((0, 4)), *self.anchors]))
+        anchors = list(dict.fromkeys(anchors))[:MOST_ANCHORS]
+        if self.fit is not None:
+            boxes, missed = (_spread(each, MOST_POINTS) for each in self.fit)
+            return Sizes(_sides_of(boxes[~missed]), _sides_of(boxes[missed]), anchors, 1 - float(self.fit[1].mean()))
+        total, parts = sum(map(len, self.tables)), [np.empty((0, 4))]
+        for table in filter(len, self.tables):
+            rows = _spread(np.flatnonzero(table.candidates), MOST_POINTS * len(table) // total)
+            parts.append(geometry.corners(table.boxes[rows], table.modes[rows]))
+        return Sizes(_sides_of(np.concatenate(parts)), anchors=anchors)
+
+
+def joined(training: DatasetSummary | None, test: DatasetSummary) -> DatasetSummary:
+    """The test sets add only their exhibits, and what was not checked."""
+    training = training or DatasetSummary()
+    return msgspec.structs.replace(
+        training,
+        not_checked=list(dict.fromkeys(training.not_checked + test.not_checked)),
+        exhibits=(training.exhibits + test.exhibits)[:_MOST_EXHIBITS],
+    )
+
+
+def _count_classes(tables: Sequence[Table], model_classes: int | None) -> Classes:
+    """Every object is counted: a sample would lose the rare classes, which matter most."""
+    names = max((table.class_names for table in tables if table.class_names is not None), key=len, default=None)
+    counts = Counter(dict.fromkeys(map(float, range(0 if names is None else len(names))), 0))
+    for table in tables:
+        categories = table.categories[table.candidates]
+        values, times = np.unique(categories[np.isfinite(categories)], return_counts=True)
+        counts.update(dict(zip(values.tolist(), times.tolist(), strict=True)))
+    ranked = counts.most_common()
+    kept = ranked if len(ranked) <= MOST_CLASSES else ranked[: MOST_CLASSES // 2] + ranked[-MOST_CLASSES // 2 :]
+    limit = np.inf if model_classes is None else model_classes
+    return Classes(
+        total=len(ranked),
+        unused=sum(count == 0 for _, count in ranked),
+        counts=[ClassCount(f"{each:.10g}", class_label(names, each), count, each >= limit) for each, count in kept],
+    )
+
+
+def _spread(rows: Any, most: int) -> Any:
+    return rows if len(rows) <= most else rows[np.linspace(0, len(rows) - 1, most).astype(np.int64)]
+
+
+def _sides_of(boxes: Floats) -> list[tuple[float, float]]:
+    sides = geometry.sides(boxes)
+    sides = sides[(np.isfinite(sides) & (sides > 0)).all(axis=1)]
+    return [(float(f"{width:.4g}"), float(f"{height:.4g}")) for width, height in sides.tolist()]

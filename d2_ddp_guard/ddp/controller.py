@@ -1,0 +1,216 @@
+"""The decisions behind `GuardedDDP`: when to vote, report, turn the flag on and rebuild the reducer."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.nn.parallel import DistributedDataParallel
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
+from d2_ddp_guard.ddp.flag import flag_works
+from d2_ddp_guard.ddp.rules import parameters as rules
+from d2_ddp_guard.ddp.usage import Skips, Usage
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.dist.rules.agreement import compare, trainable_on_some_ranks
+from d2_ddp_guard.pytorch import torch_private
+
+STEPS_BEFORE_MOSTLY_UNUSED = 3
+
+
+class ReducerController:
+    """One for each wrapper. Alone, it votes after each pass; under a `Job`, it rides in the step's vote."""
+
+    def __init__(self, ddp: DistributedDataParallel, mode: str) -> None:
+        self.ranks = Comm.of(ddp.process_group)
+        self.mode = mode
+        self.reporter = Reporter(rank=self.ranks.rank)
+        self.on_own_gradients: Callable[[], None] = lambda: None
+        self.on_reduced: Callable[[], None] = lambda: None
+        """Called in a guarded step, before and after the reducer replaces this rank's gradients with the mean."""
+        self._ddp: Any = weakref.proxy(ddp)
+        self._job: Job | None = None
+        self._tally: NDArray[np.int64] | None = None
+        self._passive = False
+        self._flag_works: bool | None = None
+        self._named = {
+            name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
+        }
+        self._want_flag = mode == "always" or ddp.find_unused_parameters
+        self._follow_reducer()
+        self._set_flag()
+
+    def serve(self, job: Job) -> None:
+        """Collective."""
+        self._job, self.reporter = job, job.reporter
+        if job.ranks is not self.ranks and job.ranks.members == self.ranks.members:  # ours was retired
+            self.ranks = job.ranks
+        if job.settings.find_unused != Settings.find_unused:
+            self.mode = job.settings.find_unused
+        self._want_flag = self._want_flag or self.mode == "always"
+        self._set_flag()
+
+    @property
+    def _rides_along(self) -> bool:
+        job = self._job
+        return job is not None and not job.closed and job.ranks is self.ranks and job.progress.in_step
+
+    def before_forward(self) -> None:
+        """For a forward that records a graph. One rank may run such a forward alone, say to log a loss."""
+        self.watch.before_forward()
+        if self.usage.open:
+            self.settle(self.ranks.vote(self.usage.ballot()).result() if self._tally is None else self._tally)
+        trainable = [each.requires_grad for each in self._named.values()]
+        # With all of it frozen, as a GAN's discriminator is in turn, there is nothing to reduce.
+        self._passive = not any(trainable)
+        if not self._passive:
+            if trainable != self._trainable:
+                self._follow_trainable_set()
+            self._set_flag()
+
+    def after_forward(self, output: Any, *, syncing: bool) -> None:
+        self.watch.after_forward(output, syncing=syncing and not self._passive)
+
+    def ballot(self) -> NDArray[np.int64]:
+        return self.usage.ballot()
+
+    def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
+        """Collective, with the tally of every rank's ballot. It reports by itself, since it may have no job."""
+        self._tally = None
+        if self.usage.open:
+            self.watch.release_graph()
+        steps_before = self.usage.steps
+        if skips := self.usage.settle(tally, self.ranks):
+            self._report([self._explain(skips)])
+        if steps_before < self.usage.steps == STEPS_BEFORE_MOSTLY_UNUSED:
+            sizes = {name: each.numel() for name, each in self.usage.parameters.items()}
+            self._report(rules.mostly_unused(sizes, self.usage.never_used(), self.usage.steps))
+        return []
+
+    def _on_own_gradients(self) -> None:
+        if self._rides_along and torch_private.reduces_plainly(self._ddp):
+            self.on_own_gradients()
+
+    def _on_pass_end(self, finished: Pass) -> None:
+        self.usage.add(finished)
+        if self._rides_along:
+            self.on_reduced()
+        else:
+            # All that is collective happens here, where every rank comes. Another pass may yet use what this one
+            # skipped, so the report waits for the next forward.
+            self._tally = self.ranks.vote(self.usage.ballot()).result()
+            self.usage.clear_placeholders(self._tally)
+            if self.usage.ask_who_skipped(self._tally, self.ranks) and self.mode != "never":
+                self._can_use_flag()
+
+    def _on_static_change(self, changed: set[int]) -> None:
+        names = self.usage.names
+        self._refuse(rules.static_graph_changed({names[index] for index in changed}, names))
+
+    def _explain(self, skips: Skips) -> Finding:
+        if self.mode == "never":
+            action = None
+        elif self._ddp.static_graph:
+            action = "static_graph is on, and copes as long as this never changes"
+        else:
+            self._want_flag = True
+            action = "the step is correct, and training goes on with find_unused_parameters on"
+            if not (self._ddp.find_unused_parameters or self._can_use_flag()):
+                action = "find_unused_parameters cannot work here, so training goes on correctly without it"
+        return rules.unused_parameters(
+            skips.ranks,
+            never_used=skips.never_used,
+            trainable=self.usage.names,
+            world_size=self.ranks.size,
+            iteration=self._iteration(steps_ago=1),
+            action=action,
+        )
+
+    def _can_use_flag(self) -> bool:
+        """Collective on first use."""
+        if self._flag_works is None:
+            # Stock DDP cannot combine the flag with reentrant checkpoints, and the guard does not need to.
+            unfit = self.watch.saw_nested_backward or not torch_private.can_rebuild_reducer(self._ddp)
+            self._flag_works = not self.ranks.vote([unfit]).result()[0] and flag_works(self._ddp, self.ranks)
+        return self._flag_works
+
+    def _set_flag(self) -> None:
+        flag = self._want_flag and self._can_use_flag()
+        if flag != self._ddp.find_unused_parameters and torch_private.can_rebuild_reducer(self._ddp):
+            self._ddp.find_unused_parameters = flag
+            self._rebuild()
+
+    def _follow_trainable_set(self) -> None:
+        before = [name for name, was in zip(self._named, self._trainable, strict=True) if was]
+        if not torch_private.can_rebuild_reducer(self._ddp):
+            what = "freezing or unfreezing parameters under static_graph, mixed_precision or a built-in comm hook"
+            self._refuse(rules.unsupported(what, "wrap the model again after changing requires_grad"))
+        after = [name for name, each in self._named.items() if each.requires_grad]
+        change = rules.trainable_set_changed(before, after, list(self._named))
+        facts = {f"trainable {name}": str(each.requires_grad) for name, each in self._named.items()}
+        # A rank that made no change never joins this comparison: it waits for us in backward.
+        with self._job.unless_overtaken(partial(self._changed_alone, change)) if self._job else nullcontext():
+            for finding in compare(self.ranks.group_by_value(facts)):
+                self._refuse(finding)
+        self._rebuild()
+        self._report([replace(change, iteration=self._iteration())], recurring=True)
+
+    def _changed_alone(self, change: Finding, others: list[int]) -> None:
+        self._refuse(trainable_on_some_ranks(change, self.ranks.rank, others))
+
+    def _rebuild(self) -> None:
+        history = self.usage
+        self.watch.close()
+        torch_private.rebuild_reducer(self._ddp)
+        self._follow_reducer()
+        self.usage.inherit(history)
+
+    def _follow_reducer(self) -> None:
+        parameters, sparse = torch_private.reduced_parameters(self._ddp)
+        name_of = {id(parameter): name for name, parameter in self._ddp.module.named_parameters()}
+        self._trainable = [each.requires_grad for each in self._named.values()]
+        self.usage = Usage({name_of[id(parameter)]: parameter for parameter in parameters})
+        self.watch = BackwardWatch(
+            parameters,
+            self._ddp.reducer,
+            sparse={index for index, is_sparse in enumerate(sparse) if is_sparse},
+            flag_on=self._ddp.find_unused_parameters,
+            static=self._ddp.static_graph,
+            on_static_change=self._on_static_change,
+            on_own_gradients=self._on_own_gradients,
+            on_end=self._on_pass_end,
+            on_twice=lambda index: self._refuse(rules.reduced_twice(self.usage.names[index])),
+        )
+
+    def _iteration(self, steps_ago: int = 0) -> int:
+        iteration = self._job.progress.iteration if self._job else None
+        return self.usage.steps - steps_ago if iteration is None else iteration
+
+    def _refuse(self, finding: Finding) -> None:
+        """No policy applies: going on would give wrong gradients."""
+        terminal.install_excepthook()
+        raise GuardError([replace(finding, rank=self.ranks.rank, iteration=self._iteration())])
+
+    def _report(self, findings: Sequence[Finding], *, recurring: bool = False) -> None:
+        if self._job and not self._job.closed:
+            findings = self._job.settings.apply_policy(findings)
+        if errors := errors_in(findings):
+            if self._job and not self._job.closed:
+                self._job.stop(errors)
+            terminal.install_excepthook()
+            raise GuardError(errors)
+        for finding in findings:
+            if recurring:
+                self.reporter.report_recurring(finding, on_every_rank=True)
+            else:
+                self.reporter.report(finding, on_every_rank=True)

@@ -1,0 +1,141 @@
+"""Gathers an incident from a guard whose step has failed."""
+
+import platform
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import datetime, timezone
+from importlib import metadata
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors.torch import save_file
+
+from d2_ddp_guard.core.finding import Finding, plain
+from d2_ddp_guard.core.words import command, listed, near
+from d2_ddp_guard.ddp.rules import parameters
+from d2_ddp_guard.diagnosis.incident.packing import Packer
+from d2_ddp_guard.diagnosis.incident.pictures import write_samples
+from d2_ddp_guard.dist.progress import Phase
+from d2_ddp_guard.dist.rules import agreement
+from d2_ddp_guard.step.rules.losses import is_about_non_finite_values
+from d2_ddp_guard.step.state import Scene
+from d2_ddp_guard.stored import incidents
+from d2_ddp_guard.stored.incidents import Incident, StoredStep
+
+if TYPE_CHECKING:
+    from d2_ddp_guard.engine.guard import Guard
+
+MOST_BATCH_BYTES, MOST_WEIGHT_BYTES = 512 << 20, 2 << 30
+_PACKAGES = ("torch", "torchvision", "detectron2", "mmengine", "mmdet", "numpy")
+_FRAMEWORKS = frozenset({*_PACKAGES, "fvcore", "mmcv", "d2_ddp_guard"})
+_NEED_SEVERAL_RANKS = {
+    rule.id for module in (agreement, parameters) for rule in vars(module).values() if hasattr(rule, "remedy")
+}
+
+
+def write_incident(
+    guard: "Guard", scene: Scene, errors: list[Finding], guilty: Mapping[int, Sequence[int]]
+) -> list[Finding]:
+    """Returns `errors`, with the command that replays them if their step could be stored."""
+    if guard.job.output_dir is None:
+        return errors
+    now, ranks, model = datetime.now(timezone.utc), guard.job.ranks, guard.watch.module
+    name = f"incident-{now:%Y%m%d-%H%M%S}-iter{scene.iteration}"
+    paths = (guard.job.output_dir / "guard" / (name + "_" * number) for number in count())
+    target = next(path for path in paths if not path.exists())
+    incident = Incident(now.isoformat(timespec="seconds"), ranks.rank, ranks.size, scene.iteration, [], _versions())
+    incident.settings, incident.history = plain(vars(guard.settings)), list(guard.history.steps)
+    incident.first_loss, incident.first_weight_norm = guard.history.first_loss, guard.history.first_weight_norm
+    with incidents.new_incident(target) as folder:
+        with _optional("the config", incident):
+            incident.config = plain(guard.adapter.config)
+        with _optional("the pictures", incident):
+            incident.samples = write_samples(folder, scene, guilty, errors[0], guard.adapter)
+        if scene.forwards and _is_in_the_model(errors[0], guard.job.progress.phase):
+            with _optional("the batch", incident):
+                incident.step = _write_batch(folder, model, scene, guard.adapter.name, incident)
+                with _optional("the weights", incident):
+                    _save(model.state_dict(), folder / incidents.WEIGHTS, MOST_WEIGHT_BYTES)
+        told = [f"left out of the incident: {each}" for each in incident.left_out]
+        replay = _replay_command(target, incident.step, guard.adapter.replay_flags) if incident.step else ""
+        errors = [replace(errors[0], evidence=[*errors[0].evidence, *told], replay=replay), *errors[1:]]
+        incident.findings = [each.to_json() for each in errors]
+        incidents.write_manifest(folder, incident)
+    return errors
+
+
+def _is_in_the_model(cause: Finding, phase: Phase) -> bool:
+    in_a_pass = Phase.FORWARD <= phase <= Phase.VOTE and cause.rank is not None
+    return is_about_non_finite_values(cause) or (in_a_pass and cause.rule not in _NEED_SEVERAL_RANKS)
+
+
+@contextmanager
+def _optional(what: str, incident: Incident) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a full disk, or a device that an assert has destroyed
+        incident.left_out.append(f"{what} ({str(error).strip().partition(chr(10))[0][:200]})")
+
+
+def _write_batch(folder: Path, model: torch.nn.Module, scene: Scene, adapter: str, incident: Incident) -> StoredStep:
+    packer = Packer()
+    calls = [packer.pack_forward(forward) for forward in scene.forwards]
+    _save(packer.tensors, folder / incidents.BATCH, MOST_BATCH_BYTES)
+    if packer.unknown:
+        incident.left_out.append(f"the batch's values of type {listed(sorted(packer.unknown))}")
+    return StoredStep(
+        adapter,
+        f"{type(model).__module__}.{type(model).__qualname__}",
+        calls,
+        in_eval_mode=[name for name, module in model.named_modules() if not module.training],
+        frozen=[name for name, parameter in model.named_parameters() if not parameter.requires_grad],
+        code=_users_code(model),
+    )
+
+
+def _save(values: Mapping[str, Any], path: Path, most_bytes: int) -> None:
+    tensors = {key: each for key, each in values.items() if isinstance(each, torch.Tensor)}
+    if any(hasattr(each, "to_local") for each in tensors.values()):
+        raise OSError("they are sharded across the ranks")
+    size = sum(each.numel() * each.element_size() for each in tensors.values())
+    if size > most_bytes:
+        raise OSError(f"{size >> 20:,} MiB is over the limit of {most_bytes >> 20:,} MiB")
+    if 2 * size > shutil.disk_usage(path.parent).free:
+        raise OSError(f"{size >> 20:,} MiB would take over half of the free disk space")
+    # safetensors refuses tensors that share memory.
+    copies = {key: each.detach().to("cpu", copy=True).contiguous() for key, each in tensors.items()}
+    try:
+        save_file(copies, path)
+        path.chmod(path.parent.stat().st_mode & 0o666)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _users_code(model: torch.nn.Module) -> list[str]:
+    """What `--import` needs: a module in a package by its name, and any other by its file."""
+    found = []
+    for name in dict.fromkeys(type(module).__module__ for module in model.modules()):
+        loaded = sys.modules.get(name)
+        if name.partition(".")[0] not in _FRAMEWORKS and (path := getattr(loaded, "__file__", None)):
+            found.append(name if getattr(loaded, "__package__", None) and "main__" not in name else near(path))
+    return list(dict.fromkeys(found))
+
+
+def _replay_command(folder: Path, step: StoredStep, flags: Sequence[str] | None) -> str:
+    if flags is None:
+        return command("replay", folder, "--build", "FILE.py:FUNCTION_THAT_RETURNS_THE_MODEL")
+    return command("replay", folder, *flags, *(word for each in step.code for word in ("--import", each)))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "platform": f"{sys.platform} {platform.machine()}"}
+    with suppress(metadata.PackageNotFoundError):
+        versions["d2_ddp_guard"] = metadata.version("d2_ddp_guard")
+    versions |= {name: str(getattr(sys.modules[name], "__version__", "")) for name in _PACKAGES if name in sys.modules}
+    return {**versions, "cuda": torch.version.cuda} if torch.version.cuda else versions

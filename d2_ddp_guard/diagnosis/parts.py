@@ -1,0 +1,118 @@
+"""Copies of a forward's arguments: whole, with some of the images, or with some of an image's objects."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from d2_ddp_guard.step.plain import forms
+from d2_ddp_guard.step.state import Forward
+
+_MOST_LEVELS = 12
+_GO_DEEPER = object()
+# detectron2's Instances, MMEngine's InstanceData, and BoxList.
+_BOX_FIELDS = ("gt_boxes", "bboxes", "bbox")
+
+
+def is_plain_object(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, (torch.Tensor, np.ndarray, int)))
+
+
+def rebuilt(value: Any, change: Callable[[Any], Any], levels: int = _MOST_LEVELS) -> Any:
+    """A copy of the structure. `change` returns what stands for a value, or `_GO_DEEPER`."""
+    changed = change(value)
+    if changed is not _GO_DEEPER or not levels:
+        return value if changed is _GO_DEEPER else changed
+    if isinstance(value, dict):
+        copy = value.copy()
+        copy.update({key: rebuilt(item, change, levels - 1) for key, item in value.items()})
+        return copy
+    if isinstance(value, (list, tuple)):
+        items = [rebuilt(item, change, levels - 1) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if is_plain_object(value) and type(value).__new__ is object.__new__:
+        copy = object.__new__(type(value))
+        vars(copy).update(rebuilt(vars(value), change, levels - 1))
+        return copy
+    return value
+
+
+def _changed(forward: Forward, change: Callable[[Any], Any]) -> Forward:
+    return replace(
+        forward,
+        arguments=tuple(rebuilt(each, change) for each in forward.arguments),
+        keywords={key: rebuilt(each, change) for key, each in forward.keywords.items()},
+    )
+
+
+def fresh(forward: Forward, device: torch.device | None) -> Forward:
+    """For a model that edits its input. With a `device`, tensors outside objects move there, as DDP moves them."""
+
+    def clone(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone().requires_grad_(value.requires_grad)
+        return value.copy() if isinstance(value, np.ndarray) else _GO_DEEPER
+
+    def move(value: Any) -> Any:
+        return value.to(device) if isinstance(value, torch.Tensor) else value if is_plain_object(value) else _GO_DEEPER
+
+    return _changed(_changed(forward, clone), move) if device else _changed(forward, clone)
+
+
+def image_count(forward: Forward) -> int:
+    """The length of the first list or tensor among the arguments."""
+    return _first_count(forward, _length)
+
+
+def with_images(forward: Forward, rows: Sequence[int]) -> Forward:
+    count = image_count(forward)
+
+    def select(value: Any) -> Any:
+        if _length(value) != count:
+            return _GO_DEEPER
+        return [value[row] for row in rows] if isinstance(value, (list, tuple)) else value[list(rows)]
+
+    return _changed(forward, select)
+
+
+def object_count(forward: Forward) -> int:
+    """Of a forward with one image. 0 if its objects are in no form that the guard knows."""
+    return _first_count(forward, _objects_in)
+
+
+def with_objects(forward: Forward, rows: Sequence[int]) -> Forward:
+    count = object_count(forward)
+    keep = np.isin(np.arange(count), rows)
+
+    def select(value: Any) -> Any:
+        if _objects_in(value) != count:
+            return _GO_DEEPER
+        return forms.with_only(value, keep) if isinstance(value, Mapping) else value[torch.from_numpy(keep)]
+
+    return _changed(forward, select)
+
+
+def _first_count(forward: Forward, count_in: Callable[[Any], int]) -> int:
+    counts: list[int] = []
+
+    def look(value: Any) -> Any:
+        if count := count_in(value):
+            counts.append(count)
+        return value if count else _GO_DEEPER
+
+    _changed(forward, look)
+    return counts[0] if counts else 0
+
+
+def _length(value: Any) -> int:
+    is_batch = type(value) in (list, tuple) or (isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0)
+    return len(value) if is_batch else 0
+
+
+def _objects_in(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return len(value["boxes"]) if isinstance(value.get("boxes"), torch.Tensor) else 0
+    is_target = is_plain_object(value) and hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    return len(value) if is_target and any(hasattr(value, name) for name in _BOX_FIELDS) else 0

@@ -1,0 +1,133 @@
+"""Runs a forward and backward pass again, on this rank alone, and leaves the model as it was."""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.ddp.graph import tensors_in
+from d2_ddp_guard.diagnosis import parts
+from d2_ddp_guard.diagnosis.alone import alone
+from d2_ddp_guard.diagnosis.tracing import Tracer
+from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.pytorch.finite import is_finite, not_finite
+from d2_ddp_guard.pytorch.randomness import RandomState
+from d2_ddp_guard.step.state import Adapter, Forward
+
+
+class OutOfTime(BaseException):
+    """Not an `Exception`, so that no handler in the model swallows it."""
+
+
+@dataclass
+class Outcome:
+    losses: dict[str, float] = field(default_factory=dict)
+    error: Exception | None = None
+    symptoms: set[str] = field(default_factory=set)
+    """What was not finite: loss names, "outputs", "statistics" or "gradients"."""
+    bad_gradients: list[str] = field(default_factory=list)
+
+    def fails_like(self, other: "Outcome") -> bool | None:
+        """None if it fails in another way, which says nothing."""
+        if self.symptoms & other.symptoms or (other.error and type(self.error) is type(other.error)):
+            return True
+        return None if self.error or self.symptoms else False
+
+
+def losses_in(output: Any) -> dict[str, torch.Tensor]:
+    """Scalars with a graph, and whatever has a graph and is called a loss."""
+    if isinstance(output, (list, tuple)):
+        found = [losses_in(part) for part in output]
+        return {name + "'" * at: loss for at, each in enumerate(filter(None, found)) for name, loss in each.items()}
+    losses = {}
+    for name, value in (output if isinstance(output, Mapping) else {"": output}).items():
+        terms = [each for each in tensors_in(value) if each.requires_grad]
+        if terms and ("loss" in str(name) or all(each.numel() == 1 for each in terms)):
+            losses[str(name) or "loss"] = torch.stack([each.float().mean() for each in terms]).sum()
+    return losses
+
+
+@dataclass(frozen=True)
+class Rerunner:
+    model: torch.nn.Module
+    adapter: Adapter
+    iteration: int
+    deadline: float = math.inf
+    """On the monotonic clock."""
+    moves_inputs: bool = False
+    """The wrapper had `device_ids`."""
+
+    def run(self, forward: Forward, tracer: Tracer | None = None, *, only: str | None = None) -> Outcome:
+        """With `only`, backward starts from that loss term alone."""
+        device, outcome = next((each.device for each in self.model.parameters()), torch.device("cpu")), Outcome()
+        given = parts.fresh(forward, device if self.moves_inputs else None)
+        with self._set_up(), tracer.watching_modules() if tracer else nullcontext():
+            sound = set(self._statistics()) - set(not_finite(self._statistics().items()))
+            forward.random.restore()
+            try:
+                with ExitStack() as around:
+                    around.enter_context(torch.autocast(device.type, forward.autocast, forward.autocast is not None))
+                    around.enter_context(tracer.watching_operations() if tracer else nullcontext())
+                    output = self.model(*given.arguments, **given.keywords)
+                self._judge(output, outcome, only)
+            except Exception as error:
+                outcome.error = error
+            if not outcome.symptoms and sound.intersection(not_finite(self._statistics().items())):
+                outcome.symptoms.add("statistics")
+        return outcome
+
+    def _judge(self, output: Any, outcome: Outcome, only: str | None) -> None:
+        losses = losses_in(output)
+        outcome.losses = {name: loss.item() for name, loss in losses.items()}
+        outcome.symptoms = {name for name, value in outcome.losses.items() if not math.isfinite(value)}
+        if not losses and not all(map(is_finite, tensors_in(output))):
+            outcome.symptoms.add("outputs")
+        if losses and not outcome.symptoms:
+            (losses[only] if only else torch.stack(list(losses.values())).sum()).backward()
+            outcome.bad_gradients = not_finite((name, each.grad) for name, each in self.model.named_parameters())
+            outcome.symptoms |= {"gradients"} if outcome.bad_gradients else set()
+
+    def _statistics(self) -> dict[str, torch.Tensor]:
+        return {name: each for name, each in self.model.named_buffers() if "running_" in name}
+
+    @contextmanager
+    def _set_up(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            undo.callback(RandomState.now().restore)
+            for each in (alone(), torch.enable_grad(), warnings.catch_warnings(), _stand_ins(self.model)):
+                undo.enter_context(each)
+            warnings.simplefilter("ignore")
+            undo.enter_context(self.adapter.around_forward(self.iteration))
+            undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(self._mind_the_time))
+            yield
+
+    def _mind_the_time(self, *_: Any) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+
+@contextmanager
+def _stand_ins(model: torch.nn.Module) -> Iterator[None]:
+    """Parameters that share the real ones' memory, but not their `.grad` or DDP's hooks, and copies of the buffers."""
+    twins: dict[int, torch.Tensor] = {}
+    for parameter in model.parameters():
+        twin = twins[id(parameter)] = torch.nn.Parameter(parameter.detach(), parameter.requires_grad)
+        for hook in torch_private.gradient_hooks(parameter) if parameter.requires_grad else ():
+            twin.register_hook(hook)
+    twins |= {id(buffer): buffer.clone() for buffer in model.buffers()}
+    tables = [table for each in model.modules() for table in (*torch_private.tensor_tables(each), vars(each))]
+    saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    try:
+        for table, before in saved:
+            table.update({key: twins[id(value)] for key, value in before.items() if id(value) in twins})
+        yield
+    finally:
+        for table, before in saved:
+            for key in table.keys() - before.keys():
+                del table[key]
+            table.update(before)

@@ -1,0 +1,111 @@
+"""Narrows a failed step down: to a module, a loss term, an image and an annotation."""
+
+from collections.abc import Callable, Sequence
+
+from d2_ddp_guard.core.finding import MAX_EXAMPLES
+from d2_ddp_guard.diagnosis import parts
+from d2_ddp_guard.diagnosis.causes import Diagnosis, Origin
+from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner
+from d2_ddp_guard.diagnosis.tracing import Tracer
+from d2_ddp_guard.pytorch.finite import norm_of, not_finite
+from d2_ddp_guard.step.state import Forward
+
+_NOT_REPRODUCED = "it did not reproduce: run again with the same batch, weights and random state, the step is finite"
+
+
+def diagnose(bench: Rerunner, forwards: Sequence[Forward]) -> Diagnosis:
+    """Never raises an `Exception`: what goes wrong is a remark."""
+    found = Diagnosis()
+    try:
+        found.spoilt_weights = not_finite(bench.model.named_parameters())
+        found.weight_norm = 0.0 if found.spoilt_weights else norm_of(bench.model.parameters())
+        for found.forward, forward in enumerate(forwards):
+            whole = _trace(bench, forward, found)
+            if found.fails_again:
+                _narrow_down(bench, forward, whole, found)
+                break
+    except OutOfTime:
+        found.remark = "the diagnosis ran out of time here; `d2-guard replay` has no limit"
+    except Exception as error:
+        found.remark = f"the diagnosis itself failed here: {_headline(error)}"
+    return found
+
+
+def _headline(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def _trace(bench: Rerunner, forward: Forward, found: Diagnosis) -> Outcome:
+    tracer = Tracer(bench.model)
+    whole = bench.run(forward, tracer)
+    if whole.error or "statistics" in whole.symptoms:
+        tracer.fall_back_on_operations()
+    found.fails_again = bool(whole.symptoms or (whole.error and tracer.forward))
+    if found.fails_again:
+        found.remark, found.origin = "", tracer.forward
+        if whole.bad_gradients:
+            found.origin = tracer.backward or _at_parameter(bench, whole.bad_gradients[-1])
+    elif whole.error:
+        found.remark = f"the step could not be run again on this rank alone: {_headline(whole.error)}"
+    elif whole.losses:
+        found.remark = found.remark or f"{_NOT_REPRODUCED}; suspect code outside the model, or the hardware"
+    else:
+        found.remark = found.remark or "the model's outputs are finite, so it arises in the loss computed from them"
+    return whole
+
+
+def _at_parameter(bench: Rerunner, name: str) -> Origin:
+    owner = name.rpartition(".")[0]
+    kind = type(bench.model.get_submodule(owner)).__name__
+    return Origin(owner, kind, in_backward=True, operation=f"a hook on the gradient of {name}")
+
+
+def _narrow_down(bench: Rerunner, forward: Forward, whole: Outcome, found: Diagnosis) -> None:
+    def fails(part: Forward) -> bool | None:
+        return bench.run(part).fails_like(whole)
+
+    if whole.bad_gradients and len(whole.losses) > 1:
+        terms = [name for name in whole.losses if bench.run(forward, only=name).bad_gradients]
+        found.loss_terms = terms if len(terms) < len(whole.losses) else []
+    if found.spoilt_weights:
+        return
+    guilty = _guilty_images(forward, fails)
+    if guilty is None:
+        found.remark = "the images of this batch could not be run one by one"
+        return
+    found.images, found.guilty = parts.image_count(forward), {forward.first_image + row: [] for row in guilty}
+    if len(guilty) <= MAX_EXAMPLES:
+        for row in guilty:
+            found.guilty[forward.first_image + row] = _guilty_objects(parts.with_images(forward, [row]), fails)
+
+
+def _guilty_images(forward: Forward, fails: Callable[[Forward], bool | None]) -> list[int] | None:
+    rows = range(parts.image_count(forward))
+    if len(rows) <= 1:
+        return list(rows) or None
+    answers = [fails(parts.with_images(forward, [row])) for row in rows]
+    guilty, others = [row for row in rows if answers[row]], [row for row in rows if not answers[row]]
+    # An image may fail only for being alone, as one with nothing to learn from does.
+    if guilty and len(others) > 1 and fails(parts.with_images(forward, others)):
+        return []
+    return guilty if guilty or None not in answers else None
+
+
+def _guilty_objects(image: Forward, fails: Callable[[Forward], bool | None]) -> list[int]:
+    """Those that fail with no other object beside them, if the image passes without them."""
+    everything = list(range(parts.object_count(image)))
+    guilty: list[int] = []
+    if not everything or fails(parts.with_objects(image, [])):
+        return []
+    suspects = [everything]
+    while suspects and len(guilty) <= MAX_EXAMPLES:
+        rows = suspects.pop()
+        if len(rows) == 1:
+            guilty += rows
+        else:
+            halves = (rows[len(rows) // 2 :], rows[: len(rows) // 2])
+            suspects += [half for half in halves if fails(parts.with_objects(image, half))]
+    others = [row for row in everything if row not in guilty]
+    # With no object left, the heads that fail may simply not run: then only a faulty box convicts.
+    is_proved = fails(parts.with_objects(image, others)) is False and (others or len(everything) == 1)
+    return guilty if is_proved else []

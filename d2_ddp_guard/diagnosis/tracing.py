@@ -1,0 +1,160 @@
+"""Follows one forward and backward pass to the module, operation and line where a value stops being finite."""
+
+import linecache
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from d2_ddp_guard.core.words import near
+from d2_ddp_guard.ddp.graph import tensors_in
+from d2_ddp_guard.diagnosis.causes import Origin
+from d2_ddp_guard.pytorch.finite import is_finite, values_of
+
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
+# Their results are not computed from their inputs.
+_FILLS = ("empty", "full", "fill", "where", "__get__", "__setitem__")
+
+
+class Culprit(FloatingPointError):
+    """Raised at the moment that the tracer was asked to stop at."""
+
+
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, model: torch.nn.Module, stop_at: int | None = None) -> None:
+        super().__init__()
+        self.forward: Origin | None = None
+        self.backward: Origin | None = None
+        self._model, self._stop_at = model, stop_at
+        self._stack: list[Origin] = []
+        self._operations: dict[str | None, Origin] = {}
+        self._tagged: set[Any] = set()
+        self._moment = 0
+        self._saw_nan = self._busy = self._in_forward = False
+
+    @contextmanager
+    def watching_modules(self) -> Iterator[None]:
+        """Around both passes: a checkpointed block runs its forward again during backward."""
+        with ExitStack() as hooks:
+            for name, module in self._model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    here = Origin(name, type(module).__name__)
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, here), with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(self._leave))
+            yield
+
+    @contextmanager
+    def watching_operations(self) -> Iterator[None]:
+        self._in_forward = True
+        try:
+            with self:
+                yield
+        finally:
+            self._in_forward = False
+
+    def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        outputs = [] if self._busy or not self._stack else _floats(result)
+        if outputs:
+            name, inputs = getattr(function, "__name__", "an operation"), _floats((args, kwargs))
+            self._tag([each for each in inputs if all(each is not output for output in outputs)])
+            here = self._event(replace(self._stack[-1], operation=name.strip("_"), line=_users_line()))
+            self._tag(outputs, here)
+            is_watched = not self._saw_nan and here.module not in self._operations and inputs
+            if is_watched and not any(fill in name for fill in _FILLS) and _bad(outputs) and not _bad(inputs):
+                self._operations[here.module] = replace(here, largest_input=_largest(inputs))
+        return result
+
+    def _enter(self, here: Origin, _: Any, arguments: Any, keywords: Any) -> None:
+        with self._own_work():
+            inputs = _floats((arguments, keywords))
+            self._tag(inputs)
+            self._see(inputs, self._event(self._stack[-1] if self._stack else Origin(None)))
+            self._stack.append(here)
+
+    def _leave(self, _: Any, arguments: Any, output: Any) -> None:
+        with self._own_work():
+            outputs = _floats(output)
+            self._tag(outputs)
+            here = self._event(self._stack.pop())
+            # An infinity that a module absorbs, such as an attention mask, was meant.
+            is_absorbed = self.forward and not self._saw_nan and any(each.requires_grad for each in outputs)
+            if is_absorbed and self._in_forward and _bad(_floats(arguments)) and not _bad(outputs):
+                self.forward = None
+                self._operations.clear()
+            self._see(outputs, here)
+
+    def _see(self, tensors: list[torch.Tensor], here: Origin) -> None:
+        if self._in_forward and not self._saw_nan and (bad := _bad(tensors)):
+            self.forward = self.forward or self._operations.get(here.module, here)
+            self._saw_nan = any(values_of(each).isnan().any() for each in bad)
+
+    def fall_back_on_operations(self) -> None:
+        """After an exception: the value may not have left its module yet."""
+        self.forward = self.forward or next(reversed(self._operations.values()), None)
+
+    def _event(self, here: Origin) -> Origin:
+        if not self._in_forward:
+            return here
+        self._moment += 1
+        if self._moment == self._stop_at:
+            raise Culprit
+        return replace(here, moment=self._moment)
+
+    def _tag(self, tensors: list[torch.Tensor], here: Origin | None = None) -> None:
+        """Notes where the graph's new nodes were made. Those of no operation are custom functions, or scripted."""
+        nodes = [each.grad_fn for each in tensors] if self._stack else []
+        while nodes:
+            node = nodes.pop()
+            if node is not None and node not in self._tagged and not hasattr(node, "variable"):
+                self._tagged.add(node)
+                made_in = here or replace(self._stack[-1], operation=node.name(), moment=self._moment + 1)
+                node.register_hook(partial(self._after_node, made_in))
+                nodes += [following for following, _ in node.next_functions]
+
+    def _after_node(self, made_in: Origin, results: Any, given: Any) -> None:
+        if self.backward is None and _bad(_floats(results)):
+            from_a_hook = {"operation": "a gradient hook on its output", "line": ""} if _bad(_floats(given)) else {}
+            self.backward = replace(made_in, in_backward=True, **from_a_hook)  # type: ignore[arg-type]
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+
+
+def _floats(value: Any) -> list[torch.Tensor]:
+    return [each for each in tensors_in(value) if each.is_floating_point()]
+
+
+def _bad(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [each for each in tensors if not is_finite(each)]
+
+
+def _largest(tensors: list[torch.Tensor]) -> float | None:
+    return max((float(values_of(each).abs().max()) for each in tensors if each.numel()), default=None)
+
+
+def _users_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_users(frame):
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    path = near(frame.f_code.co_filename.rpartition("-packages/")[2])
+    return f"{path}:{frame.f_lineno}" + (f": {source[:100]}" if source else "")

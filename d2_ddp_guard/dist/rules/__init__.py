@@ -1,0 +1,1 @@
+"""Rules about ranks. They import no torch."""

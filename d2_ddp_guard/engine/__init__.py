@@ -1,0 +1,1 @@
+"""`Guard`: the order of a step, and the runners of its checks."""

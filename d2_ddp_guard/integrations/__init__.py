@@ -1,0 +1,1 @@
+"""A driver and an adapter for each trainer."""

@@ -1,0 +1,1 @@
+"""What yacs configs, LazyConfigs and built models say."""

@@ -1,0 +1,83 @@
+"""Reads a LazyConfig that is laid out as detectron2's own are. Nothing here builds or changes any of it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from detectron2.data import (
+    DatasetMapper,
+    build_detection_test_loader,
+    build_detection_train_loader,
+    get_detection_dataset_dicts,
+)
+from detectron2.utils.registry import locate
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from d2_ddp_guard.integrations.d2.config.access import value_at
+
+TRAIN_DEFAULTS: Mapping[str, Any] = {
+    "output_dir": "./output",
+    "init_checkpoint": "",
+    "device": "cuda",
+    "seed": -1,
+    "amp": {"enabled": False},
+    "ddp": {"broadcast_buffers": False},
+    "checkpointer": {"period": 5000},
+    "eval_period": 0,
+    "log_period": 20,
+    "cudnn_benchmark": False,
+    "float32_precision": "",
+}
+"""What the training script takes for the keys under `train` that a config leaves out."""
+
+_LOADERS = {"train": build_detection_train_loader, "test": build_detection_test_loader}
+
+
+def target_at(cfg: Any, key: str) -> Any:
+    """What the node at `key` calls, or None."""
+    return target_of(value_at(cfg, key))
+
+
+def target_of(node: Any) -> Any:
+    target = value_at(node, "_target_")
+    try:
+        return locate(target) if isinstance(target, str) else target
+    except (ImportError, AttributeError, ValueError):
+        return None
+
+
+def dataset_names(cfg: Any, split: str) -> list[str]:
+    """Empty unless detectron2's own function loads them: another may give other records under the same names."""
+    key = f"dataloader.{split}.dataset"
+    names = value_at(cfg, f"{key}.names") if target_at(cfg, key) is get_detection_dataset_dicts else None
+    names = list(names) if isinstance(names, (ListConfig, list, tuple)) else [names]
+    return names if all(isinstance(name, str) for name in names) else []
+
+
+def has_stock_loader(cfg: Any, split: str) -> bool:
+    """Whether the records reach the model through nothing but detectron2's own code."""
+    key = f"dataloader.{split}"
+    is_stock = target_at(cfg, key) is _LOADERS[split] and target_at(cfg, f"{key}.mapper") is DatasetMapper
+    return is_stock and bool(dataset_names(cfg, split)) and not value_at(cfg, f"{key}.mapper.recompute_boxes")
+
+
+def leaves(cfg: DictConfig) -> Iterator[tuple[str, Any]]:
+    """Under dotted keys. References stay as written, since a resolver may run code; objects become their names."""
+    return _leaves(OmegaConf.to_container(cfg, resolve=False), "")
+
+
+def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    is_list = isinstance(node, (list, tuple))
+    if isinstance(node, Mapping) or (is_list and any(isinstance(each, Mapping) for each in node)):
+        for name, value in enumerate(node) if is_list else node.items():
+            yield from _leaves(value, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, _described(node)
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_described(each) for each in value]
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    # Not its repr, which may hold a device or an address, nor its module, whose name is random in a config file.
+    return getattr(value, "__qualname__", type(value).__qualname__)

@@ -1,0 +1,165 @@
+"""Loads a LazyConfig with its overrides. detectron2 would create a misspelt key; this refuses it."""
+
+import builtins
+import inspect
+import os
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from detectron2.config import LazyConfig
+from detectron2.engine import hooks
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from torch.nn.parallel import DistributedDataParallel
+
+from d2_ddp_guard.core.error import UsageError
+from d2_ddp_guard.core.settings import Settings, SettingsError
+from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.integrations.d2.config import lazy
+from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
+
+# Plain dicts that the script hands on as keywords.
+_KEYWORDS_OF = {"train.ddp": DistributedDataParallel, "train.checkpointer": hooks.PeriodicCheckpointer}
+_ALSO_READ = {"train": ["max_iter"], "train.ddp": ["fp16_compression"]}
+_ABSENT = object()
+
+
+def is_lazy_file(path: str) -> bool:
+    """A Python file, or the YAML file that a run with one has saved."""
+    if path.endswith(".py"):
+        return True
+    try:
+        with open(path, "rb") as file:
+            return re.search(rb"\b_target_:", file.read()) is not None
+    except OSError:
+        return False
+
+
+def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
+    """`overrides` are key=value words. The result has all of `train`, and of `guard` in its nested form."""
+    cfg = _read(path)
+    if isinstance(cfg.get("train"), DictConfig):
+        for key, default in lazy.TRAIN_DEFAULTS.items():
+            cfg.train.setdefault(key, default)
+    try:
+        settings = Settings().updated(guard_node(cfg) or {})
+    except SettingsError as error:
+        raise UsageError(f"cannot use {path}: {_in_lower_case(error)}") from None
+    if flags := [word for word in overrides if word.startswith("--")]:
+        raise UsageError(f"{flags[0]} must come before the key=value overrides")
+    cfg.pop("GUARD", None)
+    cfg.guard = _with_lower_case_keys(settings.as_node())  # already now, to be suggested for a typo
+    changes = DictConfig({})
+    for word in overrides:
+        if "=" not in word:
+            raise UsageError(f"a LazyConfig takes overrides as key=value, such as train.max_iter=100, and not: {word}")
+        key, _, value = word.partition("=")
+        if key.lstrip("+").lower().partition(".")[0] == "guard":  # findings name these keys in capitals
+            _apply(changes, key.lstrip("+").lower(), value)
+        else:
+            _override(cfg, key, value)
+    try:
+        settings = settings.updated(guard_node(changes) or {})
+    except SettingsError as error:
+        raise UsageError(_in_lower_case(error)) from None
+    cfg.guard = _with_lower_case_keys(settings.as_node())
+    return cfg
+
+
+def _read(path: str) -> DictConfig:
+    if not os.path.isfile(path):
+        raise UsageError(f"--config-file {path}: no such file")
+    usual_import = builtins.__import__
+    try:
+        cfg = LazyConfig.load(path)
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
+        where = f"line {lines[-1]}: " if lines else ""
+        what = f"{cause.msg} in line {cause.lineno}" if isinstance(cause, SyntaxError) else _first_line(cause)
+        raise UsageError(f"cannot use {path}: {where}{type(cause).__name__}: {what}") from None
+    finally:
+        builtins.__import__ = usual_import  # detectron2 leaves its own in place after an error
+    if not isinstance(cfg, DictConfig) or value_at(cfg, "model._target_") is None:
+        raise UsageError(f"cannot use {path}: it defines no `model` that is a LazyCall")
+    return cfg
+
+
+def _override(cfg: DictConfig, key: str, value: str) -> None:
+    """As in Hydra, a plus before the key says that it is meant to be new."""
+    old = _select(cfg, key)
+    if old is _ABSENT and not key.startswith("+") and (problem := _why_unread(cfg, key)):
+        raise UsageError(f"cannot set {key} to {value}: {problem}")
+    _apply(cfg, key, value)
+    new = _select(cfg, key)
+    is_word = isinstance(new, str) and not new.startswith("${")
+    if is_word and isinstance(old, (bool, int, float, ListConfig)) and not key.endswith(".names"):
+        raise UsageError(f"cannot set {key} to {value}: it takes a value like {str(old).replace(' ', '')}")
+
+
+def _apply(cfg: DictConfig, key: str, value: str) -> None:
+    try:
+        LazyConfig.apply_overrides(cfg, [f"{key}={value}"])
+    except Exception as error:
+        is_syntax = type(error).__name__ == "OverrideParseException"
+        hint = f"""; write a list as [a,b], and quote other text twice, as in {key}='"a (b)"'""" if is_syntax else ""
+        raise UsageError(f"cannot set {key} to {value}: {_first_line(error)}{hint}") from None
+
+
+def _select(cfg: DictConfig, key: str) -> Any:
+    try:
+        return OmegaConf.select(cfg, key, default=_ABSENT)
+    except Exception:  # a reference that leads nowhere yet, or a key that `_apply` will refuse
+        return None
+
+
+def _why_unread(cfg: DictConfig, key: str) -> str | None:
+    """For a key that the config lacks. None if something may read it."""
+    section, _, name = key.rpartition(".")
+    parent = _select(cfg, section) if section else cfg
+    if not isinstance(parent, DictConfig):
+        known = [each for each, _ in lazy.leaves(cfg)]
+        return f"there is no key {key}{did_you_mean(key.lower(), known) or f'; to add it, write +{key}'}"
+    keywords, takes_any = _keywords_of(lazy.target_of(parent) or _KEYWORDS_OF.get(section))
+    names = [*map(str, parent), *keywords, *_ALSO_READ.get(section, ())]
+    if name in names or f"${{{key}}}" in str(list(lazy.leaves(cfg))):
+        return None
+    nearest = did_you_mean(name.lower(), names).replace("mean ", f"mean {section}." if section else "mean ")
+    return None if takes_any else f"there is no key {key}{nearest or f'; to add it, write +{key}'}"
+
+
+def _keywords_of(target: Any) -> tuple[list[str], bool]:
+    """Those that `target` names, and whether it may take others. A class passes **kwargs to its base."""
+    if target is None:
+        return [], False
+    is_class = isinstance(target, type)
+    chain = [vars(each)["__init__"] for each in target.__mro__[:-1] if "__init__" in vars(each)] if is_class else []
+    names: list[str] = []
+    is_stock = True
+    for function in chain or [target]:
+        try:
+            parameters = inspect.signature(function).parameters
+        except (TypeError, ValueError):
+            break
+        names += [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD and name != "self"]
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return names, not is_stock
+        # The user's own class may take keywords out of **kwargs before it passes them on.
+        is_stock &= str(getattr(function, "__module__", "")).startswith("detectron2.modeling.")
+    return names, True
+
+
+def _with_lower_case_keys(node: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key.lower(): _with_lower_case_keys(value) if isinstance(value, Mapping) else value
+        for key, value in node.items()
+    }
+
+
+def _in_lower_case(error: SettingsError) -> str:
+    return re.sub(r"GUARD[.A-Z_]+", lambda key: key[0].lower(), str(error))
+
+
+def _first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

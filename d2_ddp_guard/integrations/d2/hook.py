@@ -1,0 +1,111 @@
+"""The one line to add."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.engine import HookBase
+
+from d2_ddp_guard.core.patching import wrap_method
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.config.access import guard_node, is_lazy, output_dir_in
+from d2_ddp_guard.integrations.d2.driver import Driver
+from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+
+
+class GuardHook(HookBase):
+    """Guards a detectron2 trainer: its data, its DDP wrapper and every step. Register it on every rank::
+
+        trainer.register_hooks([GuardHook()])
+
+    Args:
+        cfg: the LazyConfig or yacs config of a trainer that has none, such as a `SimpleTrainer`. It becomes
+            `trainer.cfg`. Without one there is no guard node to read, and no config for the ranks to compare.
+        output_dir: where the findings log goes; the default is the config's, or else the checkpointer's.
+        settings: the fields of `Settings`, such as `find_unused="never"`. They win over the config's guard node.
+    """
+
+    def __init__(self, *, cfg: Any = None, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        Settings().updated(settings)  # a typo should fail on the line that holds it
+        Settings().updated(guard_node(cfg) or {})
+        self._cfg, self._output_dir, self._keywords = cfg, output_dir, settings
+        self._prepared: tuple[Guard, Preflight] | None = None
+        self._trainer: Any = None
+        self._session: Driver | None = None
+        self._opened = self._is_the_trainers = False
+        self._undo = ExitStack()
+        self.guard: Guard | None = None
+        """The guard of the current or last training; its `findings` are all that this rank reported."""
+
+    @classmethod
+    def continuing(cls, guard: Guard, preflight: Preflight) -> "GuardHook":
+        """For a trainer whose guard has been at work since its constructor."""
+        hook = cls()
+        hook._prepared, hook._is_the_trainers = (guard, preflight), True
+        return hook
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        """Set on registration. From here the hook gets ahead of the hooks that were registered before it."""
+        self._trainer = trainer
+        if trainer is not None:
+            if self._cfg is not None and getattr(trainer, "cfg", None) is None:
+                trainer.cfg = self._cfg
+            wrap_method(trainer, "before_train", self._before_all_hooks, self._undo)
+
+    def before_train(self) -> None:
+        if not self._opened:  # training has been started a second time
+            self._open()
+        session, self._session, self._opened = self._session, None, False
+        if session:
+            session.start()
+
+    def _before_all_hooks(self, before_train: Callable[[], None]) -> None:
+        self._undo.close()
+        self._open()
+        self._session.run_guarded(before_train) if self._session else before_train()
+
+    def _open(self) -> None:
+        self._opened = True
+        hooks = [hook for hook in private.hooks_of(self.trainer) if isinstance(hook, GuardHook)]
+        hooks.sort(key=lambda hook: not hook._is_the_trainers)
+        if hooks and hooks[-1] is not self:  # the user's own hook wins over GuardedTrainer's
+            return
+        for other in hooks[:-1]:
+            if other._prepared:
+                other._prepared[0].close()
+        prepared, self._prepared = self._prepared, None
+        cfg = getattr(self.trainer, "cfg", None)
+        settings = Settings(enabled=True).updated(guard_node(cfg) or {}).updated(self._keywords)
+        if not settings.enabled:
+            key = "guard.enabled" if is_lazy(cfg) else "GUARD.ENABLED"
+            logging.getLogger("detectron2.guard").warning(f"{key} is False, so this run is not guarded.")
+            return
+        if prepared:
+            self.guard, preflight = prepared
+        else:
+            self.guard = Guard(output_dir=self._find_output_dir(cfg), **vars(settings))
+            preflight = Preflight(self.guard)
+        self._session = Driver(self.trainer, self.guard, preflight)
+        self._session.open()
+
+    def _find_output_dir(self, cfg: Any) -> Any:
+        """Collective, for a trainer with no yacs config: as a rule only rank 0 has a checkpointer."""
+        own = self._output_dir or output_dir_in(cfg)
+        if isinstance(cfg, CfgNode):
+            return own
+        holders = [self.trainer, *private.hooks_of(self.trainer)]
+        folders = (getattr(getattr(each, "checkpointer", None), "save_dir", None) for each in holders)
+        saved_to = next((os.fspath(each) for each in folders if each and isinstance(each, (str, os.PathLike))), None)
+        everyones = Comm.of().gather(saved_to)
+        return own or saved_to or next(filter(None, everyones), None)

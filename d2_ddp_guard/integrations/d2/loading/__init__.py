@@ -1,0 +1,1 @@
+"""Datasets, mappers and the samples that they give."""

@@ -1,0 +1,195 @@
+"""Reads registered datasets, and a loader's records, into tables."""
+
+import os
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from detectron2.data import DatasetCatalog, MetadataCatalog
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.stacks import format_frames
+from d2_ddp_guard.data.checks import examine_test_data
+from d2_ddp_guard.data.readers.coco import read_coco
+from d2_ddp_guard.data.readers.records import is_record, table_from_records
+from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.data.rules import sources
+from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.integrations.d2.config import lazy
+from d2_ddp_guard.integrations.d2.config.access import is_lazy
+from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
+
+_RECORDS_COMPARED = 64
+
+
+@dataclass(frozen=True)
+class Slice(Sequence[Any]):
+    """Some of a loader's records, read on demand."""
+
+    records: Any
+    indices: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.records[self.indices[index]]
+
+
+@dataclass
+class Source:
+    """A table, and the records behind it, for trying a mapper on."""
+
+    table: Table
+    records: Sequence[Any] = ()
+
+    def __getitem__(self, image: int) -> Any:
+        """The record of the table's `image`, or None if there is none."""
+        if not self.table.is_coco:
+            return self.records[image]
+        index = self._index_of.get(self.table.image_ids[image])
+        return None if index is None else self.records[index]
+
+    @cached_property
+    def _index_of(self) -> dict[Any, int]:
+        return {record.get("image_id"): index for index, record in enumerate(self.records)}
+
+
+def names_in(cfg: Any, split: str = "TRAIN") -> list[str]:
+    if is_lazy(cfg):
+        return lazy.dataset_names(cfg, split.lower())
+    names = getattr(getattr(cfg, "DATASETS", None), split, ())
+    return list(filter(None, [names])) if isinstance(names, str) else list(names)
+
+
+def metadata(name: str | None, key: str) -> Any:
+    return MetadataCatalog.get(name).get(key) if name in MetadataCatalog else None
+
+
+def stock_coco_file(name: str | None) -> str | None:
+    """The local file of a dataset that `register_coco_instances` registered. It shows more than its records do."""
+    path = metadata(name, "json_file")
+    is_stock = getattr(DatasetCatalog.data.get(name), "__qualname__", "").startswith("register_coco_instances.")
+    return os.fspath(path) if is_stock and path and "://" not in os.fspath(path) else None
+
+
+def load(name: str) -> tuple[Any, bool]:
+    """The dataset, and whether loading it drew random numbers. Raises GuardError with the cause."""
+    if name not in DatasetCatalog:
+        raise GuardError([sources.not_registered(name, DatasetCatalog.list())])
+    try:
+        with random_state_kept() as moved:
+            records, is_random = DatasetCatalog.get(name), moved()
+    except Exception as error:
+        raise GuardError(_why_unreadable(name, error)) from error
+    if isinstance(records, list) and not records:
+        raise GuardError([sources.unreadable(f'"{name}"', "it has no images")])
+    return records, is_random
+
+
+def _why_unreadable(name: str, error: Exception) -> list[Finding]:
+    frames, json_file = traceback.extract_tb(error.__traceback__), metadata(name, "json_file")
+    if json_file and any(frame.name == "load_coco_json" for frame in frames):
+        try:
+            faults = examine_test_data(_read_file(name, json_file), [], Requirements(), None).faults
+        except GuardError as refusal:
+            return refusal.findings
+        if errors := errors_in([fault.finding for fault in faults]):
+            return errors
+    source = f'"{name}" ({json_file})' if json_file else f'"{name}"'
+    return [sources.unreadable(source, f"{type(error).__name__}: {error}", stack=format_frames(frames))]
+
+
+def are_records(records: Any) -> bool:
+    return isinstance(records, Sequence) and len(records) > 0 and is_record(records[0])
+
+
+def read_registered(name: str, records: Any = None) -> Source | None:
+    """None for a dataset that is not a list of records. Give `records` if they are already loaded."""
+    if path := stock_coco_file(name):
+        return Source(_read_file(name, path))
+    records = load(name)[0] if records is None else records
+    return _read_records(name, records) if are_records(records) else None
+
+
+def read_loaded(name: str | None, records: Sequence[Any]) -> Source:
+    """For records that a loader holds: their file if they are all of it, unchanged, and otherwise the records."""
+    for each in [name] if name else _may_have_given(records):
+        with suppress(GuardError):
+            if (path := stock_coco_file(each)) and _are_all_of(table := _read_file(each, path), records):
+                return Source(table, records)
+    return _read_records(name, records)
+
+
+def _may_have_given(records: Sequence[Any]) -> list[str]:
+    """With no config to name it: the COCO files that this process has loaded, from the folder of these images."""
+    file_name = str(records[0].get("file_name"))
+    return [
+        name
+        for name in DatasetCatalog.list()
+        if metadata(name, "thing_dataset_id_to_contiguous_id")
+        and file_name.startswith(os.path.join(str(metadata(name, "image_root")), ""))
+    ]
+
+
+def _read_file(name: str, path: Any) -> Table:
+    table = read_coco(path, name=f'"{name}"', images=metadata(name, "image_root"))
+    table.keypoint_names = metadata(name, "keypoint_names") or table.keypoint_names
+    table.keypoint_flip_map = metadata(name, "keypoint_flip_map")
+    if not table.file_names:
+        raise GuardError([sources.unreadable(f'"{name}" ({path})', "it has no images")])
+    return table
+
+
+def _read_records(name: str | None, records: Sequence[Any]) -> Source:
+    about = {key: metadata(name, key) for key in ("keypoint_names", "keypoint_flip_map")}
+    title = f'"{name}"' if name else "the training set"
+    return Source(
+        table_from_records(records, name=title, class_names=metadata(name, "thing_classes"), **about), records
+    )
+
+
+def _are_all_of(table: Table, records: Sequence[Any]) -> bool:
+    if len(records) not in (len(set(table.image_ids)), len(np.unique(table.image[table.candidates]))):
+        return False
+    image_of = {identity: row for row, identity in enumerate(table.image_ids)}
+    sample = Slice(records, range(0, len(records), 1 + len(records) // _RECORDS_COMPARED))
+    seen = table_from_records(sample, name="")
+    images = [image_of.get(identity, -1) for identity in seen.image_ids]
+    if -1 in images or [table.file_names[image] for image in images] != list(seen.file_names):
+        return False
+    rows = np.concatenate([np.flatnonzero((table.image == image) & ~table.unloaded) for image in images])
+    assert table.masks and seen.masks
+    # The loader numbers a repeated category id in a way of its own, and only the file shows that fault.
+    declared = table.declared_ids or ()
+    keys = ["boxes", "modes", "crowd", *(["categories"] if len(set(declared)) == len(declared) else [])]
+    pairs = [(getattr(table, key)[rows], getattr(seen, key)) for key in keys]
+    pairs += [(table.sizes[images], seen.sizes), (table.masks.kind[rows] > 0, seen.masks.kind > 0)]
+    return all(np.array_equal(stored, loaded, equal_nan=True) for stored, loaded in pairs)
+
+
+def split_by_dataset(records: Any, names: Sequence[str]) -> list[tuple[str | None, Slice]]:
+    """A loader's records do not say where they came from, but they keep the order of their datasets."""
+    everything = Slice(records, range(len(records)))
+    if len(names) <= 1 or any(name not in DatasetCatalog for name in names):
+        return [(names[0] if len(names) == 1 else None, everything)]
+    keys = [_key(record) for record in everything]
+    parts, start = [], 0
+    for name in names:
+        end = start
+        with suppress(GuardError):
+            dataset = load(name)[0]
+            for record in dataset if are_records(dataset) else ():
+                end += end < len(keys) and keys[end] == _key(record)
+        parts.append((name, Slice(records, range(start, end))))
+        start = end
+    return [part for part in parts if len(part[1])] if start == len(keys) else [(None, everything)]
+
+
+def _key(record: Any) -> str:
+    return f"{record.get('file_name')} {record.get('image_id')} {len(record.get('annotations') or ())}"

@@ -1,0 +1,106 @@
+"""What detectron2 ranks must agree on before the first step. The public functions are collective."""
+
+import heapq
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from detectron2.data import MetadataCatalog
+
+from d2_ddp_guard.core.finding import Finding, plain
+from d2_ddp_guard.core.settings import Settings, flatten
+from d2_ddp_guard.dist.comm import digest
+from d2_ddp_guard.dist.rules.agreement import Camps, compare, compare_hooks, compare_records
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.config import lazy
+from d2_ddp_guard.integrations.d2.config.access import is_lazy
+from d2_ddp_guard.integrations.d2.loading import datasets
+
+# The training data is compared by its records, so that shards may have names of their own.
+_MAY_DIFFER = re.compile(r"(.*\.)?(OUTPUT_DIR|SEED|DEVICE|NUM_WORKERS|(LOCAL|MACHINE)_RANK)|GUARD\..*|DATASETS\.TRAIN")
+_TRAINING_SECTIONS = ("MODEL.", "SOLVER.", "INPUT.", "DATASETS.", "DATALOADER.", "TEST.")
+# A LazyConfig may hold anything, so only what detectron2's own script trains by is compared.
+_LAZY_COMPARED = re.compile(
+    r"(model|optimizer|lr_multiplier|dataloader\.train|train\.(amp|ddp))\..*|train\.(max_iter|eval_period|init_checkpoint)"
+)
+_LAZY_MAY_DIFFER = re.compile(
+    r"dataloader\.train\.(dataset|sampler)(\..*)?"
+    r"|.*[._](seed|rank|device|device_ids|dir|num_workers|prefetch_factor|pin_memory|persistent_workers)"
+)
+_SKETCH = 64
+
+
+def agree_on_config(guard: Guard, cfg: Any) -> None:
+    _agree(guard, "the config", lambda: _config_facts(cfg, guard.settings), compare)
+
+
+def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any]) -> None:
+    _agree(guard, "classes and anchors", lambda: _trainer_facts(trainer, anchor_generators), compare)
+    _agree(guard, "hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks)
+
+
+def agree_on_records(guard: Guard, records: Any) -> None:
+    """Every rank reads all its records, so call it only if their checksums differ."""
+    _agree(guard, "the dataset", lambda: _record_facts(records), compare_records)
+
+
+def _agree(guard: Guard, what: str, facts: Callable[[], Any], rule: Callable[[Camps], list[Finding]]) -> None:
+    if guard.job.ranks.size > 1:
+        camps = guard.job.ranks.group_by_value(plain(guard.check(f"{what} across ranks", facts)))
+        if all(value is not None for _, value in camps):
+            guard.job.agree(rule(camps))
+
+
+def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
+    facts = {f"GUARD.{key}": value for key, value in flatten(settings.as_node()) if not key.startswith("WATCHDOG")}
+    if is_lazy(cfg):
+        compared = (each for each in lazy.leaves(cfg) if _LAZY_COMPARED.fullmatch(each[0]))
+        return {key.lower(): value for key, value in facts.items()} | {
+            key: _without_folders(value) for key, value in compared if not _LAZY_MAY_DIFFER.fullmatch(key)
+        }
+    for key, value in flatten(cfg) if isinstance(cfg, Mapping) else ():
+        # Text outside these sections is a run's name or a log's address.
+        if not _MAY_DIFFER.fullmatch(key) and (key.startswith(_TRAINING_SECTIONS) or not isinstance(value, str)):
+            facts[key] = _without_folders(plain(value))
+    return facts
+
+
+def _trainer_facts(trainer: Any, anchor_generators: Mapping[str, Any]) -> dict[str, Any]:
+    names = [name for name in datasets.names_in(getattr(trainer, "cfg", None)) if name in MetadataCatalog]
+    facts: dict[str, Any] = {"resume iteration": str(trainer.start_iter), "last iteration": str(trainer.max_iter)}
+    for key in ("thing_classes", "stuff_classes"):
+        facts[key] = next(filter(None, (plain(MetadataCatalog.get(name).get(key)) for name in names)), None)
+    for name, generator in anchor_generators.items():
+        # The anchors on the grid depend on the size of each rank's batch; what they are made from does not.
+        cells = [cell for level in getattr(generator, "cell_anchors", ()) for cell in level.cpu().tolist()]
+        facts[f"anchors of {name}"] = [[round(number, 2) for number in cell] for cell in cells]
+        for key in ("strides", "offset"):
+            facts[f"anchor {key} of {name}"] = getattr(generator, key, None)
+    return facts
+
+
+def _record_facts(records: Any) -> dict[str, Any]:
+    digests = [_record_digest(record) for record in records]
+    return {
+        "count": len(digests),
+        "first": _without_folders(plain(records[0].get("file_name"))),
+        "order": digest(digests),
+        "content": digest(sorted(digests)),
+        "sketch": heapq.nsmallest(_SKETCH, set(digests)),
+    }
+
+
+def _record_digest(record: Mapping[str, Any]) -> int:
+    objects = [str(plain([each.get("bbox"), each.get("category_id")])) for each in record.get("annotations") or ()]
+    return digest([_without_folders(plain(record.get("file_name"))), sorted(objects)])
+
+
+def _without_folders(value: Any) -> Any:
+    """Machines mount the same files in different places. An object's address means nothing either."""
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return os.path.basename(re.sub(r" at 0x[0-9a-f]+", "", value).rstrip("/"))

@@ -1,0 +1,201 @@
+"""Every use of detectron2's private parts. v0.6 and main share a version number, so features are detected."""
+
+import copy
+import inspect
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from detectron2.data import DatasetCatalog, common
+from detectron2.engine import PeriodicWriter, defaults
+from detectron2.utils import comm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, IterableDataset
+
+from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.pytorch import torch_private
+
+_MAPS = (common.MapDataset, getattr(common, "_MapIterableDataset", common.MapDataset))
+_CHECKPOINTERS = ("checkpointer", "_checkpointer")
+_PASS_THROUGH = (DataLoader, common.AspectRatioGroupedDataset, common.ToIterableDataset)
+
+
+def loop_of(trainer: Any) -> Any:
+    """The trainer that runs the step: DefaultTrainer keeps a SimpleTrainer inside."""
+    return getattr(trainer, "_trainer", trainer)
+
+
+def hooks_of(trainer: Any) -> list[Any]:
+    return list(trainer._hooks)
+
+
+def checkpointers_of(trainer: Any) -> list[Any]:
+    found = (getattr(each, name, None) for each in (trainer, *trainer._hooks) for name in _CHECKPOINTERS)
+    return list({id(each): each for each in found if hasattr(each, "save")}.values())
+
+
+def writer_is_due(trainer: Any) -> bool:
+    periods = (hook._period for hook in trainer._hooks if isinstance(hook, PeriodicWriter))
+    return trainer.iter + 1 == trainer.max_iter or any((trainer.iter + 1) % period == 0 for period in periods)
+
+
+@contextmanager
+def hooks_without(trainer: Any, kind: type) -> Iterator[None]:
+    hooks = trainer._hooks
+    trainer._hooks = [hook for hook in hooks if not isinstance(hook, kind)]
+    try:
+        yield
+    finally:
+        trainer._hooks = hooks
+
+
+def methods_after_backward(trainer: Any) -> list[tuple[Any, str]]:
+    """Where a step goes after backward and before detectron2 looks at the losses."""
+    loop = loop_of(trainer)
+    if getattr(loop, "async_write_metrics", False):
+        return [(loop, "after_backward")]
+    owners = [trainer] if loop is trainer else [trainer, loop]
+    return [(owner, "_write_metrics") for owner in owners if hasattr(owner, "_write_metrics")]
+
+
+def cascade_box_makers(model: torch.nn.Module) -> list[tuple[Any, str]]:
+    """The methods that turn one stage's boxes into the next one's proposals, and assert that they are finite."""
+    name = "_create_proposals_from_boxes"
+    return [(module, name) for module in model.modules() if hasattr(module, name)]
+
+
+@dataclass
+class LoaderParts:
+    """What could be found inside a training loader."""
+
+    torch_loader: Any = None
+    maps: list[Any] = field(default_factory=list)
+    """The layers that map records, innermost first."""
+    records: Any = None
+    """The records, if they can be read by index at no cost to the run."""
+
+    @property
+    def mappers(self) -> list[Callable[[Any], Any]]:
+        return [layer._map_func._obj for layer in self.maps]
+
+
+def take_apart(loader: Any) -> LoaderParts:
+    parts = LoaderParts()
+    while isinstance(loader, _MAPS + _PASS_THROUGH):
+        if isinstance(loader, DataLoader):
+            parts.torch_loader = loader
+        elif isinstance(loader, _MAPS) and parts.torch_loader is not None:  # above it, a map collates
+            parts.maps.insert(0, loader)
+        loader = loader._dataset if isinstance(loader, _MAPS) else loader.dataset
+    if parts.maps and type(loader) in (common.DatasetFromList, list, tuple):
+        parts.records = loader
+    return parts
+
+
+def checksum_of(records: Any) -> int | None:
+    """Tells whether two ranks hold the same records, without reading them. None if they are not serialized."""
+    stored = getattr(records, "_lst", None)
+    stored = getattr(stored, "_lst", stored)
+    return zlib.crc32(np.asarray(stored).data) if isinstance(stored, (np.ndarray, torch.Tensor)) else None
+
+
+def replace_mapper(trainer: Any, parts: LoaderParts, mapper: Callable[[Any], Any]) -> bool:
+    """Put `mapper` in place of the innermost one, with no change to what the loader will yield.
+    False if workers already hold the old one and cannot be restarted."""
+    state = vars(loop_of(trainer))
+    name = "_data_loader_iter_obj" if "_data_loader_iter_obj" in state else "_data_loader_iter"
+    running, loader = state.get(name), parts.torch_loader
+    not_begun = running is None or (
+        inspect.isgenerator(running) and inspect.getgeneratorstate(running) == inspect.GEN_CREATED
+    )
+    needs_restart = loader.num_workers > 0 and not not_begun
+    # An iterable dataset samples inside the workers, so new ones with the same seed yield the same.
+    can_restart = isinstance(loader.dataset, IterableDataset) and torch_private.is_unread(running, loader)
+    if needs_restart and not can_restart:
+        return False
+    parts.maps[0]._map_func._obj = mapper
+    if needs_restart:
+        state[name] = torch_private.restart_workers(running, loader)
+    return True
+
+
+@contextmanager
+def datasets_served_from(loaded: dict[str, Any]) -> Iterator[None]:
+    """The next `DatasetCatalog.get` of each name returns what is already `loaded`."""
+    functions = {name: DatasetCatalog[name] for name in loaded}
+
+    def serve(name: str) -> Callable[[], Any]:
+        return lambda: loaded.pop(name) if name in loaded else functions[name]()
+
+    DatasetCatalog.data.update({name: serve(name) for name in functions})
+    try:
+        yield
+    finally:
+        DatasetCatalog.data.update(functions)
+
+
+@contextmanager
+def cpu_ranks_allowed() -> Iterator[None]:
+    """`create_ddp_model` passes `device_ids` even for a model on the CPU, which torch refuses."""
+    stock = defaults.DistributedDataParallel
+
+    def wrap(model: torch.nn.Module, **kwargs: Any) -> DistributedDataParallel:
+        if all(parameter.device.type == "cpu" for parameter in model.parameters()):
+            kwargs["device_ids"] = None
+        return stock(model, **kwargs)  # type: ignore[no-any-return]
+
+    defaults.DistributedDataParallel = wrap
+    try:
+        yield
+    finally:
+        defaults.DistributedDataParallel = stock
+
+
+def create_local_group(ranks_per_machine: int) -> None:
+    """Collective. `comm.get_local_rank` needs it."""
+    if comm._LOCAL_PROCESS_GROUP is None:
+        comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(ranks_per_machine)
+
+
+def evaluators_in(evaluators: Any) -> list[Any]:
+    return list(evaluators._evaluators)
+
+
+def gathers(evaluator: Any) -> bool:
+    return bool(evaluator._distributed)
+
+
+def recipe_of_evaluator(evaluator: Any, recipe: Requirements) -> Requirements:
+    """`recipe`, limited to what this COCOEvaluator scores."""
+    tasks, cap = evaluator._tasks, evaluator._max_dets_per_image[-1]
+    if cap < recipe.most_detections:
+        recipe = replace(recipe, most_detections=cap, detections_key="COCOEvaluator's max_dets_per_image")
+    return replace(
+        recipe,
+        masks=recipe.masks and (not tasks or "segm" in tasks),
+        keypoints=recipe.keypoints if not tasks or "keypoints" in tasks else 0,
+        oks_sigmas=len(getattr(evaluator, "_kpt_oks_sigmas", ())) or Requirements.oks_sigmas,
+    )
+
+
+def score_alone(evaluator: Any, inputs: list[Any], outputs: list[Any]) -> None:
+    """Run a copy of a COCOEvaluator on these images, on this rank only, and write no file."""
+    evaluator = copy.copy(evaluator)
+    evaluator._distributed, evaluator._output_dir = False, None
+    evaluator.reset()
+    evaluator.process(inputs, outputs)
+    evaluator.evaluate(img_ids=[each["image_id"] for each in inputs])
+
+
+def load_noting_shapes(checkpointer: Any, weights: str, *, resume: bool) -> list[tuple[str, Any, Any]]:
+    """`resume_or_load`, which returns the tensors that it skipped for their shape."""
+    skipped: list[Any] = []
+    log = checkpointer._log_incompatible_keys
+    checkpointer._log_incompatible_keys = lambda keys: (skipped.extend(keys.incorrect_shapes), log(keys))  # type: ignore[func-returns-value]
+    checkpointer.resume_or_load(weights, resume=resume)
+    return skipped

@@ -1,0 +1,139 @@
+"""What the training script does on each rank, given a LazyConfig."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from detectron2.checkpoint import DetectionCheckpointer
+from detectron2.config import instantiate
+from detectron2.engine import AMPTrainer, SimpleTrainer, default_setup, default_writers, hooks
+from detectron2.engine.defaults import create_ddp_model
+from detectron2.utils import comm
+from omegaconf import DictConfig
+
+from d2_ddp_guard.core.error import UsageError
+from d2_ddp_guard.data.rules.config import head_discarded
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.config import lazy, lazy_checks, lazy_evaluation, needs
+from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
+from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
+from d2_ddp_guard.integrations.d2.config.terms import lazy_wording
+from d2_ddp_guard.integrations.d2.hook import GuardHook
+from d2_ddp_guard.integrations.d2.preflight import agreement
+from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+from d2_ddp_guard.integrations.d2.script import yacs_script
+from d2_ddp_guard.integrations.d2.script.lazy_building import build, failures_explained
+
+
+@dataclass
+class ConfigFile:
+    """Read once in each process, and never pickled: a config may hold lambdas, and may register datasets."""
+
+    path: str
+    overrides: Sequence[str]
+
+    @cached_property
+    def cfg(self) -> DictConfig:
+        yacs_script.silence_iopath()
+        return load_lazy_config(self.path, self.overrides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.overrides)
+
+
+def refuse_what_cannot_run(file: ConfigFile, *, eval_only: bool, resume: bool) -> None:
+    """Before any rank starts. Raises UsageError."""
+    cfg = file.cfg
+    needed = ["dataloader.evaluator"] if eval_only else ["optimizer", "lr_multiplier", "dataloader.train"]
+    needed += ["train"] if eval_only else ["train.max_iter"]
+    needed += ["dataloader.test"] if lazy_evaluation.has_evaluator(cfg) else []
+    if missing := [key for key in needed if value_at(cfg, key) is None]:
+        raise UsageError(f"cannot use {file.path}: it does not define {', '.join(missing)}")
+    device, weights = str(cfg.train.device), str(cfg.train.init_checkpoint or "")
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise UsageError(f"train.device is {device}, but torch finds no GPU; set train.device=cpu")
+    if device == "cpu" and cfg.train.amp.enabled and not eval_only:
+        raise UsageError("detectron2's AMPTrainer needs a GPU, but train.device is cpu; set train.amp.enabled=False")
+    resumes = resume and os.path.isfile(os.path.join(cfg.train.output_dir, "last_checkpoint"))
+    if weights and not resumes and "://" not in weights and not os.path.isfile(weights.partition("?")[0]):
+        raise UsageError(f"train.init_checkpoint {weights}: no such file")
+
+
+def run(args: argparse.Namespace, file: ConfigFile) -> None:
+    cfg = file.cfg
+    yacs_script.register_on_this_rank(args.coco)
+    default_setup(cfg, args)
+    guard = Guard(output_dir=cfg.train.output_dir, **(guard_node(cfg) or {})) if cfg.guard.enabled else None
+    if args.eval_only:
+        with guard or nullcontext():
+            _evaluate(cfg, args.resume, guard)
+        return
+    with failures_explained(guard, cfg):
+        trainer, checkpointer = build_trainer(cfg, guard)
+        checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
+    # A checkpoint holds the iteration that it has finished.
+    trainer.train(trainer.iter + 1 if args.resume and checkpointer.has_checkpoint() else 0, cfg.train.max_iter)
+
+
+def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, DetectionCheckpointer]:
+    """The model, the optimizer and the loader come in the order of detectron2's script, so a seed gives its run."""
+    model = _build_model(cfg, guard)
+    optimizer = build(cfg, "optimizer", guard, model)
+    preflight = Preflight(guard) if guard else None
+    loaded = _check_before_loading(cfg, model, guard, preflight) if guard and preflight else {}
+    with private.datasets_served_from(loaded):
+        loader = instantiate(cfg.dataloader.train)
+    wrapped = create_ddp_model(model, **cfg.train.ddp)
+    trainer = (AMPTrainer if cfg.train.amp.enabled else SimpleTrainer)(wrapped, loader, optimizer)
+    trainer.cfg = cfg
+    checkpointer = DetectionCheckpointer(wrapped, cfg.train.output_dir, trainer=trainer)
+    trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(scheduler=build(cfg, "lr_multiplier", guard))])
+    if comm.is_main_process():
+        trainer.register_hooks([hooks.PeriodicCheckpointer(checkpointer, **cfg.train.checkpointer)])
+    trainer.register_hooks([lazy_evaluation.LazyEvalHook(cfg, wrapped)])
+    if comm.is_main_process():
+        writers = default_writers(cfg.train.output_dir, cfg.train.max_iter)
+        trainer.register_hooks([hooks.PeriodicWriter(writers, period=cfg.train.log_period)])
+    if guard and preflight:
+        preflight.was_for(loader)
+        trainer.register_hooks([GuardHook.continuing(guard, preflight)])
+    return trainer, checkpointer
+
+
+def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
+    if guard:
+        agreement.agree_on_config(guard, cfg)
+    model: torch.nn.Module = build(cfg, "model", guard)
+    if guard:
+        guard.job.reporter.reword = lazy_wording(model)
+    return model.to(cfg.train.device)
+
+
+def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, preflight: Preflight) -> dict[str, Any]:
+    """detectron2's loader crashes on some faults before any hook can see them."""
+    findings = guard.check("the config", lazy_checks.check_batch, cfg, comm.get_world_size()) or []
+    guard.job.agree(findings + (guard.check("the model", lazy_checks.check_parts, model, None) or []))
+    recipe = guard.check("the model", needs.recipe_of_model, model, None, cfg)
+    if not recipe or not lazy.has_stock_loader(cfg, "train"):
+        return {}
+    return preflight.before_building(lazy.dataset_names(cfg, "train"), recipe)
+
+
+def _evaluate(cfg: DictConfig, resume: bool, guard: Guard | None) -> None:
+    with failures_explained(guard, cfg):
+        model = _build_model(cfg, guard)
+        checkpointer, weights = DetectionCheckpointer(model, cfg.train.output_dir), cfg.train.init_checkpoint
+        skipped = private.load_noting_shapes(checkpointer, weights, resume=resume)
+        if guard:
+            weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else weights
+            guard.job.agree([head_discarded(skipped, weights)] if skipped else [])
+            names, evaluator = lazy_evaluation.sets_to_rehearse(cfg), partial(lazy_evaluation.build_evaluator, cfg)
+            if names:
+                Preflight(guard).on_test_sets(names, evaluator, needs.recipe_of_model(model, None, cfg))
+        lazy_evaluation.evaluate(cfg, model)

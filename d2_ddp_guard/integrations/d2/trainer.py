@@ -1,0 +1,119 @@
+"""A `DefaultTrainer` that can also explain a fault in its own constructor."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+from detectron2.utils import comm
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.data.rules.classes import check_classes
+from d2_ddp_guard.dist.progress import Phase
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.config import checks as config_checks
+from d2_ddp_guard.integrations.d2.config import heads, needs
+from d2_ddp_guard.integrations.d2.config.access import guard_node
+from d2_ddp_guard.integrations.d2.hook import GuardHook
+from d2_ddp_guard.integrations.d2.loading import crashes, datasets
+from d2_ddp_guard.integrations.d2.preflight import agreement
+from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+from d2_ddp_guard.integrations.d2.preflight.start_up import inherits
+
+
+class GuardedTrainer(DefaultTrainer):
+    """Guarded when `cfg.GUARD.ENABLED` is true, and otherwise a `DefaultTrainer` that also runs on CPU ranks.
+
+    With detectron2's own loader, the training set is checked before the model or the loader is built.
+    """
+
+    def __init__(self, cfg: CfgNode) -> None:
+        settings = Settings().updated(guard_node(cfg) or {})
+        self.guard = Guard(output_dir=cfg.OUTPUT_DIR, **vars(settings)) if settings.enabled else None
+        if self.guard is None:
+            with private.cpu_ranks_allowed():
+                super().__init__(cfg)
+            return
+        preflight = Preflight(self.guard)
+        with self._guarded(cfg):
+            agreement.agree_on_config(self.guard, cfg)
+            loaded = self._check_before_building(
+                self.auto_scale_workers(cfg, comm.get_world_size()), self.guard, preflight
+            )
+            with private.cpu_ranks_allowed(), private.datasets_served_from(loaded):
+                super().__init__(cfg)
+            preflight.was_for(self.data_loader)
+        self.register_hooks([GuardHook.continuing(self.guard, preflight)])
+
+    def resume_or_load(self, resume: bool = True) -> Any:
+        with self._guarded(self.cfg):
+            return super().resume_or_load(resume)
+
+    def _check_before_building(self, cfg: CfgNode, guard: Guard, preflight: Preflight) -> dict[str, Any]:
+        """Only what detectron2's own builders will meet: a subclass may read the config, or mend the records."""
+        checks: dict[str, Callable[[], list[Finding]]] = {
+            "build_model": partial(config_checks.check_stock_model, cfg),
+            "build_train_loader": partial(config_checks.check_stock_loader, cfg, comm.get_world_size()),
+            "build_lr_scheduler": partial(config_checks.check_stock_scheduler, cfg),
+        }
+        findings = guard.check("the config", config_checks.check_config, cfg) or []
+        for builder, check in checks.items():
+            findings += (inherits(self, builder) and guard.check("the config", check)) or []
+        guard.job.agree(findings)
+        # With crops and masks, stock recomputes the boxes.
+        if not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
+            return {}
+        recipe = needs.recipe_of_config(cfg)
+        if not inherits(self, "build_model"):
+            recipe = Requirements(masks=False, keypoints=0, skips_empty_images=recipe.skips_empty_images)
+        return preflight.before_building(datasets.names_in(cfg), recipe)
+
+    def _guarded(self, cfg: CfgNode) -> AbstractContextManager[None]:
+        if self.guard is None or self.guard.job.closed:
+            return nullcontext()
+        return stops_every_rank(self.guard, partial(_explain, cfg=cfg))
+
+
+@contextmanager
+def stops_every_rank(guard: Guard, explain: Callable[[Exception], list[Finding]]) -> Iterator[None]:
+    """Around the work before training, where no hook sees a failure."""
+    guard.job.progress.enter(Phase.BETWEEN_STEPS)
+    try:
+        yield
+    except BaseException as error:
+        causes = explain(error) if isinstance(error, Exception) and not isinstance(error, GuardError) else []
+        stop = guard.fail(error, explained_by=causes)
+        if stop is error:
+            raise
+        raise stop from error
+    guard.job.progress.enter(Phase.IDLE)
+
+
+def _explain(error: Exception, cfg: CfgNode) -> list[Finding]:
+    if not crashes.raised_in(error, "detectron2/data/"):
+        return crashes.explain_building(error, cfg)
+    return explain_loading(error, cfg)
+
+
+def explain_loading(error: Exception, cfg: Any) -> list[Finding]:
+    """For an error from building a loader: what in the training sets caused it."""
+    if not crashes.raised_in(error, "detectron2/data/"):
+        return []
+    with suppress(Exception):  # explaining must not hide the error itself
+        try:
+            sources = [datasets.read_registered(name, datasets.load(name)[0]) for name in datasets.names_in(cfg)]
+        except GuardError as refusal:
+            return refusal.findings
+        # detectron2's constructor reads only the classes, so other faults did not cause this.
+        if "category_id" in str(error):
+            return [
+                fault.finding
+                for fault in check_classes([each.table for each in sources if each], heads.head_of_config(cfg))
+            ]
+    return []

@@ -1,0 +1,1 @@
+"""MMEngine and MMDetection 3."""

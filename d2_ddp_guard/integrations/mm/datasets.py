@@ -1,0 +1,135 @@
+"""Reads MMEngine datasets into tables."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from d2_ddp_guard.data.geometry import XYXY
+from d2_ddp_guard.data.readers.coco import read_coco
+from d2_ddp_guard.data.readers.records import table_from_records
+from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.integrations.mm.rules import Selection
+
+# Each image's entry is unpickled to be read. An even sample shows a format or a class count as well as all do.
+_MOST_IMAGES_READ = 50_000
+
+
+@dataclass
+class Source:
+    """A dataset that holds annotations itself, with the transforms of the wrappers around it."""
+
+    dataset: Any
+    key: str
+    transforms: list[Any]
+    table: Table | None = None
+    """Its classes are the labels that the model gets."""
+    selection: Selection | None = None
+    """For a COCO file that was read as it is stored."""
+    not_checked: list[str] = field(default_factory=list)
+
+
+def sources_in(dataset: Any, key: str, later: Sequence[Any] = ()) -> Iterator[Source]:
+    pipeline = getattr(dataset, "pipeline", ())
+    pipeline = getattr(pipeline, "transforms", pipeline)
+    transforms = [*(pipeline if isinstance(pipeline, (list, tuple)) else [pipeline]), *later]
+    if isinstance(getattr(dataset, "datasets", None), (list, tuple)):
+        for index, part in enumerate(dataset.datasets):
+            yield from sources_in(part, f"{key}.datasets.{index}", transforms)
+    elif hasattr(getattr(dataset, "dataset", None), "get_data_info"):
+        yield from sources_in(dataset.dataset, f"{key}.dataset", transforms)
+    else:
+        yield Source(dataset, key, transforms)
+
+
+def class_names(dataset: Any) -> Any:
+    """As the config gives them, so perhaps as one string. A panoptic dataset's objects are its things."""
+    metainfo = getattr(dataset, "metainfo", None)
+    return metainfo.get("thing_classes", metainfo.get("classes")) if isinstance(metainfo, Mapping) else None
+
+
+def read(source: Source) -> None:
+    if is_stock_coco(source.dataset):
+        _read_file(source)
+    elif hasattr(source.dataset, "get_data_info"):
+        _read_loaded(source)
+    else:
+        source.not_checked.append(f"{source.key} as a whole, which has no get_data_info")
+
+
+def is_stock_coco(dataset: Any) -> bool:
+    """Whether it is certain what the dataset makes of its file."""
+    homes = {
+        getattr(getattr(dataset, name, None), "__module__", None) for name in ("load_data_list", "parse_data_info")
+    }
+    if homes != {"mmdet.datasets.coco"} or not dataset.get_data_info.__module__.startswith("mmengine."):
+        return False
+    return hasattr(dataset, "cat_ids") and bool(class_names(dataset)) and os.path.isfile(dataset.ann_file)
+
+
+def names_in(dataset: Any) -> list[str] | None:
+    names = class_names(dataset)
+    return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
+
+
+def _read_file(source: Source) -> None:
+    dataset = source.dataset
+    table = read_coco(dataset.ann_file, images=dataset.data_prefix.get("img"))
+    ids, in_file = list(table.class_ids or ()), [str(name) for name in table.class_names or ()]
+    declared = ~np.isnan(table.categories)
+    stored = table.categories[declared].astype(np.int64)
+    # CocoDataset takes the categories that metainfo names, and numbers them in the order of the file.
+    labels = np.array([dataset.cat2label.get(each, -1) for each in ids], dtype=float)
+    name_of = dict(zip(ids, in_file, strict=True))
+    count_of = dict(zip(ids, np.bincount(stored, minlength=len(ids)).tolist(), strict=True))
+    table.categories[declared], table.categories[~declared] = labels[stored], -1
+    source.selection = Selection(
+        key=f"{source.key}.metainfo",
+        asked=names_in(dataset) or [],
+        is_text=isinstance(class_names(dataset), str),
+        is_default=class_names(dataset) == type(dataset).METAINFO.get("classes"),
+        by_label=[name_of[each] for each in dataset.cat_ids],
+        objects={name_of[each]: count_of[each] for each in table.declared_ids or ()},
+        undeclared=~declared,
+        crowd=table.crowd,
+    )
+    table.crowd = table.crowd | (table.categories < 0)  # neither reaches the model
+    table.unloaded = table.no_rows()  # unlike detectron2, MMDetection keeps an object with a broken polygon
+    table.class_names, table.class_ids, table.declared_ids = source.selection.asked, list(dataset.cat_ids), None
+    source.table = table
+
+
+def _read_loaded(source: Source) -> None:
+    dataset = source.dataset
+    indices = range(0, len(dataset), 1 + len(dataset) // _MOST_IMAGES_READ)
+    records = [_as_record(dataset.get_data_info(index)) for index in indices]
+    if None in records:
+        source.not_checked.append(f"{source.key} as a whole, whose instances are not boxes of four numbers with labels")
+        return
+    if len(indices) < len(dataset):
+        source.not_checked.append(f"{len(dataset) - len(indices):,} of {len(dataset):,} images of {source.key}")
+    source.not_checked.append(f"objects that {type(dataset).__name__} leaves out as it loads")
+    source.table = table_from_records(records, masks=False, name=source.key, class_names=names_in(dataset))
+
+
+def _as_record(info: Mapping[str, Any]) -> dict[str, Any] | None:
+    instances = info.get("instances")
+    if instances is None or not all(np.shape(each.get("bbox")) == (4,) and "bbox_label" in each for each in instances):
+        return None
+    return {
+        "file_name": info.get("img_path"),
+        "image_id": info.get("img_id"),
+        "width": info.get("width"),
+        "height": info.get("height"),
+        "annotations": [
+            {
+                "bbox": each["bbox"],
+                "bbox_mode": XYXY,
+                "category_id": each["bbox_label"],
+                "iscrowd": int(bool(each.get("ignore_flag"))),
+            }
+            for each in instances
+        ],
+    }

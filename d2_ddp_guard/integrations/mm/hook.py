@@ -1,0 +1,73 @@
+"""The hook that a config names."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import errors_in
+from d2_ddp_guard.core.patching import wrap_method
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.mm import private
+from d2_ddp_guard.integrations.mm.crashes import explain_building
+from d2_ddp_guard.integrations.mm.driver import Driver
+
+
+@HOOKS.register_module()
+class GuardHook(Hook):
+    """Guards a Runner's training: its datasets, its batches, its DDP wrapper and every step.
+
+    Args:
+        output_dir: where the findings log goes; the default is the runner's `work_dir`.
+        num_classes: labels must be below it. It is read from MMDetection's own detectors.
+        settings: the fields of `Settings`, such as `ignore=["unused-parameters"]`.
+    """
+
+    def __init__(self, *, output_dir: str | None = None, num_classes: int | None = None, **settings: Any) -> None:
+        self._settings = Settings(enabled=True).updated(settings)  # a typo should fail before the data is loaded
+        self._output_dir, self._num_classes = output_dir, num_classes
+        self._undo = ExitStack()
+        self.guard: Guard | None = None
+        """The guard of the current or last training; its `findings` are all that this rank reported."""
+        if self._settings.enabled and (runner := private.runner_that_builds_me()):
+            wrap_method(runner, "build_train_loop", partial(self._build_loop, runner), self._undo)
+
+    def before_run(self, runner: Any) -> None:
+        """Also called before a run that only validates or tests, which the guard leaves alone."""
+        loop = private.built_train_loop(runner)
+        is_first = next(hook for hook in runner.hooks if isinstance(hook, GuardHook)) is self
+        if loop is None or not is_first:
+            return
+        self._undo.close()
+        if not self._settings.enabled:
+            runner.logger.warning("GuardHook has enabled=False, so this run is not guarded.")
+            return
+        wrap_method(loop, "run", partial(self._run, runner), self._undo)
+
+    def _build_loop(self, runner: Any, build: Callable[[Any], Any], loop: Any) -> Any:
+        """Each rank fails by itself here: there is no job yet, and nothing may wait for the others."""
+        try:
+            return build(loop)
+        except Exception as error:
+            causes = []
+            with suppress(Exception):  # the user's own error is better than one from the guard
+                causes = errors_in(self._settings.apply_policy(explain_building(error, runner.cfg)))
+            if not causes:
+                raise
+            Reporter(self._output_dir or runner.work_dir, runner.rank).record(causes)
+            terminal.install_excepthook()
+            raise GuardError(causes) from error
+
+    def _run(self, runner: Any, run: Callable[[], Any]) -> Any:
+        """No hook can see an exception, so the guard stands around the whole loop."""
+        output_dir = self._output_dir or runner.work_dir
+        self.guard = Guard(output_dir=output_dir, num_classes=self._num_classes, **vars(self._settings))
+        with self._undo, self.guard:
+            return Driver(runner, self.guard, self._num_classes).run(run)

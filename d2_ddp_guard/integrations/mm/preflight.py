@@ -1,0 +1,115 @@
+"""Checks a Runner's datasets before the first step. One rank does the work, and all get the result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding, errors_in, plain
+from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.rules.account import check_account
+from d2_ddp_guard.data.rules.boxes import check_boxes
+from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
+from d2_ddp_guard.dist.rules.agreement import compare
+from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.integrations.mm import datasets
+from d2_ddp_guard.integrations.mm.confirm import same_random_state, transform_that_may_mend
+from d2_ddp_guard.integrations.mm.datasets import Source
+from d2_ddp_guard.integrations.mm.heads import Heads
+from d2_ddp_guard.integrations.mm.rules import check_metainfo, in_dataset_terms, take_coco_account
+
+
+@dataclass
+class _Inspection:
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=lambda: ["the image files", "masks"])
+    judged_all: bool = True
+
+
+def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[str] | None:
+    """Collective, and stops the job on an error. Returns the rules reported, or None if some data was not judged."""
+    job, ranks = guard.job, guard.job.ranks
+    training = list(datasets.sources_in(runner.train_dataloader.dataset, "train_dataloader.dataset"))
+    facts = {f"{each.key}.metainfo": plain(datasets.class_names(each.dataset)) for each in training}
+    job.agree(compare(ranks.group_by_value({**facts, "last iteration": str(runner.max_iters)})))
+    mine = None
+    if ranks.rank == ranks.members[0]:
+        with same_random_state():
+            mine = guard.check("the datasets", _inspect, runner, training, heads)
+    shared = ranks.gather(mine and [[each.to_json() for each in mine.findings], mine.judged_all])[0]
+    stored, judged_all = shared or ([], False)
+    findings = [Finding.from_json(each) for each in stored]
+    if heads.why_none:
+        findings.append(
+            not_checked("labels", heads.why_none, 'give the count: dict(type="GuardHook", num_classes=...)')
+        )
+    job.agree(findings)
+    return frozenset(finding.rule for finding in findings) if judged_all else None
+
+
+def label_names(runner: Any) -> tuple[str, ...]:
+    source = next(datasets.sources_in(runner.train_dataloader.dataset, ""))
+    return tuple(datasets.names_in(source.dataset) or ())
+
+
+def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspection:
+    result = _Inspection()
+    loader = getattr(runner.val_loop, "dataloader", None)
+    validation = list(datasets.sources_in(loader.dataset, "val_dataloader.dataset")) if loader else []
+    validation = [source for source in validation if datasets.is_stock_coco(source.dataset)]
+    for source in (*training, *validation):
+        try:
+            datasets.read(source)
+        except GuardError:  # MMDetection has loaded it, so it is the guard that cannot
+            source.not_checked.append(f"{source.key} as a whole, whose file the guard cannot read")
+        result.not_checked += source.not_checked
+    read = [source for source in training if source.table is not None]
+    if unread := [why for source in training if source.table is None for why in source.not_checked]:
+        result.judged_all = False
+        result.findings += [not_checked(why, "each batch is still checked") for why in unread]
+
+    result.findings += _class_lists([*read, *validation], heads)
+    # With the wrong classes, the counts and the losses that follow are symptoms.
+    faults = [] if errors_in(result.findings) else _boxes_and_labels(read, heads)
+    for source in read:
+        findings = [in_dataset_terms(fault) for fault in faults if fault.table is source.table]
+        if findings and (transform := transform_that_may_mend(source)):
+            result.judged_all = False
+            why = f"{transform} in its pipeline may change boxes or labels, so only the batches are judged"
+            findings = [not_checked(source.key, why)]
+        result.findings += findings
+
+    objects = sum(len(source.table) for source in read if source.table is not None)
+    images = sum(len(source.table.file_names) for source in read if source.table is not None)
+    runner.logger.info(f"The guard checked {counted(objects, 'object')} in {counted(images, 'image')}.")
+    runner.logger.info(f"Not checked: {'; '.join(dict.fromkeys(result.not_checked))}.")
+    return result
+
+
+def _class_lists(sources: Sequence[Source], heads: Heads) -> list[Finding]:
+    findings: list[Finding] = []
+    tables = []
+    for source in sources:
+        if source.selection and source.table is not None:
+            findings += check_metainfo(source.selection, source.table.name)
+            tables.append(replace(source.table, class_names=source.selection.by_label))
+    if heads.narrowest and not errors_in(findings):  # without a fixed head, each dataset may have classes of its own
+        findings = [in_dataset_terms(fault) for fault in check_class_order(tables, same_list=False)] or findings
+    return findings
+
+
+def _boxes_and_labels(sources: Sequence[Source], heads: Heads) -> list[Fault]:
+    faults: list[Fault] = []
+    tables = [source.table for source in sources if source.table is not None]
+    for source, table in zip(sources, tables, strict=True):
+        boxes = list(check_boxes(table))
+        if source.selection and not errors_in([fault.finding for fault in boxes]):
+            boxes += check_account(table, take_coco_account(table, source.selection))
+        faults += boxes
+    if heads.narrowest:
+        too_large = NUM_CLASSES_TOO_LARGE.id
+        labels = [fault for fault in check_classes(tables, heads.narrowest) if fault.finding.rule != too_large]
+        faults += labels or [fault for fault in check_classes(tables, heads.widest) if fault.finding.rule == too_large]
+    return faults

@@ -1,0 +1,1 @@
+"""Small helpers over torch, and every use of its private parts."""

@@ -1,0 +1,50 @@
+"""Times each rank's own part of a step, and compares the ranks now and then."""
+
+import sys
+from collections import deque
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.dist.rules.balance import Load, check_memory, check_speed
+
+_WINDOW = 40
+_COMPARED_AFTER = frozenset({10, 20, 50, 200, 1_000, 10_000, 100_000})
+
+
+class Balance:
+    def __init__(self, ranks: Comm) -> None:
+        self._ranks = ranks
+        self._steps: deque[tuple[float, float, float]] = deque(maxlen=_WINDOW)
+        self._count = 0
+        self._checks = [check_speed, check_memory]
+
+    def add(self, data_seconds: float, compute_seconds: float, pixels: float) -> list[Finding]:
+        """Collective, once for each vote. Each kind of imbalance is noted once."""
+        self._count += 1
+        self._steps.append((data_seconds, compute_seconds, pixels))
+        if self._count not in _COMPARED_AFTER or self._ranks.size == 1:
+            return []
+        everyone = self._ranks.gather(asdict(self.load()))
+        loads = {rank: Load(**load) for rank, load in zip(self._ranks.members, everyone, strict=True)}
+        results = {check: check(loads) for check in self._checks}
+        self._checks = [check for check, findings in results.items() if not findings]
+        return [finding for findings in results.values() for finding in findings]
+
+    def load(self) -> Load:
+        steps = np.array(list(self._steps) or [(0.0, 0.0, 0.0)])
+        data, compute, work = np.median(steps, axis=0).tolist()
+        return Load(data, compute, np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist(), _peak_memory(), work)
+
+
+def _peak_memory() -> int:
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,98 @@
+"""A forward pass changes buffers, such as BatchNorm's statistics, before anyone knows that its batch is bad."""
+
+import math
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.pytorch.finite import is_finite
+from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.rules.losses import statistics_not_finite
+
+_STATISTICS = ("running_mean", "running_var")
+_Slot = tuple[str, dict[str, Any], str]
+
+
+class BufferWatch:
+    """Keeps a copy of the normalisation statistics for one step, or with `everything` of any buffer that may change."""
+
+    def __init__(self, model: torch.nn.Module, *, everything: bool) -> None:
+        self._model, self._everything = model, everything
+        self._owners: list[tuple[torch.nn.Module, list[_Slot]]] = []
+        self._saved: list[tuple[list[_Slot], list[torch.Tensor], torch.Tensor]] = []
+        self._modes: list[bool] | None = None
+        self._groups: list[list[_Slot]] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._owners, self._modes = [], None
+        for name, module in self._model.named_modules():
+            table = torch_private.tensor_tables(module)[1]
+            is_norm = getattr(module, "track_running_stats", False)
+            if table and (is_norm or (self._everything and "Frozen" not in type(module).__name__)):
+                self._owners.append((module, [(name, table, key) for key in table]))
+
+    def forget(self) -> None:
+        self._saved = []
+
+    @torch.no_grad()
+    def save(self) -> None:
+        modes = [module.training for module, _ in self._owners]
+        if modes != self._modes:
+            self._modes, self._groups = modes, self._sorted()
+        try:
+            self._saved = [_copy_of(slots) for slots in self._groups]
+        except (RuntimeError, TypeError, KeyError):  # one has been moved or removed
+            self._groups = self._sorted()
+            self._saved = [_copy_of(slots) for slots in self._groups]
+
+    def _sorted(self) -> list[list[_Slot]]:
+        groups: dict[Any, list[_Slot]] = {}
+        for module, slots in self._owners:
+            for slot in slots if module.training else ():
+                tensor = slot[1].get(slot[2])
+                if type(tensor) is torch.Tensor and not tensor.is_sparse:
+                    groups.setdefault((tensor.device, tensor.dtype, slot[2] in _STATISTICS), []).append(slot)
+        return list(groups.values())
+
+    @torch.no_grad()
+    def probe(self, probes: Probes) -> None:
+        """A huge activation overflows the variance, and still gives a finite loss."""
+        groups = [slots for slots, _, _ in self._saved if slots[0][2] in _STATISTICS]
+        sums = [_copy_of(slots)[2].float().sum() for slots in groups]
+        probes.add(sums, lambda values: [] if all(map(math.isfinite, values)) else self._spoilt())
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for (_, table, key), tensor, before in self._each_saved():
+            if tensor.shape == before.shape and not torch.equal(tensor, before):
+                tensor.data.copy_(before)  # not through autograd's version count: backward may still come
+            table[key] = tensor
+
+    def _each_saved(self) -> list[tuple[_Slot, torch.Tensor, torch.Tensor]]:
+        return [
+            (slot, tensor, part.view_as(tensor))
+            for slots, tensors, flat in self._saved
+            if sum(sizes := [each.numel() for each in tensors]) == len(flat)  # an observer resizes its buffers
+            for slot, tensor, part in zip(slots, tensors, flat.split(sizes), strict=True)
+        ]
+
+    def _spoilt(self) -> list[Finding]:
+        modules = [
+            name
+            for (name, table, key), _, before in self._each_saved()
+            if key in _STATISTICS and is_finite(before) and not is_finite(table[key])
+        ]
+        return [statistics_not_finite(list(dict.fromkeys(modules)))] if modules else []
+
+
+def _copy_of(slots: list[_Slot]) -> tuple[list[_Slot], list[torch.Tensor], torch.Tensor]:
+    tensors = [table[key] for _, table, key in slots]
+    # A norm layer's own are vectors or counters, and flattening each would take longer than joining them.
+    join = {"running_mean": torch.cat, "num_batches_tracked": torch.stack}.get(slots[0][2], torch_private.flatten)
+    try:
+        return slots, tensors, join(tensors).view(-1)  # type: ignore[operator]
+    except RuntimeError:
+        return slots, tensors, torch_private.flatten(tensors)

@@ -1,0 +1,96 @@
+"""Compares a checksum of the weights from time to time, and the weights themselves if it differs."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.dist.comm import digest
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.dist.rules.agreement import replicas_drifted
+from d2_ddp_guard.step.probes import Probes
+
+PERIOD = 50
+"""Steps 1, 2, 4, 8, 16 and 32 are checked too: most drift starts at once."""
+
+# Unlike devices round an update differently. That leaves differences far below this share of a tensor's scale.
+_ROUNDING = 1e-4
+_MOST_COMPARED = 8
+_MOST_VALUES_COMPARED = 1 << 20
+_SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class DriftCheck:
+    def __init__(self, parameters: Callable[[], dict[str, torch.nn.Parameter]], job: Job) -> None:
+        self._parameters, self._job, self._ranks, self._progress = parameters, job, job.ranks, job.progress
+        self._checksums: torch.Tensor | None = None
+        self._digest = 0
+        self._equal_at: int | None = None
+        self._rounds = 0
+
+    def begin_step(self, is_last: bool = False) -> None:
+        """Within a step, weights may differ on purpose, as in sharpness-aware training."""
+        steps = self._progress.steps
+        due = is_last or steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1))
+        self._checksums = self._job.check("drift", _checksums, list(self._parameters().values())) if due else None
+
+    def probe(self, probes: Probes) -> None:
+        """The checksums stay on the device. A digest of them joins the step's read-back, in floats that are exact."""
+        if self._checksums is not None:
+            weights = torch.arange(1, 2 * len(self._checksums), 2, device=self._checksums.device)
+            mixed = (self._checksums * weights).sum()
+            probes.add([((mixed >> shift) & 0xFFFF).float() for shift in (0, 16, 32, 48)], self._receive)
+
+    def _receive(self, parts: list[float]) -> list[Finding]:
+        self._digest = digest(parts)
+        return []
+
+    def ballot(self) -> NDArray[np.int64]:
+        return np.array([self._digest, -self._digest])
+
+    def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
+        """Collective."""
+        findings = self._compare() if tally[0] != -tally[1] else []
+        if self._digest and not findings:
+            self._equal_at = self._progress.iteration
+        self._checksums, self._digest = None, 0
+        return findings
+
+    def _compare(self) -> list[Finding]:
+        parameters = self._parameters()
+        camps = self._ranks.group_by_value([] if self._checksums is None else self._checksums.tolist())
+        if any(len(checksums) != len(parameters) for _, checksums in camps):  # the check is off on some rank
+            return []
+        differing = [name for at, name in enumerate(parameters) if len({each[at] for _, each in camps}) > 1]
+        # A different few each time, so that rounding in some cannot hide drift in others for ever.
+        stride, self._rounds = 1 + (len(differing) - 1) // _MOST_COMPARED, self._rounds + 1
+        spreads = {}
+        for name in differing[self._rounds % stride :: stride]:
+            flat = _real(parameters[name]).flatten()
+            values = flat[:: 1 + len(flat) // _MOST_VALUES_COMPARED].float().cpu().numpy()
+            highest, minus_lowest = self._ranks.vote(np.nan_to_num(np.stack([values, -values]), nan=3e38)).result()
+            spread = float((highest.astype(float) + minus_lowest).max())
+            tolerance = max(_ROUNDING, 4 * torch.finfo(parameters[name].dtype).eps)
+            if spread > tolerance * float(max(highest.max(), minus_lowest.max())):
+                spreads[name] = spread
+        if not spreads:
+            return []
+        return [replicas_drifted(spreads, len(differing), len(parameters), camps, self._equal_at)]
+
+
+def _real(parameter: torch.nn.Parameter) -> torch.Tensor:
+    return torch.view_as_real(parameter.detach()) if parameter.is_complex() else parameter.detach()
+
+
+def _checksums(parameters: list[torch.nn.Parameter]) -> torch.Tensor:
+    """Sums of the bits as integers: exact, so the same on any device and with any number of threads."""
+    sums = []
+    for parameter in parameters:
+        values = _real(parameter)
+        bits = values.view(_SAME_SIZE_INTEGERS.get(values.element_size(), torch.int8))
+        # A sum that wraps around is as exact, and needs no widened copy.
+        total = bits.sum(dtype=bits.dtype if bits.element_size() >= 4 else torch.int64)
+        sums.append(total.to(parameters[0].device))
+    return torch.stack(sums).long()

@@ -1,0 +1,1 @@
+"""The adapter for a model of no known framework."""

@@ -1,0 +1,117 @@
+"""Runs a function on real ranks, as independent processes over gloo on loopback, with a deadline."""
+
+import json
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from d2_ddp_guard.core import log
+from d2_ddp_guard.core.text import render
+
+ROOT = Path(__file__).resolve().parents[1]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+if sys.platform == "darwin":
+    ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def logged(output_dir, rank=0):
+    path = log.log_path(output_dir, rank)
+    return log.read(path) if path.exists() else []
+
+
+def headlines(text):
+    return re.findall(r"^(?:error|warning|note)\[([a-z-]+)\]", text, re.MULTILINE)
+
+
+@dataclass
+class Job:
+    folder: Path
+    codes: list
+    """None for a rank that was still running at the deadline."""
+
+    def output(self, rank=0):
+        path = self.folder / f"output{rank}.txt"
+        return path.read_text() if path.exists() else ""
+
+    @property
+    def outputs(self):
+        return "\n".join(
+            f"--- rank {rank}, exit {code}\n{self.output(rank)[-3000:]}" for rank, code in enumerate(self.codes)
+        )
+
+    def findings(self, rank=0):
+        return logged(self.folder / "out", rank)
+
+    def rules(self, rank=0):
+        """Without the notes about speed, which depend on how busy the machine is."""
+        return [finding.rule for finding in self.findings(rank) if finding.rule != "ranks-unbalanced"]
+
+    def finding(self, rule, rank=0):
+        found = [finding for finding in self.findings(rank) if finding.rule == rule]
+        assert found, self.outputs
+        return found[0]
+
+    @property
+    def results(self):
+        assert self.codes == [0] * len(self.codes), self.outputs
+        return [pickle.loads((self.folder / f"result{rank}.pickle").read_bytes()) for rank in range(len(self.codes))]
+
+    def stopped_by(self, rule, *, dead=()):
+        """Every living rank exited non-zero, and has one and the same cause last in its log and its output."""
+        causes = []
+        for rank, code in enumerate(self.codes):
+            if rank not in dead:
+                assert code == 1, self.outputs
+                errors = [finding for finding in self.findings(rank) if finding.severity == "error"]
+                assert errors and errors[0].rule == rule, self.outputs
+                assert self.output(rank).rstrip().endswith(render(errors)), self.outputs
+                causes.append([(error.message, error.rank) for error in errors])
+                cause = errors[0]
+        assert all(each == causes[0] for each in causes)
+        return cause
+
+    def crashed_with(self, text):
+        return any(self.codes) and any(text in self.output(rank) for rank in range(len(self.codes)))
+
+
+class Zygote:
+    def __init__(self, *modules):
+        """`modules` are imported once too, and not by each rank."""
+        command = [sys.executable, "-m", "testing.zygote", *modules]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=ENVIRONMENT
+        )
+
+    def run(
+        self,
+        folder,
+        function,
+        *arguments,
+        size=2,
+        deadline=90,
+        one_terminal=False,
+        frozen=(),
+        leave_together=True,
+        **keywords,
+    ):
+        """Calls `function(rank, ...)` in `folder`. Ranks in `frozen` are not waited for."""
+        (folder / "out").mkdir()
+        (folder / "arguments.pickle").write_bytes(pickle.dumps((arguments, keywords)))
+        job = {"module": function.__module__, "function": function.__name__, "folder": str(folder), "port": free_port()}
+        job |= {"size": size, "deadline": deadline, "one_terminal": one_terminal, "frozen": list(frozen)}
+        print(json.dumps({**job, "leave_together": leave_together}), file=self._process.stdin, flush=True)
+        return Job(folder, json.loads(self._process.stdout.readline()))
+
+    def close(self):
+        self._process.communicate(timeout=30)

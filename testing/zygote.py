@@ -1,0 +1,85 @@
+"""Imports torch and detectron2 once, then forks each job's ranks.
+
+A forked rank runs at the top level of this script, so it ends as a real script does: through the excepthook,
+atexit and the interpreter's shutdown. No launcher watches over it.
+"""
+
+import contextlib
+import gc
+import importlib
+import json
+import os
+import pickle
+import signal
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import detectron2.engine  # noqa: F401
+import torch
+import torch._dynamo
+import torch.distributed as dist
+
+import d2_ddp_guard.integrations.d2.trainer  # noqa: F401
+from d2_ddp_guard.integrations.d2 import private
+
+
+def serve():
+    """Returns only in a forked rank."""
+    for line in sys.stdin:
+        job = json.loads(line)
+        pids = []
+        for rank in range(job["size"]):
+            pids.append(os.fork())
+            if not pids[-1]:
+                return job, rank
+        print(json.dumps(reap(pids, job)), flush=True)
+    os._exit(0)
+
+
+def reap(pids, job):
+    codes, deadline = {}, time.monotonic() + job["deadline"]
+    while set(range(len(pids))) - set(job["frozen"]) - set(codes) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        for rank, pid in enumerate(pids):
+            if rank not in codes and (status := os.waitpid(pid, os.WNOHANG))[0]:
+                codes[rank] = os.waitstatus_to_exitcode(status[1])
+    for rank, pid in enumerate(pids):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        if rank not in codes:
+            os.waitpid(pid, 0)
+    return [codes.get(rank) for rank in range(len(pids))]
+
+
+def become(job, rank):
+    folder = Path(job["folder"])
+    os.setpgid(0, 0)
+    os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    output = os.open(f"output{0 if job['one_terminal'] else rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    torch.set_num_threads(1)
+    if job["size"] > 1:
+        url = f"tcp://127.0.0.1:{job['port']}"
+        dist.init_process_group(
+            "gloo", init_method=url, rank=rank, world_size=job["size"], timeout=timedelta(minutes=5)
+        )
+        private.create_local_group(job["size"])
+    function = getattr(importlib.import_module(job["module"]), job["function"])
+    arguments, keywords = pickle.loads((folder / "arguments.pickle").read_bytes())
+    with private.cpu_ranks_allowed():
+        result = function(rank, *arguments, **keywords)
+    (folder / f"result{rank}.pickle").write_bytes(pickle.dumps(result))
+    if job["size"] > 1 and job["leave_together"]:
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+gc.freeze()  # or each rank's collector would copy every page of the imports
+become(*serve())
