@@ -1,0 +1,116 @@
+"""The "nccl" backend, carried by gloo on loopback.
+
+As with NCCL, a collective returns at once and holds up the device's queue. A lost peer raises nothing. A watchdog
+aborts the process when a collective outlasts the group's timeout, or when the device fails under one.
+"""
+
+import os
+import sys
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from testing.fakecuda.library import native
+from testing.fakecuda.streams import occupy
+
+_ALIAS = "simulated"
+_WATCHDOG_PERIOD = timedelta(seconds=0.1)
+# C++ holds a group without its Python half.
+_groups = []
+
+
+class Nccl(dist.ProcessGroup):
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self.options = SimpleNamespace(_timeout=timeout)
+        self._store, self._gloo = store, None
+        _groups.append(self)
+
+    def getBackendName(self):
+        return "nccl"
+
+    def _get_backend(self, device):
+        if device.type != "cuda":
+            raise RuntimeError(f"No backend type associated with device type {device.type}")
+        return self
+
+    def _set_default_timeout(self, timeout):
+        self.options._timeout = timeout
+
+    def allreduce(self, tensors, opts=None):
+        options = dist.AllreduceOptions()
+        options.reduceOp = getattr(opts, "reduceOp", options.reduceOp)
+        return self._enqueue("ALLREDUCE", tensors, lambda views: self._gloo.allreduce(views, options))
+
+    def broadcast(self, tensors, opts):
+        options = dist.BroadcastOptions()
+        options.rootRank = opts.rootRank
+        return self._enqueue("BROADCAST", tensors, lambda views: self._gloo.broadcast(views, options))
+
+    def allgather(self, outputs, inputs, opts=None):
+        tensors = [*inputs, *outputs[0]]
+        return self._enqueue("ALLGATHER", tensors, lambda views: self._gloo.allgather([views[1:]], views[:1]))
+
+    def barrier(self, opts=None):
+        work = self.allreduce([torch.zeros(1, device="cuda")])
+        torch.cuda.synchronize()
+        return work
+
+    def _enqueue(self, name, tensors, start):
+        for each in tensors:
+            self._get_backend(each.device)
+        self._gloo = self._gloo or self._connect()
+        views = [torch.ops.fakecuda.host_view(each.detach()) for each in tensors]
+        deadline = time.monotonic() + self.options._timeout.total_seconds()
+        occupy(tensors[0].device.index, lambda: self._watch(name, lambda: start(views), deadline))
+        future = torch.futures.Future()
+        future.set_result(tensors)
+        return torch._C._distributed_c10d._create_work_from_future(future)
+
+    def _connect(self):
+        """The first collective blocks the host until all ranks have come. GLOO_SOCKET_IFNAME has no say here."""
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._threads, options._timeout = 1, timedelta(days=1)
+        return dist.ProcessGroupGloo(self._store, self.rank(), self.size(), options)
+
+    def _watch(self, name, start, deadline):
+        if native.fakecuda_has_failed():
+            time.sleep(_WATCHDOG_PERIOD.total_seconds())
+            self._abort("Process group watchdog thread terminated with exception: CUDA error")
+        work = start()
+        while time.monotonic() < deadline:
+            try:
+                work.wait(_WATCHDOG_PERIOD)
+                return
+            except RuntimeError:  # the peer is late, or lost
+                time.sleep(0.01)
+        self._abort(f"Watchdog caught collective operation timeout: WorkNCCL(OpType={name})")
+
+    def _abort(self, why):
+        print(f"[Rank {self.rank()}] {why}", file=sys.stderr, flush=True)
+        os.abort()
+
+
+def install():
+    new_group = c10d._new_process_group_helper
+
+    def new_group_or_nccl(size, rank, members, backend, *rest, **named):
+        """torch refuses the name "nccl" where it was built without it, so the group is made under another."""
+        if str(backend) != "nccl":
+            return new_group(size, rank, members, backend, *rest, **named)
+        group, store = new_group(size, rank, members, dist.Backend(_ALIAS), *rest, **named)
+        if isinstance(group, Nccl):
+            c10d._world.pg_map[group] = (dist.Backend.NCCL, store)
+        return group, store
+
+    dist.Backend.register_backend(_ALIAS, Nccl, devices=["cuda"])
+    dist.Backend.default_device_backend_map["cuda"] = "nccl"
+    dist.is_nccl_available = lambda: True
+    dist.Logger.set_runtime_stats_and_log = lambda self: None  # DDP times itself with CUDA's own events
+    c10d._new_process_group_helper = new_group_or_nccl
+    c10d.default_pg_nccl_timeout = timedelta(minutes=10)
