@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ class Outcome:
         if self.symptoms & other.symptoms or (other.error and type(self.error) is type(other.error)):
             return True
         return None if self.error or self.symptoms else False
+
+    def without_frames(self) -> "Outcome":
+        """The frames of its error hold the pass's activations, and the next pass needs that memory."""
+        if self.error:
+            self.error.__traceback__ = self.error.__context__ = self.error.__cause__ = None
+        return self
 
 
 def losses_in(output: Any) -> dict[str, torch.Tensor]:
@@ -88,9 +95,24 @@ class Rerunner:
         if not losses and not all(map(is_finite, tensors_in(output))):
             outcome.symptoms.add("outputs")
         if losses and not outcome.symptoms:
-            (losses[only] if only else torch.stack(list(losses.values())).sum()).backward()
-            outcome.bad_gradients = not_finite((name, each.grad) for name, each in self.model.named_parameters())
+            loss = losses[only] if only else torch.stack(list(losses.values())).sum()
+            outcome.bad_gradients = self._bad_gradients_of(loss)
             outcome.symptoms |= {"gradients"} if outcome.bad_gradients else set()
+
+    def _bad_gradients_of(self, loss: torch.Tensor) -> list[str]:
+        """Each is judged and dropped as it arrives, so a second set of them never takes up the device."""
+        parameters, bad = dict(self.model.named_parameters()), set()
+
+        def judge(name: str, parameter: torch.Tensor) -> None:
+            bad.update(not_finite([(name, parameter.grad)]))
+            parameter.grad = None
+
+        with ExitStack() as hooks:
+            for name, each in parameters.items():
+                if each.requires_grad:
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(partial(judge, name)))
+            loss.backward()
+        return [name for name in parameters if name in bad]
 
     def _statistics(self) -> dict[str, torch.Tensor]:
         return {name: each for name, each in self.model.named_buffers() if "running_" in name}
@@ -109,6 +131,27 @@ class Rerunner:
     def _mind_the_time(self, *_: Any) -> None:
         if time.monotonic() > self.deadline:
             raise OutOfTime
+
+
+@contextmanager
+def gradients_on_the_host(model: torch.nn.Module) -> Iterator[None]:
+    """A healthy forward may have had their memory. Those that are views of DDP's buckets would free none."""
+    gradients = [each.grad for each in model.parameters() if each.grad is not None and _owns_gpu_memory(each.grad)]
+    with ExitStack() as undo:
+        for gradient in gradients:
+            undo.callback(_move, gradient, gradient.device)
+            _move(gradient, torch.device("cpu"))
+        yield
+
+
+def _owns_gpu_memory(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cuda and not (tensor.is_sparse or tensor.requires_grad)
+    return is_plain and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _move(tensor: torch.Tensor, device: torch.device) -> None:
+    """In place, so that its memory is freed whoever else holds the tensor."""
+    tensor.data = tensor.to(device)
 
 
 @contextmanager

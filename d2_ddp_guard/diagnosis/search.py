@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.causes import Diagnosis, Origin
-from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner
+from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host
 from d2_ddp_guard.diagnosis.tracing import Tracer
 from d2_ddp_guard.pytorch.finite import norm_of, not_finite
 from d2_ddp_guard.step.state import Forward
@@ -17,13 +17,14 @@ def diagnose(bench: Rerunner, forwards: Sequence[Forward]) -> Diagnosis:
     """Never raises an `Exception`: what goes wrong is a remark."""
     found = Diagnosis()
     try:
-        found.spoilt_weights = not_finite(bench.model.named_parameters())
-        found.weight_norm = 0.0 if found.spoilt_weights else norm_of(bench.model.parameters())
-        for found.forward, forward in enumerate(forwards):
-            whole = _trace(bench, forward, found)
-            if found.fails_again:
-                _narrow_down(bench, forward, whole, found)
-                break
+        with gradients_on_the_host(bench.model):
+            found.spoilt_weights = not_finite(bench.model.named_parameters())
+            found.weight_norm = 0.0 if found.spoilt_weights else norm_of(bench.model.parameters())
+            for found.forward, forward in enumerate(forwards):
+                whole = _trace(bench, forward, found)
+                if found.fails_again:
+                    _narrow_down(bench, forward, whole, found)
+                    break
     except OutOfTime:
         found.remark = "the diagnosis ran out of time here; `d2-guard replay` has no limit"
     except Exception as error:
@@ -37,7 +38,7 @@ def _headline(error: Exception) -> str:
 
 def _trace(bench: Rerunner, forward: Forward, found: Diagnosis) -> Outcome:
     tracer = Tracer(bench.model)
-    whole = bench.run(forward, tracer)
+    whole = bench.run(forward, tracer).without_frames()
     if whole.error or "statistics" in whole.symptoms:
         tracer.fall_back_on_operations()
     found.fails_again = bool(whole.symptoms or (whole.error and tracer.forward))
@@ -62,10 +63,10 @@ def _at_parameter(bench: Rerunner, name: str) -> Origin:
 
 def _narrow_down(bench: Rerunner, forward: Forward, whole: Outcome, found: Diagnosis) -> None:
     def fails(part: Forward) -> bool | None:
-        return bench.run(part).fails_like(whole)
+        return bench.run(part).without_frames().fails_like(whole)
 
     if whole.bad_gradients and len(whole.losses) > 1:
-        terms = [name for name in whole.losses if bench.run(forward, only=name).bad_gradients]
+        terms = [name for name in whole.losses if bench.run(forward, only=name).without_frames().bad_gradients]
         found.loss_terms = terms if len(terms) < len(whole.losses) else []
     if found.spoilt_weights:
         return

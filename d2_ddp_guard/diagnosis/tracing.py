@@ -21,6 +21,7 @@ from d2_ddp_guard.pytorch.finite import is_finite, values_of
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 # Their results are not computed from their inputs.
 _FILLS = ("empty", "full", "fill", "where", "__get__", "__setitem__")
+_TAGGED = "d2_ddp_guard"
 
 
 class Culprit(FloatingPointError):
@@ -39,7 +40,6 @@ class Tracer(TorchFunctionMode):
         self._model, self._stop_at = model, stop_at
         self._stack: list[Origin] = []
         self._operations: dict[str | None, Origin] = {}
-        self._tagged: set[Any] = set()
         self._moment = 0
         self._saw_nan = self._busy = self._in_forward = False
 
@@ -117,8 +117,8 @@ class Tracer(TorchFunctionMode):
         nodes = [each.grad_fn for each in tensors] if self._stack else []
         while nodes:
             node = nodes.pop()
-            if node is not None and node not in self._tagged and not hasattr(node, "variable"):
-                self._tagged.add(node)
+            if node is not None and not hasattr(node, "variable") and _TAGGED not in node.metadata:
+                node.metadata[_TAGGED] = True  # a set of the nodes would keep every activation alive
                 made_in = here or replace(self._stack[-1], operation=node.name(), moment=self._moment + 1)
                 node.register_hook(partial(self._after_node, made_in))
                 nodes += [following for following, _ in node.next_functions]
@@ -146,7 +146,8 @@ def _bad(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _largest(tensors: list[torch.Tensor]) -> float | None:
-    return max((float(values_of(each).abs().max()) for each in tensors if each.numel()), default=None)
+    ends = (end for each in tensors if each.numel() for end in values_of(each).aminmax())  # abs() would copy it
+    return max((abs(float(end)) for end in ends), default=None)
 
 
 def _users_line() -> str:
