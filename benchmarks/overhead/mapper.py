@@ -9,6 +9,7 @@ from detectron2.utils.env import seed_all_rng
 from PIL import Image
 
 from benchmarks.overhead import runs
+from benchmarks.spread import ratio
 from d2_ddp_guard.integrations.d2 import private
 
 
@@ -37,4 +38,4 @@ def _measure(data: str, title: str, model: runs.Model, like_coco: bool) -> None:
                 start = time.perf_counter()
                 (ours.mapper, ours)[which](records[pair // 2 % len(records)])
                 times[which].append(time.perf_counter() - start)
-    runs.say(f"the mapper, {title}: {runs.ratio(times[1], times[0])}")
+    runs.say(f"the mapper, {title}: {ratio(times[1], times[0])}")

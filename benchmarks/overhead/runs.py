@@ -2,16 +2,14 @@
 
 import logging
 import runpy
-import statistics
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultTrainer
@@ -60,8 +58,9 @@ def build(data: str, model: Model, *, guarded: bool, prepare: Callable[[Any], No
         "OUTPUT_DIR": str(Path(data).parent / "out"),
     }
     shared |= {"SOLVER.IMS_PER_BATCH": 2 * comm.get_world_size()}
-    shared |= {"DATALOADER.NUM_WORKERS": 0, "GUARD.ENABLED": True, "SOLVER.MAX_ITER": 100_000}
-    words = [str(each) for pair in {"MODEL.ROI_HEADS.NUM_CLASSES": 3, **overrides, **shared}.items() for each in pair]
+    shared |= {"GUARD.ENABLED": True, "SOLVER.MAX_ITER": 100_000}
+    defaults = {"MODEL.ROI_HEADS.NUM_CLASSES": 3, "DATALOADER.NUM_WORKERS": 0}
+    words = [str(each) for pair in {**defaults, **overrides, **shared}.items() for each in pair]
     seed_all_rng(1 + comm.get_rank())
     trainer = Trainer(load_config(str(ROOT / "configs" / file), words))
     prepare(trainer)
@@ -99,14 +98,3 @@ def stepping(trainer: Any) -> Iterator[Callable[[], None]]:
 def say(line: str) -> None:
     if comm.is_main_process():
         print(line, flush=True)
-
-
-def ratio(ours: Sequence[float], stock: Sequence[float]) -> str:
-    """The median of the pairs' ratios, with its 95% bootstrap interval and their quartiles."""
-    ratios = np.array(ours) / np.array(stock)
-    medians = np.median(np.random.default_rng(0).choice(ratios, (2000, len(ratios))), axis=1)
-    (low, high), (lower, upper) = np.quantile(medians, [0.025, 0.975]), np.quantile(ratios, [0.25, 0.75])
-    return (
-        f"{np.median(ratios):.3f} times stock's {1000 * statistics.median(stock):.1f} ms "
-        f"(95%: {low:.3f} to {high:.3f}; quartiles {lower:.3f}, {upper:.3f}; {len(ratios)} pairs)"
-    )

@@ -7,6 +7,7 @@ from functools import partial
 from detectron2.utils import comm
 
 from benchmarks.overhead import runs
+from benchmarks.spread import ratio
 
 _WARM_UP = 3
 
@@ -42,4 +43,4 @@ def _measure(
                 (stock, ours)[which]()
                 times[which].append(time.perf_counter() - start)
     slowest = [[max(each) for each in zip(*comm.all_gather(own[_WARM_UP:]), strict=True)] for own in times]
-    runs.say(f"{title}, {comm.get_world_size()} rank(s): {runs.ratio(slowest[1], slowest[0])}")
+    runs.say(f"{title}, {comm.get_world_size()} rank(s): {ratio(slowest[1], slowest[0])}")
