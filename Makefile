@@ -5,7 +5,7 @@ COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
-.PHONY: demo test test-slow test-compat test-install test-gpu lint docs bench bench-faults bench-check bench-stop env
+.PHONY: demo test test-slow test-compat test-install test-gpu lint docs bench bench-gpu bench-faults bench-check bench-stop env
 
 demo: env
 	$(PY) tools/demo.py
@@ -26,7 +26,7 @@ test-install: env
 	$(PY) -m pytest -m install
 
 test-gpu: env
-	$(PY) -m pytest -m gpu
+	$(PY) -m pytest tests/gpu -m gpu --real-gpus
 
 lint: env
 	$(PY) -m ruff check .
@@ -40,6 +40,9 @@ docs: env
 
 bench: env
 	$(PY) -m benchmarks.overhead $(PART)
+
+bench-gpu: env
+	$(PY) -m benchmarks.gpu
 
 bench-faults: env
 	$(PY) -m benchmarks.faults

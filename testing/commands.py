@@ -14,7 +14,7 @@ TINY = ROOT / "configs" / "mask_rcnn_tiny_cpu.yaml"
 
 
 class Command:
-    def __init__(self, folder, *words):
+    def __init__(self, folder, *words, environment=ENVIRONMENT):
         folder.mkdir(exist_ok=True)
         self.folder = folder
         with open(folder / "terminal.txt", "w") as terminal:
@@ -23,7 +23,7 @@ class Command:
                 stdout=terminal,
                 stderr=terminal,
                 cwd=folder,
-                env=ENVIRONMENT,
+                env=environment,
                 start_new_session=True,
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )

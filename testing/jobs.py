@@ -14,7 +14,8 @@ from d2_ddp_guard.core import log
 from d2_ddp_guard.core.text import render
 
 ROOT = Path(__file__).resolve().parents[1]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = {**os.environ, "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 if sys.platform == "darwin":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
 
@@ -57,6 +58,9 @@ class Job:
         """Without the notes about speed, which depend on how busy the machine is."""
         return [finding.rule for finding in self.findings(rank) if finding.rule != "ranks-unbalanced"]
 
+    def errors(self, rank=0):
+        return [finding for finding in self.findings(rank) if finding.severity == "error"]
+
     def finding(self, rule, rank=0):
         found = [finding for finding in self.findings(rank) if finding.rule == rule]
         assert found, self.outputs
@@ -73,7 +77,7 @@ class Job:
         for rank, code in enumerate(self.codes):
             if rank not in dead:
                 assert code == 1, self.outputs
-                errors = [finding for finding in self.findings(rank) if finding.severity == "error"]
+                errors = self.errors(rank)
                 assert errors and errors[0].rule == rule, self.outputs
                 assert self.output(rank).rstrip().endswith(render(errors)), self.outputs
                 causes.append([(error.message, error.rank) for error in errors])
@@ -86,11 +90,11 @@ class Job:
 
 
 class Zygote:
-    def __init__(self, *modules):
+    def __init__(self, *modules, environment=ENVIRONMENT):
         """`modules` are imported once too, and not by each rank."""
         command = [sys.executable, "-m", "testing.zygote", *modules]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=ENVIRONMENT
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT, env=environment
         )
 
     def run(
@@ -103,14 +107,19 @@ class Zygote:
         one_terminal=False,
         frozen=(),
         leave_together=True,
+        joined=True,
         **keywords,
     ):
-        """Calls `function(rank, ...)` in `folder`. Ranks in `frozen` are not waited for."""
+        """Calls `function(rank, ...)` in `folder`. Ranks in `frozen` are not waited for.
+
+        Unless `joined`, ranks get no process group, but the variables from which `env://` makes one.
+        """
         (folder / "out").mkdir()
         (folder / "arguments.pickle").write_bytes(pickle.dumps((arguments, keywords)))
         job = {"module": function.__module__, "function": function.__name__, "folder": str(folder), "port": free_port()}
         job |= {"size": size, "deadline": deadline, "one_terminal": one_terminal, "frozen": list(frozen)}
-        print(json.dumps({**job, "leave_together": leave_together}), file=self._process.stdin, flush=True)
+        job |= {"leave_together": leave_together, "joined": joined}
+        print(json.dumps(job), file=self._process.stdin, flush=True)
         return Job(folder, json.loads(self._process.stdout.readline()))
 
     def close(self):

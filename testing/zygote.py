@@ -1,4 +1,4 @@
-"""Imports torch and detectron2 once, then forks each job's ranks.
+"""Imports torch, and detectron2 if it is there, once; then forks each job's ranks.
 
 A forked rank runs at the top level of this script, so it ends as a real script does: through the excepthook,
 atexit and the interpreter's shutdown. No launcher watches over it.
@@ -7,6 +7,7 @@ atexit and the interpreter's shutdown. No launcher watches over it.
 import contextlib
 import gc
 import importlib
+import importlib.util
 import json
 import os
 import pickle
@@ -16,13 +17,16 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-import detectron2.engine  # noqa: F401
 import torch
 import torch._dynamo
 import torch.distributed as dist
 
-import d2_ddp_guard.integrations.d2.trainer  # noqa: F401
-from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard import Guard  # noqa: F401
+
+HAS_DETECTRON2 = importlib.util.find_spec("detectron2") is not None
+if HAS_DETECTRON2:
+    from d2_ddp_guard import GuardedTrainer  # noqa: F401
+    from d2_ddp_guard.integrations.d2 import private
 
 
 def serve():
@@ -63,18 +67,22 @@ def become(job, rank):
     os.dup2(output, 1)
     os.dup2(output, 2)
     torch.set_num_threads(1)
-    if job["size"] > 1:
+    if not job["joined"]:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(job["port"]))
+        os.environ.update(RANK=str(rank), WORLD_SIZE=str(job["size"]))
+    elif job["size"] > 1:
         url = f"tcp://127.0.0.1:{job['port']}"
         dist.init_process_group(
             "gloo", init_method=url, rank=rank, world_size=job["size"], timeout=timedelta(minutes=5)
         )
-        private.create_local_group(job["size"])
+        if HAS_DETECTRON2:
+            private.create_local_group(job["size"])
     function = getattr(importlib.import_module(job["module"]), job["function"])
     arguments, keywords = pickle.loads((folder / "arguments.pickle").read_bytes())
-    with private.cpu_ranks_allowed():
+    with private.cpu_ranks_allowed() if HAS_DETECTRON2 else contextlib.nullcontext():
         result = function(rank, *arguments, **keywords)
     (folder / f"result{rank}.pickle").write_bytes(pickle.dumps(result))
-    if job["size"] > 1 and job["leave_together"]:
+    if dist.is_initialized() and job["size"] > 1 and job["leave_together"]:
         dist.barrier()
         dist.destroy_process_group()
 

@@ -1,13 +1,20 @@
+import contextlib
 import itertools
 import runpy
 
 import pytest
-from hypothesis import settings
 
 from testing.jobs import ROOT, Zygote
 
-settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # the device tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, max_examples=150, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpus", action="store_true", help="fail the device tests rather than simulate the GPUs")
 
 
 @pytest.fixture(scope="session")

@@ -64,9 +64,9 @@ def _compiler():
 
 
 def _torch_folder():
-    return Path(importlib.util.find_spec("torch").origin).parent
+    return Path(importlib.util.find_spec("torch").origin).resolve().parent
 
 
 def _prefixes():
     """A wheel keeps headers and libraries in the package, and conda in the environment."""
-    return _torch_folder(), Path(sys.prefix)
+    return _torch_folder(), Path(sys.base_prefix)

@@ -1,0 +1,68 @@
+"""A kernel's fault shows at some later call, perhaps one of the guard's, and after it the device is lost."""
+
+import pytest
+import torch.distributed as dist
+
+from d2_ddp_guard.cli.main import main
+from testing import gpu_loop, gpus
+from testing.gpu_loop import CLASSES, Loop
+from tests.gpu.outcomes import the_cause, words_of
+
+
+def last_rank():
+    return dist.get_world_size() - 1 if dist.is_initialized() else 0
+
+
+class BadClass(Loop):
+    """The guard does not know these targets, so it cannot keep the class from the device."""
+
+    lag = 0.0
+
+    def edit(self, batch):
+        if self.at(2, rank=last_rank()):
+            batch["classes"][1] = CLASSES
+            self.net.in_forward = lambda: gpus.keep_busy(self.lag)
+
+
+class BadClassSeenLate(BadClass):
+    """The host is past backward by then, so the guard's own read is the first call to fail."""
+
+    lag = 1.0
+
+
+class IllegalAccess(Loop):
+    def after_backward(self):
+        if self.at(2, rank=last_rank()):
+            gpus.access_illegally()
+
+
+def train(rank, loop, backend):
+    gpus.join(rank, backend)
+    loop().train()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [(BadClass, "assert"), (BadClassSeenLate, "assert"), (IllegalAccess, "illegal memory access")],
+)
+def test_one_finding_says_that_the_stack_is_not_the_cause(ranks, loop, words, size):
+    job = ranks(train, loop, "nccl" if size > 1 else None, size=size, deadline=40)
+    cause = the_cause(job)
+    assert (cause.rank, cause.iteration) == (size - 1, 2) and job.rules(size - 1) == [cause.rule], job.outputs
+    assert all(each in words_of(cause) for each in (words, "stack", "CUDA_LAUNCH_BLOCKING=1")), job.outputs
+
+
+class BadClassOnTheHost(BadClassSeenLate):
+    """The wrapper moves the batch, so the guard has seen it where it can still be read."""
+
+    def take_step(self, batch):
+        super().take_step({name: each.cpu() for name, each in batch.items()})
+
+
+def test_a_replay_on_the_cpu_finds_the_line(ranks, capsys):
+    job = ranks(train, BadClassOnTheHost, "nccl", size=1, deadline=40)
+    the_cause(job)
+    assert main(["replay", str(job.folder / "out"), "--build", f"{gpu_loop.__file__}:build"]) == 1
+    said = capsys.readouterr().out
+    assert f"Target {CLASSES} is out of bounds" in said and "cross_entropy" in said
