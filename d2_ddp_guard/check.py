@@ -80,17 +80,21 @@ def check_and_observe(
     return DatasetReport(worst_first(distinct), report.summary, list(dict.fromkeys(report.not_checked))), observed
 
 
-def _check_alone(table: Table, recipe: Requirements, probing: Probing | None) -> tuple[DatasetReport, Observations]:
-    examined = examine_training_data([table], recipe, probing)
+def _check_alone(
+    table: Table, requirements: Requirements, probing: Probing | None
+) -> tuple[DatasetReport, Observations]:
+    examined = examine_training_data([table], requirements, probing)
     not_checked = [*examined.not_checked, "masks, keypoints and anchors against a config"]
-    if recipe.head is None:
+    if requirements.head is None:
         not_checked.append("class ids against a model's class count")
     if table.kind == "panoptic":
         not_checked.append("the panoptic PNG files and the stuff segments")
     report = DatasetReport(
         [fault.finding for fault in examined.faults], {**examined.summary, "format": table.kind}, not_checked
     )
-    return report, Observations([table], examined.faults, model_classes=recipe.head.count if recipe.head else None)
+    return report, Observations(
+        [table], examined.faults, model_classes=requirements.head.count if requirements.head else None
+    )
 
 
 def _read(source: Any, images: Any, *, find_images: bool) -> Table:

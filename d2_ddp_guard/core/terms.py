@@ -1,7 +1,8 @@
 """What a framework calls things. A rule reads these as it writes its message, so finished text is never edited."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from d2_ddp_guard.core.settings import key_of
@@ -17,6 +18,43 @@ class Terms:
     mapper: str = "mapper"
     """What turns a record into a sample."""
 
+    # Of the data.
+    framework: str = "detectron2"
+    class_list: str = "thing_classes"
+    class_key: str = "category_id"
+    """An object's class, as a key of an example."""
+    class_field: str = '"category_id"'
+    """The same in a sentence."""
+    class_index: str = "which detectron2 makes class"
+    """Leads from a file's category id to the number that the model gets."""
+    box_source: str = ""
+    """Where to convert boxes, in a framework that has no `bbox_mode`."""
+    fixes: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """By rule id, advice to give in place of the rule's own."""
+
+    # Config keys.
+    weights: str = "MODEL.WEIGHTS"
+    norm: str = "MODEL.RESNETS.NORM"
+    anchor_sizes: str = "MODEL.ANCHOR_GENERATOR.SIZES"
+    anchor_ratios: str = "ASPECT_RATIOS"
+    keypoint_count: str = "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"
+    semantic_classes: str = "MODEL.SEM_SEG_HEAD.NUM_CLASSES"
+    mask_format: str = "INPUT.MASK_FORMAT"
+    train_size: str = "INPUT.MIN_SIZE_TRAIN"
+    batch_size: str = "SOLVER.IMS_PER_BATCH"
+    test_sets: str = "DATASETS.TEST"
+    most_detections: str = "TEST.DETECTIONS_PER_IMAGE"
+    oks_sigmas: str = "TEST.KEYPOINT_OKS_SIGMAS"
+
+    # Config keys with their values, and other advice.
+    masks_are_on: str = "MODEL.MASK_ON is True"
+    masks_off: str = "MODEL.MASK_ON False"
+    keypoints_off: str = "MODEL.KEYPOINT_ON False"
+    nothing_frozen: str = "MODEL.BACKBONE.FREEZE_AT 0"
+    load_weights: str = "trainer.resume_or_load()"
+    after_oks_sigmas: str = ", and pass them to COCOEvaluator as kpt_oks_sigmas"
+    register_coco: str = "pass --coco NAME ANNOTATIONS IMAGES"
+
     def setting(self, name: str, value: Any = None) -> str:
         """One of the guard's own settings, by its keyword, as the user would write it."""
         key = f"GUARD.{key_of(name)}"
@@ -31,5 +69,17 @@ class Terms:
 
 YACS = Terms()
 PLAIN_LOOP = Terms(
-    settings_in="keywords", learning_rate="the learning rate", output_dir="an output folder", mapper="dataset"
+    settings_in="keywords",
+    learning_rate="the learning rate",
+    output_dir="an output folder",
+    mapper="dataset",
+    class_key="label",
+    class_field="label",
+    fixes={
+        "box-not-finite": "correct or remove these objects; look for a division by zero or an empty mask in your "
+        "dataset and its transforms",
+        "box-degenerate": "after your last crop or flip, keep only the boxes whose sizes are all positive, with "
+        "their labels and masks",
+        "box-outside-image": "resize, crop and flip the boxes together with the image, and then clip them to it",
+    },
 )

@@ -53,17 +53,18 @@ def find_faults(table: Table, head: Head | None) -> list[Fault]:
     return [*check_boxes(table, judge_format=False), *check_classes([table], head, whole=False)]
 
 
-def examine_training_data(tables: Sequence[Table], recipe: Requirements, probing: Probing | None) -> Examination:
+def examine_training_data(tables: Sequence[Table], requirements: Requirements, probing: Probing | None) -> Examination:
     result, lost, trained = Examination(), Counter[str](), 0
     probed = 0
     for table in tables:
-        used = np.unique(table.image[table.candidates]) if recipe.skips_empty_images and len(table) else None
-        probed += _probe(table, used, recipe, _share_of(probing, len(tables)), result)
+        table.terms = requirements.terms
+        used = np.unique(table.image[table.candidates]) if requirements.skips_empty_images and len(table) else None
+        probed += _probe(table, used, requirements, _share_of(probing, len(tables)), result)
         boxes = list(check_boxes(table))
         sound = table.candidates & ~np.any([table.no_rows(), *(fault.rows for fault in boxes)], axis=0)
-        faults = [*check_fields(table), *boxes, *check_masks(table, recipe, sound_boxes=sound)]
-        faults += [*run_dataset_checks(table, recipe), *check_crowds(table), *check_duplicates(table, sound)]
-        account = take_account(table, recipe)
+        faults = [*check_fields(table), *boxes, *check_masks(table, requirements, sound_boxes=sound)]
+        faults += [*run_dataset_checks(table, requirements), *check_crowds(table), *check_duplicates(table, sound)]
+        account = take_account(table, requirements)
         # What an error loses is its symptom.
         if (
             not errors_in([fault.finding for fault in faults])
@@ -73,7 +74,7 @@ def examine_training_data(tables: Sequence[Table], recipe: Requirements, probing
         result.faults += faults
         lost.update({**account.faults, **account.meant})
         trained += int(account.trained.sum())
-    result.faults += [*check_classes(tables, recipe.head), *check_class_order(tables, same_list=True)]
+    result.faults += [*check_classes(tables, requirements.head), *check_class_order(tables, same_list=True)]
     result.summary = {
         "images": sum(len(table.file_names) for table in tables),
         "annotations": trained + sum(lost.values()),
@@ -85,13 +86,13 @@ def examine_training_data(tables: Sequence[Table], recipe: Requirements, probing
 
 
 def examine_test_data(
-    table: Table, training: Sequence[Table], recipe: Requirements, probing: Probing | None
+    table: Table, training: Sequence[Table], requirements: Requirements, probing: Probing | None
 ) -> Examination:
     """What would break or skew a score under any evaluator. For a test set that is not also trained on."""
-    result = Examination()
-    _probe(table, None, recipe, probing, result)
+    result, table.terms = Examination(), requirements.terms
+    _probe(table, None, requirements, probing, result)
     faults = [*check_fields(table), *check_boxes(table), *check_classes([table], None)]
-    faults += check_masks(table, recipe, sound_boxes=table.no_rows(), training=False)
+    faults += check_masks(table, requirements, sound_boxes=table.no_rows(), training=False)
     result.faults += [
         fault for fault in faults if fault.finding.severity == "error" or fault.finding.rule == "id-dangling"
     ]
@@ -99,9 +100,10 @@ def examine_test_data(
     return result
 
 
-def examine_for_coco_evaluation(table: Table, recipe: Requirements) -> list[Fault]:
-    keypoints = check_keypoints(table, replace(recipe, needs_flip_map=False)) if recipe.keypoints else ()
-    return [*check_evaluation(table, recipe), *keypoints, *check_sigmas(table, recipe)]
+def examine_for_coco_evaluation(table: Table, requirements: Requirements) -> list[Fault]:
+    table.terms = requirements.terms
+    keypoints = check_keypoints(table, replace(requirements, needs_flip_map=False)) if requirements.keypoints else ()
+    return [*check_evaluation(table, requirements), *keypoints, *check_sigmas(table, requirements)]
 
 
 def account_in_words(summary: dict[str, Any]) -> list[str]:
@@ -119,13 +121,13 @@ def _share_of(probing: Probing | None, parts: int) -> Probing | None:
     return replace(probing, seconds=probing.seconds / parts) if probing and probing.seconds else probing
 
 
-def _probe(table: Table, rows: Any, recipe: Requirements, probing: Probing | None, result: Examination) -> int:
+def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing | None, result: Examination) -> int:
     """Also puts the true sizes into `table`, so that a wrong size is not blamed on the boxes."""
     if probing is None:
         result.not_checked.append("the image files")
         return 0
     wanted = range(len(table.file_names)) if rows is None else rows.tolist()
-    has_labels = table.label_files is not None and recipe.semantic_head is not None
+    has_labels = table.label_files is not None and requirements.semantic_head is not None
     probing = _share_of(probing, 1 + has_labels) or probing
     probes = probe_all(
         {row: table.file_names[row] for row in wanted}, partial(probe_image, decode=probing.decode), probing
@@ -139,7 +141,7 @@ def _probe(table: Table, rows: Any, recipe: Requirements, probing: Probing | Non
     if has_labels and table.label_files:
         labels = probe_all({row: table.label_files[row] for row in wanted}, probe_labels, probing)
         result.faults += check_images(table, labels, _meant(table, table.label_files, labels), labels=True)
-        result.faults += check_labels(table, labels, recipe)
+        result.faults += check_labels(table, labels, requirements)
         if len(labels) < len(wanted):
             result.not_checked.append(f"{len(wanted) - len(labels):,} of {len(wanted):,} label images of {table.name}")
     return len(probes)

@@ -42,9 +42,9 @@ def dataset_check(check: DatasetCheck) -> DatasetCheck:
     return check
 
 
-def run_dataset_checks(table: Table, recipe: "Requirements") -> list[Fault]:
+def run_dataset_checks(table: Table, requirements: "Requirements") -> list[Fault]:
     all_rules()  # imports the modules that hold them
-    return [fault for check in _DATASET_CHECKS for fault in check(table, recipe)]
+    return [fault for check in _DATASET_CHECKS for fault in check(table, requirements)]
 
 
 def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox", **details: Any) -> Fault:
@@ -52,4 +52,6 @@ def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox
     count = int(rows.sum())
     message = f"{count:,} of {len(table):,} objects in {table.name} {'has' if count == 1 else 'have'} {what}"
     details.setdefault("examples", table.examples(rows, of=of))
+    if rule.id in table.terms.fixes:
+        details["fix"] = table.terms.fixes[rule.id]
     return Fault(rule.finding(message, count=count, **details), rows, table)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.data.rules.classes import Head
 
 
@@ -9,6 +10,7 @@ from d2_ddp_guard.data.rules.classes import Head
 class Requirements:
     """The default knows no config: a fault is then reported only if it is one under any config that uses the field."""
 
+    terms: Terms = YACS
     head: Head | None = None
     masks: bool | None = None
     mask_format: str | None = None
@@ -21,5 +23,4 @@ class Requirements:
     semantic_head: Head | None = None
     semantic_ignore: int = 255
     most_detections: int = 100
-    detections_key: str = "TEST.DETECTIONS_PER_IMAGE"
     oks_sigmas: int = 17

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.geometry import Floats, Ints, Mask
 
@@ -65,6 +66,7 @@ class Table:
     name: str
     """How messages call it: '"parts_train"', 'a record'."""
     kind: Kind = "records"
+    terms: Terms = YACS
     path: str | None = None
     image_folder: str | None = None
     encoding: str = "utf-8"
@@ -181,13 +183,14 @@ class Table:
         image = self.image[row]
         identity = None if self.annotation_ids is None else _shown(self.annotation_ids[row])
         example = self.image_example(image, annotation_id=identity, object=self.position[row])
+        key = self.terms.class_key if column == "category_id" else column
         if row in self.odd.get(column, ()):
-            example[column] = repr(self.odd[column][row])[:80]
+            example[key] = repr(self.odd[column][row])[:80]
         elif column == "category_id" and self.class_ids is not None:
             index = int(self.categories[row])
-            example |= {column: self.class_ids[index], "which detectron2 makes class": index}
+            example |= {key: self.class_ids[index], self.terms.class_index: index}
         elif column == "category_id":
-            example[column] = _tidy(self.categories[row])
+            example[key] = _tidy(self.categories[row])
         elif column == "bbox":
             example[column] = [_tidy(number) for number in self.boxes[row]]
             if np.isfinite(self.sizes[image]).all():

@@ -20,7 +20,6 @@ from d2_ddp_guard.cli.train import parse_arguments
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import SettingsError
 from d2_ddp_guard.core.text import render
-from d2_ddp_guard.integrations.d2.config.access import config_of
 from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
 from d2_ddp_guard.integrations.d2.script import lazy_script, yacs_script
 from testing import detectors as d2
@@ -56,7 +55,7 @@ def own_script(rank, annotations, line, *overrides, kind=SimpleTrainer, on_rank_
     trainer.register_hooks([hooks.LRScheduler(scheduler=instantiate(cfg.lr_multiplier)), saving])
     if line:
         trainer.register_hooks([GuardHook(cfg=cfg) if line == "cfg" else GuardHook()])
-    assert config_of(trainer) is (cfg if line == "cfg" else None)
+    assert getattr(trainer, "cfg", None) is (cfg if line == "cfg" else None)
     trainer.train(0, cfg.train.max_iter)
     return {name: value.numpy() for name, value in model.state_dict().items()}
 

@@ -42,7 +42,7 @@ class Account:
     lost_in_mapper: Mask
 
 
-def take_account(table: Table, recipe: Requirements) -> Account:
+def take_account(table: Table, requirements: Requirements) -> Account:
     """Follows detectron2's own loader and mapper, without crops. Each object counts under its first reason."""
     left = ~table.no_rows()
 
@@ -55,15 +55,15 @@ def take_account(table: Table, recipe: Requirements) -> Account:
     faults['have an "iscrowd" that is misread'] = take(table.is_odd("iscrowd"))
     meant["are crowds"] = take(table.crowd)
     faults["have no valid polygon"] = take(table.unloaded)
-    if recipe.fewest_keypoints and table.keypoints_visible is not None:
+    if requirements.fewest_keypoints and table.keypoints_visible is not None:
         visible = np.bincount(table.image, table.keypoints_visible * ~table.unloaded, len(table.file_names))
-        meant["are in images with too few keypoints"] = take(visible[table.image] < recipe.fewest_keypoints)
+        meant["are in images with too few keypoints"] = take(visible[table.image] < requirements.fewest_keypoints)
     reach_the_mapper = left
     faults["have no readable box or class"] = take(
         table.is_odd("bbox") | (table.modes < 0) | np.isnan(table.categories)
     )
     faults["have a box that is empty, NaN or wholly outside the image"] = take(~_keep_an_area(table))
-    if recipe.masks and table.masks is not None:
+    if requirements.masks and table.masks is not None:
         is_rle = (table.masks.kind == MaskKind.RLE) | (table.masks.kind == MaskKind.UNCOMPRESSED_RLE)
         faults["have an empty mask"] = take(is_rle & (geometry.sides(table.masks.extents)[:, 0] == 0))
     return Account(len(table) + len(table.strays), left, _non_zero(faults), _non_zero(meant), reach_the_mapper & ~left)
@@ -91,8 +91,8 @@ def check_account(table: Table, account: Account) -> Iterator[Fault]:
     evidence = [f"{count:,} {reason}" for reason, count in account.faults.items()]
     evidence += [f"{count:,} {reason}, which is no fault" for reason, count in account.meant.items()]
     finding = OBJECTS_DROPPED.finding(
-        f"detectron2 will train on {account.trained.sum():,} of the {account.total:,} objects in {table.name}: "
-        f"{share:.0%} are lost to faults",
+        f"{table.terms.framework} will train on {account.trained.sum():,} of the {account.total:,} objects in "
+        f"{table.name}: {share:.0%} are lost to faults",
         severity="error" if share >= _ERROR_SHARE else "warning",
         count=lost,
         evidence=evidence,

@@ -7,6 +7,7 @@ import numpy as np
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.data.geometry import Floats, Mask
 
 ANCHORS_MISS_OBJECTS = Rule(
@@ -47,6 +48,7 @@ def check_fit(
     anchors: Anchors,
     is_background: Callable[[Floats], Mask],
     make: Callable[[list[list[int]], list[float]], Anchors],
+    terms: Terms = YACS,
 ) -> list[Finding]:
     """`boxes` are XYXY at training size. `is_background` is the model's matcher; `make` builds other anchors."""
     missed = is_background(best_overlaps(boxes, anchors))
@@ -60,10 +62,10 @@ def check_fit(
     sizes = np.maximum(np.round(spread), 1).astype(int).reshape(levels, per_level).tolist()
     ratios = sorted({float(f"{ratio:.2g}") for ratio in np.quantile(shapes, [0.1, 0.5, 0.9])})
     before, after = 1 - missed.mean(), 1 - is_background(best_overlaps(boxes, make(sizes, ratios))).mean()
-    fix = f"set MODEL.ANCHOR_GENERATOR.SIZES '{sizes}' and ASPECT_RATIOS '{[ratios]}', which reach {after:.0%}"
+    fix = f"set {terms.anchor_sizes} '{sizes}' and {terms.anchor_ratios} '{[ratios]}', which reach {after:.0%}"
     if after < 1 - _MISSED_SHARE:
         larger = (
-            f"raise INPUT.MIN_SIZE_TRAIN or tile the images: the finest anchors are {min(anchors.strides):g} px apart"
+            f"raise {terms.train_size} or tile the images: the finest anchors are {min(anchors.strides):g} px apart"
         )
         fix = f"{larger}; also {fix}" if after > before else larger
     small, middle, large = np.quantile(scales[missed], [0.1, 0.5, 0.9])

@@ -94,6 +94,8 @@ def _fix(table: Table, verdict: Verdict) -> str:
         if verdict.mixed or verdict.ambiguous:
             return f"in {table.path}, {by_hand}"
         return table.advice(by_hand)
+    if table.terms.box_source:
+        return f'{table.terms.box_source}, rewrite each "bbox" from {actual.layout} to {verdict.declared.layout}'
     if table.kind != "records":
         return f"rewrite {which} from {actual.layout} to {verdict.declared.layout}"
     if actual in (AS_XYXY, AS_XYWH):
@@ -151,7 +153,9 @@ class _Trial:
         # A stale key on boxes that were since converted does no harm.
         if not marked.any() or self._misfits(AS_XYXY)[marked].mean() > _MISFIT_SHARE:
             return None
-        evidence = 'the file marks them with "bbox_mode": 0 (XYXY_ABS), a key that detectron2 ignores'
+        evidence = (
+            f'the file marks them with "bbox_mode": 0 (XYXY_ABS), a key that {self.table.terms.framework} ignores'
+        )
         return self._convict(AS_XYXY, self.weighed[marked], evidence, mixed=not marked.all())
 
     def _by_areas(self) -> Verdict | None:

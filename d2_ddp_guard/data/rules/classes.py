@@ -98,8 +98,9 @@ def check_class_order(tables: Sequence[Table], *, same_list: bool) -> Iterator[F
                     f'"{name}" is class {first.index(name)} in one and {other.index(name)} in the other'
                     for name in moved[:5]
                 ]
-                or [f"thing_classes: {listed(first)}; against {listed(other)}"],
-                fix="give both the same thing_classes; in COCO files, declare the same categories with the same ids, "
+                or [f"{table.terms.class_list}: {listed(first)}; against {listed(other)}"],
+                fix=table.terms.fixes.get(CLASSES_DIFFER.id)
+                or "give both the same thing_classes; in COCO files, declare the same categories with the same ids, "
                 "also those with no objects",
             )
             yield Fault.of_file(table, finding)
@@ -121,7 +122,9 @@ def _invalid_classes(table: Table, rows: Mask) -> Fault:
         )
     else:
         what = "a class that is missing, negative or not a whole number"
-        fix = 'give every object a "category_id" that is an integer from 0 to the number of classes minus 1'
+        fix = (
+            f"give every object a {table.terms.class_field} that is an integer from 0 to the number of classes minus 1"
+        )
     fault = fault_in(table, rows, CATEGORY_INVALID, what, of="category_id", fix=fix)
     return fault.before_the_mapper() if table.is_coco else fault
 
@@ -132,7 +135,7 @@ def _invalid_declarations(table: Table) -> Iterator[Fault]:
         finding = CATEGORY_INVALID.finding(
             f'{table.name} declares a category id more than once under "categories": {listed(repeated)}',
             count=len(repeated),
-            fix=f"in {table.path}, give each category its own id: detectron2 keeps the last name only",
+            fix=f"in {table.path}, give each category its own id: {table.terms.framework} keeps the last name only",
         )
         yield Fault.of_file(table, finding)
     if len({isinstance(each, (int, float)) for each in table.declared_ids or ()}) > 1 or MISSING in (
@@ -146,7 +149,7 @@ def _invalid_declarations(table: Table) -> Iterator[Fault]:
         finding = CATEGORY_INVALID.finding(
             f"{table.name} has class names that are not text: {listed(not_text)}",
             count=len(not_text),
-            fix='make every name in thing_classes, or under "categories" in a COCO file, a string',
+            fix=f'make every name in {table.terms.class_list}, or under "categories" in a COCO file, a string',
         )
         yield Fault.of_file(table, finding)
 
@@ -177,24 +180,24 @@ def _too_small(table: Table, valid: Mask, head: Head, needed: int | None) -> Fau
 
 
 def _why_too_small(table: Table, used: Ints, head: Head, needed: int) -> tuple[str, str]:
-    names = [] if table.class_names is None else list(table.class_names)
+    terms, names = table.terms, [] if table.class_names is None else list(table.class_names)
     set_count = f"set {head.key} to {needed}"
     if len(names) > used[-1]:
         if used[0] == 1 and len(names) == head.count + 1:
             return (
-                f'thing_classes counts "{names[0]}" (class 0), which has no objects: an unused parent '
+                f'{terms.class_list} counts "{names[0]}" (class 0), which has no objects: an unused parent '
                 "category, as Roboflow exports have, or a background class",
                 table.advice(f'{set_count}, or remove the category "{names[0]}" from the dataset'),
             )
-        return f"thing_classes has {counted(len(names), 'name')}: {listed(names)}", set_count
-    named = f"; thing_classes has {counted(len(names), 'name')}" if names else ""
+        return f"{terms.class_list} has {counted(len(names), 'name')}: {listed(names)}", set_count
+    named = f"; {terms.class_list} has {counted(len(names), 'name')}" if names else ""
     if names:
-        set_count += " and give thing_classes as many names"
+        set_count += f" and give {terms.class_list} as many names"
     if used[0] == 1 and used[-1] == (len(names) or head.count):
         also = "" if used[-1] == head.count else f" and set {head.key} to {used[-1]}"
         return (
-            f"the ids run from 1 to {used[-1]}, but detectron2 counts from 0{named}",
-            f'subtract 1 from every "category_id"{also} (or {set_count})',
+            f"the ids run from 1 to {used[-1]}, but {terms.framework} counts from 0{named}",
+            f"subtract 1 from every {terms.class_field}{also} (or {set_count})",
         )
     if len(used) <= used[-1]:
         return (
@@ -211,7 +214,7 @@ def _too_large(tables: Sequence[Table], head: Head, needed: int) -> Iterator[Fau
     names = max((table.class_names for table in tables if table.class_names is not None), key=len, default=None)
     evidence = [f"{head.key} is {head.count}" + (", the default" if head.count == _DEFAULT_COUNT else "")]
     if names is not None:
-        evidence.append(f"thing_classes has {counted(len(names), 'name')}: {listed(list(names))}")
+        evidence.append(f"{tables[0].terms.class_list} has {counted(len(names), 'name')}: {listed(list(names))}")
     if head.count == needed + 1:
         evidence.append("the count does not include a background class")
     finding = NUM_CLASSES_TOO_LARGE.finding(

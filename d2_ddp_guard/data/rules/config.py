@@ -5,6 +5,7 @@ from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
+from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import counted, listed
 
 CONFIG_KEY_UNKNOWN = Rule(
@@ -71,7 +72,7 @@ def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
 
 def _is_slip(name: str, real: str) -> bool:
     """Another case, or one or two letters added, dropped, changed or swapped. RES4 for RES5 is no slip."""
-    name, letters = name.upper(), str.maketrans("", "", "0123456789")
+    name, real, letters = name.upper(), real.upper(), str.maketrans("", "", "0123456789")
     if name == real or name.translate(letters) == real.translate(letters):
         return name == real
     previous = list(range(len(real) + 1))
@@ -84,11 +85,10 @@ def _is_slip(name: str, real: str) -> bool:
     return not is_suffixed and previous[-1] <= (2 if len(real) >= 8 or sorted(name) == sorted(real) else 1)
 
 
-def check_batch(config: Config, ranks: int) -> Iterator[Finding]:
-    batch = config["SOLVER.IMS_PER_BATCH"]
+def check_batch(batch: int, ranks: int, terms: Terms) -> Iterator[Finding]:
     if batch <= 0 or batch % ranks:
         yield CONFIG_INCONSISTENT.finding(
-            f"SOLVER.IMS_PER_BATCH is {batch}, which {counted(ranks, 'rank')} cannot share evenly",
+            f"{terms.batch_size} is {batch}, which {counted(ranks, 'rank')} cannot share evenly",
             fix=f"it counts the images of all ranks together: set it to {max(1, -(-batch // ranks)) * ranks}",
         )
 
@@ -135,27 +135,27 @@ def inconsistent(what: str, config: Config, keys: Sequence[str], fix: str, stack
     return CONFIG_INCONSISTENT.finding(what, evidence=evidence, fix=fix, stack=stack)
 
 
-def check_learning_rate(config: Config) -> Iterator[Finding]:
-    zoo_rate = 0.01 if config["MODEL.META_ARCHITECTURE"] == "RetinaNet" else 0.02
-    rate, batch = config["SOLVER.BASE_LR"], config["SOLVER.IMS_PER_BATCH"]
+def check_learning_rate(architecture: str, rate: float, batch: int, terms: Terms) -> Iterator[Finding]:
+    zoo_rate = 0.01 if architecture == "RetinaNet" else 0.02
     if rate == zoo_rate and 0 < batch <= _SMALL_BATCH:
         yield LEARNING_RATE_SUSPECT.finding(
-            f"SOLVER.BASE_LR is {rate}, the model zoo's rate for {_ZOO_BATCH} images a step, but "
-            f"SOLVER.IMS_PER_BATCH is {batch}",
-            fix=f"set SOLVER.BASE_LR to {rate * batch / _ZOO_BATCH:g}",
+            f"{terms.learning_rate} is {rate}, the model zoo's rate for {_ZOO_BATCH} images a step, but "
+            f"{terms.batch_size} is {batch}",
+            fix=f"set {terms.learning_rate} to {rate * batch / _ZOO_BATCH:g}",
         )
 
 
-def frozen_without_weights(layers: Sequence[str], weights: str) -> Finding:
-    scratch = "to train from scratch, set MODEL.BACKBONE.FREEZE_AT 0 and MODEL.RESNETS.NORM to BN, SyncBN or GN"
+def frozen_without_weights(layers: Sequence[str], weights: str | None, terms: Terms) -> Finding:
+    """`weights` is None where no config names any."""
+    scratch = f"to train from scratch, set {terms.nothing_frozen} and {terms.norm} to BN, SyncBN or GN"
     load = (
-        "call trainer.resume_or_load() first, and see that the file fits this model" if weights else "set MODEL.WEIGHTS"
+        f"call {terms.load_weights} first, and see that the file fits this model" if weights else f"set {terms.weights}"
     )
     return WEIGHTS_NOT_LOADED.finding(
         f"{counted(len(layers), 'normalisation layer')} {'is' if len(layers) == 1 else 'are'} frozen with no "
         "pretrained values",
         count=len(layers),
-        evidence=[f"MODEL.WEIGHTS is {weights!r}"],
+        evidence=[] if weights is None else [f"{terms.weights} is {weights!r}"],
         examples=[{"module": layers[0]}],
         fix=f"{load}; {scratch}",
     )

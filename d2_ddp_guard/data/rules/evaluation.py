@@ -6,6 +6,7 @@ import numpy as np
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
+from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.columns import to_float
 from d2_ddp_guard.data.fault import Fault, fault_in
@@ -36,15 +37,15 @@ _COCO_CAP = 100
 _CAPPED_SHARE = 0.01
 
 
-def check_evaluation(table: Table, recipe: Requirements) -> Iterator[Fault]:
+def check_evaluation(table: Table, requirements: Requirements) -> Iterator[Fault]:
     if table.is_coco:
-        yield from (fault.before_the_mapper() for fault in _file_faults(table, recipe))
+        yield from (fault.before_the_mapper() for fault in _file_faults(table, requirements))
     elif table.kind == "records":
         yield from _record_faults(table)
-    yield from _capped(table, recipe)
+    yield from _capped(table, requirements)
 
 
-def _file_faults(table: Table, recipe: Requirements) -> Iterator[Fault]:
+def _file_faults(table: Table, requirements: Requirements) -> Iterator[Fault]:
     identities = table.annotation_ids or ()
     numbers = np.array(
         [each if type(each) is int and abs(each) < 2**62 else to_float(each) for each in identities], dtype=float
@@ -52,7 +53,7 @@ def _file_faults(table: Table, recipe: Requirements) -> Iterator[Fault]:
     lacking: dict[str, Mask] = {'no "area" that is a number': table.is_odd("area")}
     if table.kind == "coco":
         lacking['no "iscrowd"'] = table.absent["iscrowd"]
-    if recipe.keypoints != 0:
+    if requirements.keypoints != 0:
         lacking['no "num_keypoints"'] = table.absent["num_keypoints"]
     lacking['an "id" that is not a number'] = np.isnan(numbers) & ~table.is_odd("id")
     lacking = {what: rows for what, rows in lacking.items() if rows.any()}
@@ -60,7 +61,7 @@ def _file_faults(table: Table, recipe: Requirements) -> Iterator[Fault]:
         rows = np.any(list(lacking.values()), axis=0)
         what = f"{' or '.join(lacking)}, so evaluation would crash"
         yield fault_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=table.advice("add or correct these fields"))
-    if recipe.masks and table.masks is not None:
+    if requirements.masks and table.masks is not None:
         kind = table.masks.kind
         rows = (
             (kind == MaskKind.NONE)
@@ -97,20 +98,22 @@ def _record_faults(table: Table) -> Iterator[Fault]:
         )
 
 
-def _capped(table: Table, recipe: Requirements) -> Iterator[Fault]:
+def _capped(table: Table, requirements: Requirements) -> Iterator[Fault]:
     counts = np.bincount(table.image[~table.crowd], minlength=len(table.file_names))
-    beyond = int((counts - recipe.most_detections).clip(min=0).sum())
+    beyond = int((counts - requirements.most_detections).clip(min=0).sum())
     if beyond and beyond >= _CAPPED_SHARE * counts.sum() and table.kind != "lvis":
         fullest = np.argsort(-counts)[:MAX_EXAMPLES]
         finding = EVALUATION_WOULD_MISLEAD.finding(
-            f"{counted(int((counts > recipe.most_detections).sum()), 'image')} of {table.name} hold more objects "
+            f"{counted(int((counts > requirements.most_detections).sum()), 'image')} of {table.name} hold more objects "
             "than the "
-            f"{recipe.most_detections} that are scored, so {beyond:,} can never be found",
+            f"{requirements.most_detections} that are scored, so {beyond:,} can never be found",
             count=beyond,
             examples=[
-                table.image_example(row, objects=counts[row]) for row in fullest if counts[row] > recipe.most_detections
+                table.image_example(row, objects=counts[row])
+                for row in fullest
+                if counts[row] > requirements.most_detections
             ],
-            fix=f"set {recipe.detections_key} to at least {counts.max()}"
+            fix=f"set {table.terms.most_detections} to at least {counts.max()}"
             + (", and COCOEvaluator's max_dets_per_image too" if counts.max() > _COCO_CAP else ""),
         )
         yield Fault.of_file(table, finding)
@@ -141,11 +144,11 @@ def rehearsal_failed(name: str, error: Exception, stack: str) -> Finding:
     )
 
 
-def no_evaluator(name: str) -> Finding:
+def no_evaluator(name: str, terms: Terms) -> Finding:
     return EVALUATION_WOULD_MISLEAD.finding(
-        f'DATASETS.TEST names "{name}", but the trainer has no evaluator for it, so it would get no score',
+        f'{terms.test_sets} names "{name}", but the trainer has no evaluator for it, so it would get no score',
         fix="give your trainer a build_evaluator(cls, cfg, dataset_name) that returns a COCOEvaluator, or set "
-        "DATASETS.TEST ()",
+        f"{terms.test_sets} ()",
     )
 
 

@@ -104,8 +104,8 @@ def check_images(
         yield fault(IMAGE_SIZE_MISMATCH, "differ from their declared size", wrong, evidence=[evidence], fix=fix)
 
 
-def check_labels(table: Table, probes: Mapping[int, Probe], recipe: Requirements) -> Iterator[Fault]:
-    names, head = table.label_files or (), recipe.semantic_head
+def check_labels(table: Table, probes: Mapping[int, Probe], requirements: Requirements) -> Iterator[Fault]:
+    names, head = table.label_files or (), requirements.semantic_head
     if misread := {row: {"it is": probe.misread} for row, probe in probes.items() if probe.misread}:
         fix = (
             "save the class ids as 8-bit grey PNG files; for a palette image, Image.fromarray(np.array(image)) does it"
@@ -116,7 +116,7 @@ def check_labels(table: Table, probes: Mapping[int, Probe], recipe: Requirements
     if head is None:
         return
     beyond = {
-        row: [value for value in probe.values if value >= head.count and value != recipe.semantic_ignore]
+        row: [value for value in probe.values if value >= head.count and value != requirements.semantic_ignore]
         for row, probe in probes.items()
         if not probe.misread
     }
@@ -129,7 +129,7 @@ def check_labels(table: Table, probes: Mapping[int, Probe], recipe: Requirements
             f"hold values past the model's {head.count} classes: {listed(values)}",
             {row: {"values": each[:8]} for row, each in beyond.items() if each},
             fix=f"set {head.key} to {values[-1] + 1}, or relabel those pixels with a class id or with the ignore "
-            f"value, {recipe.semantic_ignore}",
+            f"value, {requirements.semantic_ignore}",
         )
 
 

@@ -19,28 +19,26 @@ KEYPOINTS_INVALID = Rule(
     remedy="Use one count in all five places. Each keypoint is three numbers: x, y and visibility.",
 )
 
-_COUNT_KEY = "MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS"
-
 
 @dataset_check
-def check_keypoints(table: Table, recipe: Requirements) -> Iterator[Fault]:
+def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]:
     numbers = table.keypoint_numbers
-    if numbers is None or recipe.keypoints == 0:
+    if numbers is None or requirements.keypoints == 0:
         return
     names = table.keypoint_names if isinstance(table.keypoint_names, (list, tuple)) else None
-    expected = recipe.keypoints or (len(names) if names else None)
+    expected = requirements.keypoints or (len(names) if names else None)
     wrong = (numbers < 0) | (numbers % 3 != 0) if expected is None else numbers != 3 * expected
-    rows = table.candidates & wrong & (bool(recipe.keypoints) | (numbers != 0))
+    rows = table.candidates & wrong & (bool(requirements.keypoints) | (numbers != 0))
     if rows.any():
         found = sorted(set(numbers[rows].tolist()))
         is_other_count = rows.sum() == table.candidates.sum() and len(found) == 1 and found[0] > 0 and found[0] % 3 == 0
-        if is_other_count and recipe.keypoints:
-            fix = f"set {_COUNT_KEY} to {found[0] // 3}"
+        if is_other_count and requirements.keypoints:
+            fix = f"set {table.terms.keypoint_count} to {found[0] // 3}"
         elif found == [0] and rows.sum() == table.candidates.sum():
-            fix = "set MODEL.KEYPOINT_ON False, or use a dataset with keypoints"
+            fix = f"set {table.terms.keypoints_off}, or use a dataset with keypoints"
         else:
             fix = "give every object x, y and visibility for each keypoint, with 0, 0, 0 for one that is not labelled"
-        source = _COUNT_KEY if recipe.keypoints else "keypoint_names"
+        source = table.terms.keypoint_count if requirements.keypoints else "keypoint_names"
         yield fault_in(
             table,
             rows,
@@ -50,21 +48,24 @@ def check_keypoints(table: Table, recipe: Requirements) -> Iterator[Fault]:
             evidence=[f"they have {listed(['unreadable' if each < 0 else each for each in found])} numbers"],
             fix=fix,
         )
-    elif recipe.keypoints and recipe.needs_flip_map and (problem := _metadata_problem(table, recipe.keypoints)):
+    elif (
+        requirements.keypoints
+        and requirements.needs_flip_map
+        and (problem := _metadata_problem(table, requirements.keypoints))
+    ):
         fix = (
-            f"register the dataset with keypoint_names, a list of {recipe.keypoints} names, and keypoint_flip_map, "
+            f"register the dataset with keypoint_names, a list of {requirements.keypoints} names, and keypoint_flip_map, "
             "a list of (left, right) pairs of those names that may be empty"
         )
         yield Fault.of_file(table, KEYPOINTS_INVALID.finding(f"the metadata of {table.name} {problem}", fix=fix))
 
 
-def check_sigmas(table: Table, recipe: Requirements) -> Iterator[Fault]:
+def check_sigmas(table: Table, requirements: Requirements) -> Iterator[Fault]:
     """For a test set."""
-    if recipe.keypoints and recipe.oks_sigmas != recipe.keypoints:
+    if requirements.keypoints and requirements.oks_sigmas != requirements.keypoints:
         finding = KEYPOINTS_INVALID.finding(
-            f"evaluation on {table.name} has {recipe.oks_sigmas} OKS sigmas for {recipe.keypoints} keypoints",
-            fix=f"give TEST.KEYPOINT_OKS_SIGMAS {recipe.keypoints} values, and pass them to COCOEvaluator as "
-            "kpt_oks_sigmas",
+            f"evaluation on {table.name} has {requirements.oks_sigmas} OKS sigmas for {requirements.keypoints} keypoints",
+            fix=f"give {table.terms.oks_sigmas} {requirements.keypoints} values{table.terms.after_oks_sigmas}",
         )
         yield Fault.of_file(table, finding)
 

@@ -54,32 +54,36 @@ BOX_MASK_DISAGREE = Rule(
 _LOOSE_IOU, _LOOSE_PIXELS, _MISSED_PIXELS = 0.25, 45, 10
 
 
-def check_masks(table: Table, recipe: Requirements, *, sound_boxes: Mask, training: bool = True) -> Iterator[Fault]:
+def check_masks(
+    table: Table, requirements: Requirements, *, sound_boxes: Mask, training: bool = True
+) -> Iterator[Fault]:
     masks = table.masks
     if masks is None:
         return
-    yield from _polygons(table, masks, recipe, training)
+    yield from _polygons(table, masks, requirements, training)
     if not training:
         return
-    if recipe.masks is not False:
-        yield from _unusable(table, masks, recipe)
+    if requirements.masks is not False:
+        yield from _unusable(table, masks, requirements)
     yield from _disagreeing(table, masks, sound_boxes)
 
 
-def _polygons(table: Table, masks: Masks, recipe: Requirements, training: bool) -> Iterator[Fault]:
+def _polygons(table: Table, masks: Masks, requirements: Requirements, training: bool) -> Iterator[Fault]:
     # The COCO loader reads every polygon. In records, only a mapper that makes masks does.
-    read = ~table.no_rows() if table.is_coco else table.candidates & (training and recipe.masks is not False)
-    crashes = table.is_coco or bool(recipe.masks)
+    read = ~table.no_rows() if table.is_coco else table.candidates & (training and requirements.masks is not False)
+    crashes = table.is_coco or bool(requirements.masks)
     if (rows := read & (masks.kind == MaskKind.FLAT)).any():
         fix = table.advice("put each in a list of polygons: [[x0, y0, ...]]")
         what = 'a "segmentation" that is a flat list of numbers'
         fault = fault_in(table, rows, POLYGON_INVALID, what, of="", severity="error" if crashes else "warning", fix=fix)
         yield fault.before_the_mapper() if table.is_coco else fault
     rows = read & table.candidates | table.unloaded & ~table.crowd
-    rows &= (masks.bad_parts > 0) | (masks.not_finite & (masks.kind != MaskKind.ODD) & (recipe.masks is not False))
+    rows &= (masks.bad_parts > 0) | (
+        masks.not_finite & (masks.kind != MaskKind.ODD) & (requirements.masks is not False)
+    )
     if training and rows.any():
         lost = int((rows & table.unloaded).sum())
-        fatal = not table.is_coco and recipe.masks and masks.bad_parts[rows].any()
+        fatal = not table.is_coco and requirements.masks and masks.bad_parts[rows].any()
         yield fault_in(
             table,
             rows,
@@ -92,20 +96,20 @@ def _polygons(table: Table, masks: Masks, recipe: Requirements, training: bool) 
         )
 
 
-def _unusable(table: Table, masks: Masks, recipe: Requirements) -> Iterator[Fault]:
-    kind = np.where(table.candidates, masks.kind, -1)
-    if (rows := kind == MaskKind.ODD).any() and (table.is_coco or recipe.masks):
+def _unusable(table: Table, masks: Masks, requirements: Requirements) -> Iterator[Fault]:
+    terms, kind = table.terms, np.where(table.candidates, masks.kind, -1)
+    if (rows := kind == MaskKind.ODD).any() and (table.is_coco or requirements.masks):
         what = 'a "segmentation" that is neither polygons of numbers nor an RLE'
         fix = table.advice('write [[x0, y0, ...]], or {"size": [height, width], "counts": ...}')
         yield fault_in(table, rows, FIELD_INVALID, what, of="", fix=fix)
-    if recipe.masks and (rows := kind == MaskKind.NONE).any():
+    if requirements.masks and (rows := kind == MaskKind.NONE).any():
         some = "" if rows.sum() == table.candidates.sum() else ", or give these objects masks or remove them"
-        fix = f"set MODEL.MASK_ON False to train on boxes alone{some}"
-        yield fault_in(table, rows, MASKS_MISSING, "no mask, but MODEL.MASK_ON is True", of="", fix=fix)
+        fix = f"set {terms.masks_off} to train on boxes alone{some}"
+        yield fault_in(table, rows, MASKS_MISSING, f"no mask, but {terms.masks_are_on}", of="", fix=fix)
     is_rle = (kind == MaskKind.RLE) | (kind == MaskKind.UNCOMPRESSED_RLE)
-    if recipe.masks and recipe.mask_format == "polygon" and is_rle.any():
-        what = "an RLE mask, but INPUT.MASK_FORMAT is polygon"
-        yield fault_in(table, is_rle, MASK_FORMAT_MISMATCH, what, of="", fix="set INPUT.MASK_FORMAT to bitmask")
+    if requirements.masks and requirements.mask_format == "polygon" and is_rle.any():
+        what = f"an RLE mask, but {terms.mask_format} is polygon"
+        yield fault_in(table, is_rle, MASK_FORMAT_MISMATCH, what, of="", fix=f"set {terms.mask_format} to bitmask")
     if not table.is_coco and (rows := kind == MaskKind.UNCOMPRESSED_RLE).any():
         what = "an uncompressed RLE, which only the COCO loader converts"
         fix = "in your dataset function, compress it: pycocotools.mask.frPyObjects(rle, *rle['size'])"

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import did_you_mean
 
 DATASET_NOT_REGISTERED = Rule(
@@ -22,11 +23,11 @@ DATASET_UNREADABLE = Rule(
 )
 
 
-def not_registered(name: str, registered: Iterable[str]) -> Finding:
+def not_registered(name: str, registered: Iterable[str], terms: Terms) -> Finding:
     return DATASET_NOT_REGISTERED.finding(
         f'no dataset "{name}" is registered{did_you_mean(name, registered)}',
         fix="register it inside the function that launch() runs, so that every rank does; "
-        "with tools/train_net.py, pass --coco NAME ANNOTATIONS IMAGES",
+        f"with tools/train_net.py, {terms.register_coco}",
     )
 
 

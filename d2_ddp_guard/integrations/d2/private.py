@@ -174,7 +174,8 @@ def recipe_of_evaluator(evaluator: Any, recipe: Requirements) -> Requirements:
     """`recipe`, limited to what this COCOEvaluator scores."""
     tasks, cap = evaluator._tasks, evaluator._max_dets_per_image[-1]
     if cap < recipe.most_detections:
-        recipe = replace(recipe, most_detections=cap, detections_key="COCOEvaluator's max_dets_per_image")
+        terms = replace(recipe.terms, most_detections="COCOEvaluator's max_dets_per_image")
+        recipe = replace(recipe, most_detections=cap, terms=terms)
     return replace(
         recipe,
         masks=recipe.masks and (not tasks or "segm" in tasks),

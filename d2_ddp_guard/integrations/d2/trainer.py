@@ -69,7 +69,7 @@ class GuardedTrainer(DefaultTrainer):
         # With crops and masks, stock recomputes the boxes.
         if not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
             return {}
-        recipe = needs.recipe_of_config(cfg)
+        recipe = needs.requirements_of_config(cfg)
         if not inherits(self, "build_model"):
             recipe = Requirements(masks=False, keypoints=0, skips_empty_images=recipe.skips_empty_images)
         return preflight.before_building(datasets.names_in(cfg), recipe)

@@ -11,7 +11,7 @@ from d2_ddp_guard.data.geometry import XYXY
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.table import Table
-from d2_ddp_guard.integrations.mm.rules import Selection
+from d2_ddp_guard.integrations.mm.rules import FILE_TERMS, LOADED_TERMS, Selection
 
 # Each image's entry is unpickled to be read. An even sample shows a format or a class count as well as all do.
 _MOST_IMAGES_READ = 50_000
@@ -98,7 +98,7 @@ def _read_file(source: Source) -> None:
     table.crowd = table.crowd | (table.categories < 0)  # neither reaches the model
     table.unloaded = table.no_rows()  # unlike detectron2, MMDetection keeps an object with a broken polygon
     table.class_names, table.class_ids, table.declared_ids = source.selection.asked, list(dataset.cat_ids), None
-    source.table = table
+    source.table, table.terms = table, FILE_TERMS
 
 
 def _read_loaded(source: Source) -> None:
@@ -111,7 +111,9 @@ def _read_loaded(source: Source) -> None:
     if len(indices) < len(dataset):
         source.not_checked.append(f"{len(dataset) - len(indices):,} of {len(dataset):,} images of {source.key}")
     source.not_checked.append(f"objects that {type(dataset).__name__} leaves out as it loads")
-    source.table = table_from_records(records, masks=False, name=source.key, class_names=names_in(dataset))
+    source.table = table_from_records(
+        records, masks=False, name=source.key, terms=LOADED_TERMS, class_names=names_in(dataset)
+    )
 
 
 def _as_record(info: Mapping[str, Any]) -> dict[str, Any] | None:

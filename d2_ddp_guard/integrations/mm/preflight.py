@@ -18,7 +18,7 @@ from d2_ddp_guard.integrations.mm import datasets
 from d2_ddp_guard.integrations.mm.confirm import same_random_state, transform_that_may_mend
 from d2_ddp_guard.integrations.mm.datasets import Source
 from d2_ddp_guard.integrations.mm.heads import Heads
-from d2_ddp_guard.integrations.mm.rules import check_metainfo, in_dataset_terms, take_coco_account
+from d2_ddp_guard.integrations.mm.rules import check_metainfo, take_coco_account
 
 
 @dataclass
@@ -74,7 +74,7 @@ def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspecti
     # With the wrong classes, the counts and the losses that follow are symptoms.
     faults = [] if errors_in(result.findings) else _boxes_and_labels(read, heads)
     for source in read:
-        findings = [in_dataset_terms(fault) for fault in faults if fault.table is source.table]
+        findings = [fault.finding for fault in faults if fault.table is source.table]
         if findings and (transform := transform_that_may_mend(source)):
             result.judged_all = False
             why = f"{transform} in its pipeline may change boxes or labels, so only the batches are judged"
@@ -96,7 +96,7 @@ def _class_lists(sources: Sequence[Source], heads: Heads) -> list[Finding]:
             findings += check_metainfo(source.selection, source.table.name)
             tables.append(replace(source.table, class_names=source.selection.by_label))
     if heads.narrowest and not errors_in(findings):  # without a fixed head, each dataset may have classes of its own
-        findings = [in_dataset_terms(fault) for fault in check_class_order(tables, same_list=False)] or findings
+        findings = [fault.finding for fault in check_class_order(tables, same_list=False)] or findings
     return findings
 
 

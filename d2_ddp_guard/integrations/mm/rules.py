@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import PLAIN_LOOP, Terms
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.data.rules.account import OBJECTS_DROPPED, Account
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_NOT_FINITE, BOX_OUTSIDE_IMAGE
@@ -18,9 +18,11 @@ from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.step.rules.targets import LOOP_WORDING
 from d2_ddp_guard.step.rules.wording import Wording
 
-_WORDS = {"which detectron2 makes class": "which is label", "detectron2": "MMDetection", "thing_classes": "metainfo"}
-_FILE_WORDING = Wording(
-    words=_WORDS,
+FILE_TERMS = Terms(
+    settings_in="keywords",
+    framework="MMDetection",
+    class_list="metainfo",
+    class_index="which is label",
     fixes={
         BOX_DEGENERATE.id: "correct or remove these objects",
         BOX_OUTSIDE_IMAGE.id: "correct these boxes, or the sizes of their images",
@@ -28,15 +30,23 @@ _FILE_WORDING = Wording(
         "with no objects: MMDetection numbers each file's classes in the order in which the file lists them",
     },
 )
-_LOADED_WORDING = replace(_FILE_WORDING, words={**_WORDS, "category_id": "bbox_label"})
-BATCH_WORDING = Wording(
-    words=LOOP_WORDING.words,
+LOADED_TERMS = replace(
+    FILE_TERMS,
+    class_key="bbox_label",
+    class_field='"bbox_label"',
+    box_source='where your dataset makes its "instances"',
+)
+BATCH_TERMS = replace(
+    PLAIN_LOOP,
+    framework="MMDetection",
+    learning_rate="optim_wrapper.optimizer.lr",
     fixes={
         BOX_NOT_FINITE.id: "correct or remove these objects; look for a division by zero in your own transforms",
         BOX_DEGENERATE.id: 'put dict(type="FilterAnnotations", min_gt_bbox_wh=(1, 1)) before PackDetInputs in the '
         "pipeline",
     },
 )
+BATCH_WORDING = Wording(LOOP_WORDING.words, BATCH_TERMS.fixes)
 _ALIKE = 0.8
 
 
@@ -149,13 +159,3 @@ def take_coco_account(table: Table, selection: Selection) -> Account:
         {reason: counts[reason] for reason in meant if counts[reason]},
         table.no_rows(),
     )
-
-
-def in_dataset_terms(fault: Fault) -> Finding:
-    if fault.table.is_coco:
-        return _FILE_WORDING(fault.finding)
-    finding = _LOADED_WORDING(fault.finding)
-    if fault.verdict is None:
-        return finding
-    layouts = f"from {fault.verdict.actual.layout} to {fault.verdict.declared.layout}"
-    return replace(finding, fix=f'where your dataset makes its "instances", rewrite each "bbox" {layouts}')

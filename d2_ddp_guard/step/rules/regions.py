@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.core.words import listed
 
 ANCHORS_INVALID = Rule(
@@ -25,10 +26,6 @@ PROPOSALS_INVALID = Rule(
     remedy="Filter, clip and order the generator's boxes, as detectron2's RPN does.",
 )
 
-_CONFIG_FIX = (
-    "give MODEL.ANCHOR_GENERATOR.SIZES and ASPECT_RATIOS positive numbers, as one list for all feature "
-    "levels or as one equally long list for each level"
-)
 _CORRUPTION_FIX = (
     "anchors never depend on the data or the labels, so something overwrote them: look for an in-place edit "
     "of the anchors in your code, then for corrupt memory or transfers between GPUs (try NCCL_P2P_DISABLE=1)"
@@ -49,7 +46,16 @@ def _describe(groups: Sequence[NDArray[Any]], *, allow_empty: bool) -> tuple[int
     return sum(map(len, faulty)), sum(map(len, groups)), first
 
 
-def check_anchors(module: str, levels: Sequence[NDArray[Any]], *, were_valid: bool) -> list[Finding]:
+def _config_fix(terms: Terms) -> str:
+    return (
+        f"give {terms.anchor_sizes} and {terms.anchor_ratios} positive numbers, as one list for all feature "
+        "levels or as one equally long list for each level"
+    )
+
+
+def check_anchors(
+    module: str, levels: Sequence[NDArray[Any]], *, were_valid: bool, terms: Terms = YACS
+) -> list[Finding]:
     count, total, first = _describe(levels, allow_empty=False)
     if not count:
         return []
@@ -58,13 +64,13 @@ def check_anchors(module: str, levels: Sequence[NDArray[Any]], *, were_valid: bo
             f"{count:,} of {total:,} anchors from {module} are not finite or have no area",
             count=count,
             evidence=[f"feature level {level}: [{box}]" for level, box in first.items()],
-            fix=_CORRUPTION_FIX if were_valid else _CONFIG_FIX,
+            fix=_CORRUPTION_FIX if were_valid else _config_fix(terms),
         )
     ]
 
 
 def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
-    return ANCHORS_INVALID.finding(f"the anchors cannot be built: {reason}", evidence=settings, fix=_CONFIG_FIX)
+    return ANCHORS_INVALID.finding(f"the anchors cannot be built: {reason}", evidence=settings, fix=_config_fix(YACS))
 
 
 def check_proposals(module: str, images: Sequence[NDArray[Any]]) -> list[Finding]:

@@ -16,12 +16,6 @@ def add_guard_config(cfg: CfgNode) -> None:
         cfg.GUARD = CfgNode(Settings().as_node())
 
 
-def config_of(trainer: Any) -> CfgNode | DictConfig | None:
-    """The trainer's yacs config or LazyConfig, if it has one."""
-    cfg = getattr(trainer, "cfg", None)
-    return cfg if isinstance(cfg, (CfgNode, DictConfig)) else None
-
-
 def is_lazy(cfg: Any) -> bool:
     return isinstance(cfg, DictConfig)
 

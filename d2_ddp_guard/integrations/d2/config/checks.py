@@ -1,6 +1,5 @@
 """Gathers the facts that the config rules judge."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +9,12 @@ from detectron2.solver import build_lr_scheduler
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings, flatten
+from d2_ddp_guard.core.terms import YACS
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.data.rules.sources import not_a_tuple
 from d2_ddp_guard.integrations.d2.config import lazy_checks
 from d2_ddp_guard.integrations.d2.config.access import is_lazy, value_at
+from d2_ddp_guard.integrations.d2.config.terms import terms_of
 
 
 def check_config(cfg: Any) -> list[Finding]:
@@ -23,7 +24,10 @@ def check_config(cfg: Any) -> list[Finding]:
     if not isinstance(cfg, CfgNode):
         return []
     config, real = dict(flatten(cfg)), dict(flatten({**get_cfg(), "GUARD": Settings().as_node()}))
-    findings = [*rules.check_keys(config, real), *rules.check_learning_rate(config)]
+    findings = list(rules.check_keys(config, real))
+    findings += rules.check_learning_rate(
+        cfg.MODEL.META_ARCHITECTURE, cfg.SOLVER.BASE_LR, cfg.SOLVER.IMS_PER_BATCH, YACS
+    )
     # detectron2 takes one name for TRAIN, but reads a string in TEST letter by letter.
     return [*findings, not_a_tuple("DATASETS.TEST", cfg.DATASETS.TEST)] if _is_text(cfg.DATASETS.TEST) else findings
 
@@ -33,7 +37,7 @@ def check_stock_model(cfg: CfgNode) -> list[Finding]:
 
 
 def check_stock_loader(cfg: CfgNode, ranks: int) -> list[Finding]:
-    return list(rules.check_batch(dict(flatten(cfg)), ranks))
+    return list(rules.check_batch(cfg.SOLVER.IMS_PER_BATCH, ranks, YACS))
 
 
 def check_stock_scheduler(cfg: CfgNode) -> list[Finding]:
@@ -61,9 +65,8 @@ def check_frozen_layers(model: torch.nn.Module, cfg: Any) -> list[Finding]:
     values = [torch.cat([each.weight - 1, each.bias, each.running_mean]).cpu() for each in frozen.values()]
     if torch.cat(values).any():
         return []
-    weights = value_at(cfg, "train.init_checkpoint" if is_lazy(cfg) else "MODEL.WEIGHTS")
-    finding = rules.frozen_without_weights(list(frozen), weights or "")
-    return [replace(finding, evidence=()) if weights is None else finding]
+    terms = terms_of(cfg, model)
+    return [rules.frozen_without_weights(list(frozen), value_at(cfg, terms.weights), terms)]
 
 
 def _is_text(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """The config rules, for a LazyConfig and for the parts that it sets up one by one."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.integrations.d2.config import lazy
 from d2_ddp_guard.integrations.d2.config.access import value_at
-from d2_ddp_guard.step.rules.wording import Wording
+from d2_ddp_guard.integrations.d2.config.terms import LAZY
 
-_BATCH_KEY = "dataloader.train.total_batch_size"
 _GROUND_TRUTH = (("mask_on", "use_instance_mask", "mask"), ("keypoint_on", "use_keypoint", "keypoint"))
 
 
@@ -25,9 +23,9 @@ def check_config(cfg: DictConfig) -> list[Finding]:
 
 
 def check_batch(cfg: DictConfig, ranks: int) -> list[Finding]:
-    batch = value_at(cfg, _BATCH_KEY)
+    batch = value_at(cfg, LAZY.batch_size)
     is_stock = isinstance(batch, int) and lazy.target_at(cfg, "dataloader.train") is lazy.build_detection_train_loader
-    return list(rules.check_batch({"SOLVER.IMS_PER_BATCH": batch}, ranks)) if is_stock else []
+    return list(rules.check_batch(batch, ranks, LAZY)) if is_stock else []
 
 
 def check_parts(model: torch.nn.Module, mapper: Any) -> list[Finding]:
@@ -60,23 +58,16 @@ def _misspelt_keys(cfg: DictConfig) -> list[Finding]:
     if not isinstance(train, DictConfig):
         return []
     real = [f"train.{name}" for name in (*lazy.TRAIN_DEFAULTS, "max_iter")]
-    # The rule knows keys in capitals, as yacs has them.
-    keys = {key.upper(): key for key in (*(f"train.{name!s}" for name in train), *real)}
-    config = {upper: value_at(cfg, key) for upper, key in keys.items()}
+    written = {f"train.{name!s}": value_at(cfg, f"train.{name!s}") for name in train}
     # With no real key beside it, it is the user's own name for that setting.
-    present = [key.upper() for key in real if config[key.upper()] is not None]
-    config = {key: value for key, value in config.items() if key in present or keys[key] not in real}
-    as_written = Wording({upper: keys[upper] for upper in sorted(keys, key=len, reverse=True)})
-    return [
-        replace(as_written(finding), examples=[{"key": keys[each["key"]]} for each in finding.examples])
-        for finding in rules.check_keys(config, present)
-    ]
+    present = [key for key in real if written.get(key) is not None]
+    config = {key: value for key, value in written.items() if key in present or key not in real}
+    return list(rules.check_keys(config, present))
 
 
 def _learning_rate(cfg: DictConfig) -> list[Finding]:
-    rate, batch = value_at(cfg, "optimizer.lr"), value_at(cfg, _BATCH_KEY)
+    rate, batch = value_at(cfg, LAZY.learning_rate), value_at(cfg, LAZY.batch_size)
     if lazy.target_at(cfg, "optimizer") is not torch.optim.SGD or not isinstance(batch, int):
         return []
     architecture = getattr(lazy.target_at(cfg, "model"), "__name__", "")
-    facts = {"MODEL.META_ARCHITECTURE": architecture, "SOLVER.BASE_LR": rate, "SOLVER.IMS_PER_BATCH": batch}
-    return list(rules.check_learning_rate(facts))
+    return list(rules.check_learning_rate(architecture, rate, batch, LAZY))

@@ -9,15 +9,15 @@ from detectron2.data import DatasetMapper
 from detectron2.modeling import ROIHeads
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 
+from d2_ddp_guard.core.terms import YACS
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.integrations.d2.config import heads, lazy
 from d2_ddp_guard.integrations.d2.config.access import value_at
+from d2_ddp_guard.integrations.d2.config.terms import terms_of
 
-_SEMANTIC_KEY = "MODEL.SEM_SEG_HEAD.NUM_CLASSES"
 
-
-def recipe_of_config(cfg: Any) -> Requirements:
+def requirements_of_config(cfg: Any) -> Requirements:
     """For the model and the loader that detectron2 itself would build."""
     has_roi_heads = cfg.MODEL.META_ARCHITECTURE in ("GeneralizedRCNN", "PanopticFPN")
     is_semantic = cfg.MODEL.META_ARCHITECTURE in ("SemanticSegmentor", "PanopticFPN")
@@ -30,44 +30,48 @@ def recipe_of_config(cfg: Any) -> Requirements:
         fewest_keypoints=keypoint_head.MIN_KEYPOINTS_PER_IMAGE if cfg.MODEL.KEYPOINT_ON else 0,
         needs_flip_map=keypoints_on,
         skips_empty_images=cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS,
-        semantic_head=Head(value_at(cfg, _SEMANTIC_KEY), _SEMANTIC_KEY) if is_semantic else None,
+        semantic_head=Head(cfg.MODEL.SEM_SEG_HEAD.NUM_CLASSES, YACS.semantic_classes) if is_semantic else None,
         semantic_ignore=cfg.MODEL.SEM_SEG_HEAD.IGNORE_VALUE,
         most_detections=cfg.TEST.DETECTIONS_PER_IMAGE,
         oks_sigmas=len(cfg.TEST.KEYPOINT_OKS_SIGMAS) or Requirements.oks_sigmas,
     )
 
 
-def recipe_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Requirements:
+def requirements_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Requirements:
     """The built objects know better than the config, which may be absent."""
-    recipe = recipe_of_config(cfg) if value_at(cfg, "MODEL.META_ARCHITECTURE") else _recipe_of_lazy(model, cfg)
+    requirements = (
+        requirements_of_config(cfg) if value_at(cfg, "MODEL.META_ARCHITECTURE") else _requirements_of_lazy(model, cfg)
+    )
     roi_heads = next((module for module in model.modules() if isinstance(module, ROIHeads)), None)
     semantic = next((module for module in model.modules() if isinstance(module, SemSegFPNHead)), None)
     keypoint_head = getattr(roi_heads, "keypoint_head", None) if getattr(roi_heads, "keypoint_on", False) else None
-    recipe = replace(
-        recipe,
+    terms = terms_of(cfg, model)
+    requirements = replace(
+        requirements,
+        terms=terms,
         head=heads.head_of_model(model, cfg),
         masks=bool(getattr(roi_heads, "mask_on", False)),
         keypoints=getattr(keypoint_head, "num_keypoints", 0),
-        semantic_head=semantic and Head(semantic.predictor.out_channels, _SEMANTIC_KEY),
-        semantic_ignore=getattr(semantic, "ignore_value", recipe.semantic_ignore),
+        semantic_head=semantic and Head(semantic.predictor.out_channels, terms.semantic_classes),
+        semantic_ignore=getattr(semantic, "ignore_value", requirements.semantic_ignore),
     )
     if mapper is not None:  # it has been built, so it has whatever flip map it needs
-        mask_format = mapper.instance_mask_format if isinstance(mapper, DatasetMapper) else recipe.mask_format
-        recipe = replace(recipe, needs_flip_map=False, mask_format=mask_format)
-    return recipe
+        mask_format = mapper.instance_mask_format if isinstance(mapper, DatasetMapper) else requirements.mask_format
+        requirements = replace(requirements, needs_flip_map=False, mask_format=mask_format)
+    return requirements
 
 
-def _recipe_of_lazy(model: torch.nn.Module, cfg: Any) -> Requirements:
+def _requirements_of_lazy(model: torch.nn.Module, cfg: Any) -> Requirements:
     """`cfg` may be None. Where it leaves a key out, detectron2's default holds."""
     names = ("test_topk_per_image", "max_detections_per_image")
     found = [getattr(module, name, None) for module in model.modules() for name in names]
     # A negative cap is no cap.
     caps = [cap if cap > 0 else sys.maxsize for cap in found if isinstance(cap, int)]
-    recipe = Requirements(most_detections=max(caps, default=Requirements.most_detections))
+    requirements = Requirements(most_detections=max(caps, default=Requirements.most_detections))
     if not lazy.has_stock_loader(cfg, "train"):
-        return recipe
+        return requirements
     return replace(
-        recipe,
+        requirements,
         mask_format=value_at(cfg, "dataloader.train.mapper.instance_mask_format", "polygon"),
         skips_empty_images=bool(value_at(cfg, "dataloader.train.dataset.filter_empty", True)),
         fewest_keypoints=value_at(cfg, "dataloader.train.dataset.min_keypoints", 0),

@@ -34,7 +34,7 @@ _CRASHED = object()
 _TINY_SHARE_OF_IMAGE = 0.02
 
 
-def confirm(fault: Fault, records: Any, mapper: Mapper, recipe: Requirements) -> bool | None:
+def confirm(fault: Fault, records: Any, mapper: Mapper, requirements: Requirements) -> bool | None:
     """`records[i]` is the record of the table's image i, or None."""
     if fault.verdict:
         return confirm_format(fault, records, mapper)
@@ -44,7 +44,7 @@ def confirm(fault: Fault, records: Any, mapper: Mapper, recipe: Requirements) ->
             continue
         sample = _try(mapper, record)
         if sample is not _CRASHED:
-            answers.append(_shows_in(sample, fault, image, recipe))
+            answers.append(_shows_in(sample, fault, image, requirements))
         elif fault.images:
             answers.append(True)
         else:  # the fault is the cause only if the record maps without the faulty objects
@@ -55,20 +55,24 @@ def confirm(fault: Fault, records: Any, mapper: Mapper, recipe: Requirements) ->
     return True if True in answers else False if False in answers else None
 
 
-def _shows_in(sample: Any, fault: Fault, image: int, recipe: Requirements) -> bool | None:
+def _shows_in(sample: Any, fault: Fault, image: int, requirements: Requirements) -> bool | None:
     rule, instances = fault.finding.rule, samples.instances_in(sample)
     if fault.images:
         labels = sample.get("sem_seg") if isinstance(sample, dict) else None
-        if rule != SEMANTIC_LABEL_INVALID.id or not isinstance(labels, torch.Tensor) or recipe.semantic_head is None:
+        if (
+            rule != SEMANTIC_LABEL_INVALID.id
+            or not isinstance(labels, torch.Tensor)
+            or requirements.semantic_head is None
+        ):
             return None if sample is None else False
-        return bool(((labels >= recipe.semantic_head.count) & (labels != recipe.semantic_ignore)).any())
+        return bool(((labels >= requirements.semantic_head.count) & (labels != requirements.semantic_ignore)).any())
     if instances is None:
         return None
     went_in = fault.table.candidates & (fault.table.image == image)
     if rule == BBOX_NORMALIZED.id:
         return bool((_relative_sides(instances) < _TINY_SHARE_OF_IMAGE).all(axis=1).any())
     if rule in (NUM_CLASSES_TOO_SMALL.id, CATEGORY_INVALID.id):
-        return rule in [each.finding.rule for each in samples.check_sample(sample, recipe.head)]
+        return rule in [each.finding.rule for each in samples.check_sample(sample, requirements.head)]
     if rule == NUM_CLASSES_TOO_LARGE.id:
         return bool(np.isin(samples.sample_table(sample, instances).categories, fault.table.categories[went_in]).all())
     if rule == BOX_DEGENERATE.id:  # an inverted box is flipped and not lost, so only an empty one can tell
@@ -78,7 +82,7 @@ def _shows_in(sample: Any, fault: Fault, image: int, recipe: Requirements) -> bo
         return len(instances) > 0 and not instances.has("gt_masks")
     if rule == KEYPOINTS_INVALID.id:
         points = instances.gt_keypoints.tensor.shape[1] if instances.has("gt_keypoints") else 0
-        return len(instances) > 0 and points != recipe.keypoints
+        return len(instances) > 0 and points != requirements.keypoints
     return rule == OBJECTS_DROPPED.id and len(instances) < went_in.sum()
 
 

@@ -14,6 +14,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.stacks import format_frames
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.data.checks import examine_test_data
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
@@ -78,10 +79,10 @@ def stock_coco_file(name: str | None) -> str | None:
     return os.fspath(path) if is_stock and path and "://" not in os.fspath(path) else None
 
 
-def load(name: str) -> tuple[Any, bool]:
+def load(name: str, terms: Terms = YACS) -> tuple[Any, bool]:
     """The dataset, and whether loading it drew random numbers. Raises GuardError with the cause."""
     if name not in DatasetCatalog:
-        raise GuardError([sources.not_registered(name, DatasetCatalog.list())])
+        raise GuardError([sources.not_registered(name, DatasetCatalog.list(), terms)])
     try:
         with random_state_kept() as moved:
             records, is_random = DatasetCatalog.get(name), moved()
@@ -109,11 +110,11 @@ def are_records(records: Any) -> bool:
     return isinstance(records, Sequence) and len(records) > 0 and is_record(records[0])
 
 
-def read_registered(name: str, records: Any = None) -> Source | None:
+def read_registered(name: str, records: Any = None, terms: Terms = YACS) -> Source | None:
     """None for a dataset that is not a list of records. Give `records` if they are already loaded."""
     if path := stock_coco_file(name):
         return Source(_read_file(name, path))
-    records = load(name)[0] if records is None else records
+    records = load(name, terms)[0] if records is None else records
     return _read_records(name, records) if are_records(records) else None
 
 

@@ -57,7 +57,7 @@ def check_anchor_fit(
 
     anchors = _anchors_of(generator)
     observed.fit = boxes, is_background(best_overlaps(boxes, anchors))
-    return check_fit(boxes, anchors, is_background, make)
+    return check_fit(boxes, anchors, is_background, make, tables[0].terms)
 
 
 def upright_anchors_in(model: torch.nn.Module) -> list[Floats]:

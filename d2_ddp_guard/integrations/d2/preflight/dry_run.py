@@ -44,21 +44,21 @@ def dry_run(
     report.findings += [*config_checks.check_config(cfg), *config_checks.check_stock_loader(cfg, ranks)]
     report.findings += config_checks.check_stock_scheduler(cfg)
     model = _build(cfg, report)
-    recipe = needs.recipe_of_config(cfg) if model is None else needs.recipe_of_model(model, None, cfg)
-    recipe = replace(recipe, head=head or recipe.head)
-    if recipe.head is None:
+    requirements = needs.requirements_of_config(cfg) if model is None else needs.requirements_of_model(model, None, cfg)
+    requirements = replace(requirements, head=head or requirements.head)
+    if requirements.head is None:
         report.not_checked.append("class ids against the model, which has no class count that the guard knows")
 
     tables = [table] if table else [each for _, each in _read(datasets.names_in(cfg), report, required=True)]
     if table and table.keypoint_flip_map is None:  # a file has no metadata
-        recipe = replace(recipe, needs_flip_map=False)
-    report.add_training_data(tables, recipe, probing)
+        requirements = replace(requirements, needs_flip_map=False)
+    report.add_training_data(tables, requirements, probing)
     if model is not None:
         mapper = DatasetMapper(True, augmentations=build_augmentation(cfg, True), image_format=cfg.INPUT.FORMAT)
         report.add_anchor_fit(model, mapper, tables)
     tests = [] if isinstance(cfg.DATASETS.TEST, str) else datasets.names_in(cfg, "TEST")
     for name, test_table in _read(tests, report, required=table is None):
-        _rehearse(cfg, name, test_table, tables, recipe, probing, report)
+        _rehearse(cfg, name, test_table, tables, requirements, probing, report)
     if not tests:
         report.not_checked.append("evaluation: DATASETS.TEST names no dataset")
     report.not_checked.append("what a trainer, loader, mapper or evaluator of your own would change")
@@ -113,7 +113,7 @@ def _rehearse(
     name: str,
     table: Table,
     training: Sequence[Table],
-    recipe: Requirements,
+    requirements: Requirements,
     probing: Probing | None,
     report: Inspection,
 ) -> None:
@@ -133,7 +133,7 @@ def _rehearse(
         with tempfile.TemporaryDirectory() as folder:
             build = partial(COCOEvaluator, stand_in, output_dir=folder, kpt_oks_sigmas=cfg.TEST.KEYPOINT_OKS_SIGMAS)
             evaluator = rehearsal.try_building(build) if is_coco else None
-            findings, left = rehearsal.examine_test_set(name, table, training, evaluator, recipe, probing, 1)
+            findings, left = rehearsal.examine_test_set(name, table, training, evaluator, requirements, probing, 1)
     finally:
         DatasetCatalog.remove(stand_in)
         MetadataCatalog.remove(stand_in)

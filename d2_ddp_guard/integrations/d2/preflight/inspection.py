@@ -34,15 +34,18 @@ class Inspection(DatasetReport):
     def add_training_data(
         self,
         tables: Sequence[Table],
-        recipe: Requirements,
+        requirements: Requirements,
         probing: Probing | None,
         comes_through: Callable[[Fault], bool | None] = lambda _: True,
     ) -> None:
         """`comes_through` says whether a fault survives the mapper: True, False, or None if it cannot tell."""
-        examined = examine_training_data(tables, recipe, probing)
+        examined = examine_training_data(tables, requirements, probing)
         self.summary = examined.summary
         self.not_checked += examined.not_checked
-        self.observed.tables, self.observed.model_classes = tables, recipe.head.count if recipe.head else None
+        self.observed.tables, self.observed.model_classes = (
+            tables,
+            requirements.head.count if requirements.head else None,
+        )
         for fault in examined.faults:
             finding = fault.finding
             self.settled.add(finding.rule)

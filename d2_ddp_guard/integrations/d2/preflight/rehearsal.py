@@ -57,33 +57,33 @@ def examine_test_set(
     table: Table,
     training: Sequence[Table],
     evaluator: Built,
-    recipe: Requirements,
+    requirements: Requirements,
     probing: Probing | None,
     ranks: int,
 ) -> tuple[list[Finding], list[str]]:
     """The findings, and what was not checked."""
     is_trained_on = any(each.name == table.name for each in training)
-    examined = Examination() if is_trained_on else examine_test_data(table, training, recipe, probing)
+    examined = Examination() if is_trained_on else examine_test_data(table, training, requirements, probing)
     findings = [fault.finding for fault in examined.faults]
     if isinstance(evaluator, NotImplementedError):
-        return [*findings, rules.no_evaluator(name)], examined.not_checked
+        return [*findings, rules.no_evaluator(name, requirements.terms)], examined.not_checked
     coco = next((each for each in _parts_of(evaluator) if type(each) is COCOEvaluator), None)
     if coco is None and not isinstance(evaluator, Exception):
         return findings, [*examined.not_checked, f"the evaluation on {table.name}, which is not by COCOEvaluator"]
     if coco is not None:
-        recipe = private.recipe_of_evaluator(coco, recipe)
+        requirements = private.recipe_of_evaluator(coco, requirements)
     if table.kind == "records" and coco is not None:
-        findings += _conversion_faults(name, table, recipe)
+        findings += _conversion_faults(name, table, requirements)
     if coco is not None or table.kind == "records":
-        findings += [fault.finding for fault in examine_for_coco_evaluation(table, recipe)]
+        findings += [fault.finding for fault in examine_for_coco_evaluation(table, requirements)]
     has_id_map = table.is_coco or datasets.metadata(name, "thing_dataset_id_to_contiguous_id")
     trained_classes = max((len(each.class_names or ()) for each in training), default=0)
-    if has_id_map and recipe.head and len(table.class_names or ()) < recipe.head.count <= trained_classes:
-        findings.append(rules.too_few_classes(table, recipe.head.count))
+    if has_id_map and requirements.head and len(table.class_names or ()) < requirements.head.count <= trained_classes:
+        findings.append(rules.too_few_classes(table, requirements.head.count))
     if coco is not None and ranks > 1 and not private.gathers(coco):
         findings.append(rules.not_gathered(name, ranks))
     if not errors_in(findings):
-        failure = evaluator if coco is None else _rehearse(coco, table, recipe)
+        failure = evaluator if coco is None else _rehearse(coco, table, requirements)
         findings += [rules.rehearsal_failed(name, failure, format_error(failure))] if failure else []
     return findings, examined.not_checked
 
@@ -100,13 +100,13 @@ def _parts_of(evaluator: Any) -> list[Any]:
     return list(evaluator) if isinstance(evaluator, list) else [evaluator]
 
 
-def _conversion_faults(name: str, table: Table, recipe: Requirements) -> list[Finding]:
+def _conversion_faults(name: str, table: Table, requirements: Requirements) -> list[Finding]:
     """COCOEvaluator scores records against a file: one that it converted earlier, or that the metadata names."""
     path = str(datasets.metadata(name, "json_file"))
     if path.endswith("_coco_format.json"):
         return [rules.stale_conversion(table, path)] if is_stale(path, table) else []
     try:
-        faults = examine_for_coco_evaluation(read_coco(path, name=f'"{name}"'), recipe)
+        faults = examine_for_coco_evaluation(read_coco(path, name=f'"{name}"'), requirements)
     except GuardError:
         return []
     return errors_in([fault.finding for fault in faults])
@@ -126,26 +126,26 @@ def is_stale(path: str, table: Table) -> bool:
     return not stored.odd["bbox"] and not np.allclose(first, second, atol=0.01, equal_nan=True)
 
 
-def _rehearse(evaluator: COCOEvaluator, table: Table, recipe: Requirements) -> Exception | None:
+def _rehearse(evaluator: COCOEvaluator, table: Table, requirements: Requirements) -> Exception | None:
     sound = table.candidates & np.isfinite(table.corners).all(axis=1) & np.isfinite(table.object_sizes).all(axis=1)
     rows = np.flatnonzero(sound & (table.categories >= 0))
     rows = rows[np.unique(table.image[rows], return_index=True)[1][:_IMAGES_REHEARSED]]
     inputs = [{"image_id": table.image_ids[table.image[row]]} for row in rows]
     try:
         with _quietly():
-            outputs = [{"instances": _prediction(table, row, recipe)} for row in rows.tolist()]
+            outputs = [{"instances": _prediction(table, row, requirements)} for row in rows.tolist()]
             private.score_alone(evaluator, inputs, outputs)
     except Exception as error:
         return error
     return None
 
 
-def _prediction(table: Table, row: int, recipe: Requirements) -> Instances:
+def _prediction(table: Table, row: int, requirements: Requirements) -> Instances:
     width, height = table.object_sizes[row].astype(int).tolist()
     prediction = Instances((height, width), pred_boxes=Boxes(torch.tensor(table.corners[[row]])), scores=torch.ones(1))
     prediction.pred_classes = torch.tensor([int(table.categories[row])])
-    if recipe.masks:
+    if requirements.masks:
         prediction.pred_masks = torch.ones(1, height, width, dtype=torch.bool)
-    if recipe.keypoints:
-        prediction.pred_keypoints = torch.ones(1, recipe.keypoints, 3)
+    if requirements.keypoints:
+        prediction.pred_keypoints = torch.ones(1, requirements.keypoints, 3)
     return prediction

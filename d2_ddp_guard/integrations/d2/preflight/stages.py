@@ -45,7 +45,7 @@ class Preflight:
     def before_building(self, names: Sequence[str], recipe: Requirements) -> dict[str, Any]:
         """For a trainer that will use detectron2's own loader and mapper on the datasets `names`.
         Returns those that the loader may take as they are, in place of loading them again."""
-        loaded = self._load_everywhere(names)
+        loaded = self._load_everywhere(names, recipe)
 
         def inspect() -> Inspection:
             inspection = Inspection()
@@ -95,7 +95,7 @@ class Preflight:
         *,
         own_loader: bool = False,
     ) -> None:
-        loaded = self._load_everywhere(names)
+        loaded = self._load_everywhere(names, recipe)
         # As at the end of training, every rank builds them: a constructor may hold a collective.
         evaluators = {name: rehearsal.try_building(partial(build_evaluator, name)) for name in names}
 
@@ -116,13 +116,13 @@ class Preflight:
         """Not collective. Frees the tables."""
         self._tables, self._early, self._records_read = [], None, None
 
-    def _load_everywhere(self, names: Sequence[str]) -> dict[str, tuple[Any, bool]]:
+    def _load_everywhere(self, names: Sequence[str], recipe: Requirements) -> dict[str, tuple[Any, bool]]:
         """All but COCO files, which the first rank reads as they are stored."""
         loaded, findings = {}, []
         for name in names:
             try:
                 if not datasets.stock_coco_file(name):
-                    loaded[name] = datasets.load(name)
+                    loaded[name] = datasets.load(name, recipe.terms)
             except GuardError as refusal:
                 findings += refusal.findings
         self._guard.job.agree(findings)

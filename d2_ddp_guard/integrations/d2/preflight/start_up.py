@@ -52,7 +52,7 @@ def check_before_training(
     job.agree(findings)
     agreement.agree_on_trainer(guard, trainer, regions.anchor_generators)
 
-    recipe = guard.check("the model", needs.recipe_of_model, model, mapper, cfg) or Requirements()
+    recipe = guard.check("the model", needs.requirements_of_model, model, mapper, cfg) or Requirements()
     settled = preflight.on_loader(parts, datasets.names_in(cfg), model, recipe)
     tests = _sets_to_rehearse(trainer, cfg)
     if not job.ranks.vote([not tests]).result()[0]:

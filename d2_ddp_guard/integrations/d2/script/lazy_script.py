@@ -119,7 +119,7 @@ def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, preflight: 
     """detectron2's loader crashes on some faults before any hook can see them."""
     findings = guard.check("the config", lazy_checks.check_batch, cfg, comm.get_world_size()) or []
     guard.job.agree(findings + (guard.check("the model", lazy_checks.check_parts, model, None) or []))
-    recipe = guard.check("the model", needs.recipe_of_model, model, None, cfg)
+    recipe = guard.check("the model", needs.requirements_of_model, model, None, cfg)
     if not recipe or not lazy.has_stock_loader(cfg, "train"):
         return {}
     return preflight.before_building(lazy.dataset_names(cfg, "train"), recipe)
@@ -135,5 +135,5 @@ def _evaluate(cfg: DictConfig, resume: bool, guard: Guard | None) -> None:
             guard.job.agree([head_discarded(skipped, weights)] if skipped else [])
             names, evaluator = lazy_evaluation.sets_to_rehearse(cfg), partial(lazy_evaluation.build_evaluator, cfg)
             if names:
-                Preflight(guard).on_test_sets(names, evaluator, needs.recipe_of_model(model, None, cfg))
+                Preflight(guard).on_test_sets(names, evaluator, needs.requirements_of_model(model, None, cfg))
         lazy_evaluation.evaluate(cfg, model)

@@ -194,7 +194,7 @@ def _evaluate(cfg: CfgNode, resume: bool, guard: Guard | None = None) -> None:
     if guard:
         weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else cfg.MODEL.WEIGHTS
         guard.job.agree([head_discarded(skipped, weights)] if skipped else [])
-        recipe = needs.recipe_of_model(model, None, cfg)
+        recipe = needs.requirements_of_model(model, None, cfg)
         Preflight(guard).on_test_sets(list(cfg.DATASETS.TEST), partial(Trainer.build_evaluator, cfg), recipe)
     results = Trainer.test(cfg, model)
     if comm.is_main_process():
