@@ -12,8 +12,7 @@ from d2_ddp_guard.data.checks import DatasetReport, examine_for_coco_evaluation,
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.readers.paths import read_path
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.data.rules.sources import unreadable
 from d2_ddp_guard.data.summary import Observations
 from d2_ddp_guard.data.table import Table

@@ -58,32 +58,32 @@ def run(args: argparse.Namespace) -> int:
 
 
 def render_report(report: Any) -> str:
-    from d2_ddp_guard.data.checks import account_in_words
+    from d2_ddp_guard.data.checks import counts_in_words
 
     severities = [finding.severity for finding in report.findings]
     verdict = ", ".join(
         counted(severities.count(each), each) for each in ("error", "warning", "note") if each in severities
     )
-    lines = [*account_in_words(report.summary), "Not checked:", *(f"  {each}" for each in report.not_checked)]
+    lines = [*counts_in_words(report.summary), "Not checked:", *(f"  {each}" for each in report.not_checked)]
     lines.append(f"Found {verdict}; `d2-guard explain RULE` says more." if verdict else "Found no fault.")
     findings = text.render(report.findings, colour=has_colour(sys.stdout))
     return "\n\n".join(filter(None, [findings, "\n".join(map(text.printable, lines))]))
 
 
 def _write_page(path: str, report: Any, observed: Any) -> None:
-    from d2_ddp_guard.data.checks import account_in_words
+    from d2_ddp_guard.data.checks import counts_in_words
     from d2_ddp_guard.report.destination import write_page
     from d2_ddp_guard.report.page import page_of_check
 
-    portrait = observed.portray(account_in_words(report.summary), report.not_checked)
+    summary = observed.summarise(counts_in_words(report.summary), report.not_checked)
     sys.stdout.flush()
-    write_page(path, page_of_check(report.findings, portrait))
+    write_page(path, page_of_check(report.findings, summary))
     print(text.printable(f"Wrote {path}"), file=sys.stderr)
 
 
 def _check(args: argparse.Namespace) -> tuple[Any, Any]:
     from d2_ddp_guard.check import check_and_observe
-    from d2_ddp_guard.data.rules.classes import Head
+    from d2_ddp_guard.data.requirements import Head
 
     has_path = len(args.words) % 2 == 1
     source, overrides = (args.words[0], args.words[1:]) if has_path else (None, args.words)

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     from d2_ddp_guard.check import check_dataset
     from d2_ddp_guard.data.geometry import READINGS
     from d2_ddp_guard.data.readers import jsonfile
-    from d2_ddp_guard.data.repair.job import repair
+    from d2_ddp_guard.data.repair.coco import repair
 
     exists = os.path.lexists(args.output)
     if os.path.exists(args.output) and os.path.exists(args.path) and os.path.samefile(args.path, args.output):

@@ -13,15 +13,15 @@ from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.fault import Fault, run_dataset_checks
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.rules.account import check_account, check_crowds, take_account
+from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
-from d2_ddp_guard.data.rules.classes import Head, check_class_order, check_classes
+from d2_ddp_guard.data.rules.classes import check_class_order, check_classes
 from d2_ddp_guard.data.rules.evaluation import check_evaluation
 from d2_ddp_guard.data.rules.fields import check_fields
 from d2_ddp_guard.data.rules.images import check_images, check_labels
 from d2_ddp_guard.data.rules.keypoints import check_keypoints, check_sigmas
 from d2_ddp_guard.data.rules.masks import check_masks
+from d2_ddp_guard.data.rules.object_counts import check_crowds, check_lost_objects, count_objects
 from d2_ddp_guard.data.table import Table
 
 _MOST_LOOKED_INTO = 200
@@ -64,16 +64,16 @@ def examine_training_data(tables: Sequence[Table], requirements: Requirements, p
         sound = table.candidates & ~np.any([table.no_rows(), *(fault.rows for fault in boxes)], axis=0)
         faults = [*check_fields(table), *boxes, *check_masks(table, requirements, sound_boxes=sound)]
         faults += [*run_dataset_checks(table, requirements), *check_crowds(table), *check_duplicates(table, sound)]
-        account = take_account(table, requirements)
+        counts = count_objects(table, requirements)
         # What an error loses is its symptom.
         if (
             not errors_in([fault.finding for fault in faults])
             and not np.isnan(table.categories[table.candidates]).any()
         ):
-            faults += check_account(table, account)
+            faults += check_lost_objects(table, counts)
         result.faults += faults
-        lost.update({**account.faults, **account.meant})
-        trained += int(account.trained.sum())
+        lost.update({**counts.faults, **counts.meant})
+        trained += int(counts.trained.sum())
     result.faults += [*check_classes(tables, requirements.head), *check_class_order(tables, same_list=True)]
     result.summary = {
         "images": sum(len(table.file_names) for table in tables),
@@ -106,7 +106,7 @@ def examine_for_coco_evaluation(table: Table, requirements: Requirements) -> lis
     return [*check_evaluation(table, requirements), *keypoints, *check_sigmas(table, requirements)]
 
 
-def account_in_words(summary: dict[str, Any]) -> list[str]:
+def counts_in_words(summary: dict[str, Any]) -> list[str]:
     kind = _FORMAT_NAMES.get(summary.get("format", ""))
     probed = f"; {summary['images_probed']:,} image files opened" if summary["images_probed"] else ""
     lost = "; ".join(f"{count:,} {reason}" for reason, count in summary["lost"].items())

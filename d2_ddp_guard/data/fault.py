@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule, all_rules
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import Table
-
-if TYPE_CHECKING:
-    from d2_ddp_guard.data.requirements import Requirements
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Fault:
         return replace(self, rows=self.table.no_rows())
 
 
-DatasetCheck = Callable[[Table, "Requirements"], Iterable[Fault]]
+DatasetCheck = Callable[[Table, Requirements], Iterable[Fault]]
 _DATASET_CHECKS: list[DatasetCheck] = []
 
 
@@ -42,7 +40,7 @@ def dataset_check(check: DatasetCheck) -> DatasetCheck:
     return check
 
 
-def run_dataset_checks(table: Table, requirements: "Requirements") -> list[Fault]:
+def run_dataset_checks(table: Table, requirements: Requirements) -> list[Fault]:
     all_rules()  # imports the modules that hold them
     return [fault for check in _DATASET_CHECKS for fault in check(table, requirements)]
 

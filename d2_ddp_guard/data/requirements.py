@@ -1,9 +1,21 @@
 """What a config asks of its data, as plain facts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.data.rules.classes import Head
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model accepts as class ids."""
+
+    count: int
+    key: str = "num_classes"
+    """Where the user sets `count`."""
+    ignores_minus_one: bool = True
+    unread_keys: Mapping[str, int] = field(default_factory=dict)
+    """Class counts set in the config for heads that this model does not have."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,8 @@ class Sizes(msgspec.Struct):
 
 class DatasetSummary(msgspec.Struct):
     datasets: list[str] = []
-    account: list[str] = []
+    counts: list[str] = msgspec.field(default_factory=list, name="account")
+    """How many objects are trained on, in words."""
     not_checked: list[str] = []
     classes: Classes = msgspec.field(default_factory=Classes)
     sizes: Sizes = msgspec.field(default_factory=Sizes)
@@ -57,7 +58,7 @@ class DatasetSummary(msgspec.Struct):
 
 @dataclass
 class Observations:
-    """What the checks had in their hands. Keeping it costs nothing until `portray` is called."""
+    """What the checks had in their hands. Keeping it costs nothing until `summarise` is called."""
 
     tables: Sequence[Table] = ()
     faults: list[Fault] = field(default_factory=list)
@@ -68,7 +69,7 @@ class Observations:
     fit: tuple[Floats, Mask] | None = None
     """Boxes at training size, and those of them that no anchor reaches."""
 
-    def portray(self, account: Sequence[str], not_checked: Sequence[str]) -> DatasetSummary:
+    def summarise(self, counts: Sequence[str], not_checked: Sequence[str]) -> DatasetSummary:
         faults = self.faults + [fault for each in self.test_sets for fault in faults_behind(*each)]
         worst_first = sorted(faults, key=lambda fault: fault.finding.severity != "error")
         # Without that finding, ids past the count are ones that a custom mapper renumbers.
@@ -76,7 +77,7 @@ class Observations:
         with np.errstate(all="ignore"):
             return DatasetSummary(
                 datasets=[table.name for table in self.tables],
-                account=list(account),
+                counts=list(counts),
                 not_checked=list(dict.fromkeys(not_checked)),
                 classes=_count_classes(self.tables, self.model_classes if are_too_many else None),
                 sizes=self._sizes(),

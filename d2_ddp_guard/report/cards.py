@@ -32,8 +32,8 @@ class Card:
 
 
 @dataclass
-class Deck:
-    cards: list[Card]
+class Cards:
+    shown: list[Card]
     tally: str
     left_out: str
 
@@ -44,7 +44,7 @@ def identity(finding: Finding) -> tuple[object, ...]:
     return finding.rule, finding.severity, finding.message, finding.rank, iteration
 
 
-def deal(findings: Iterable[Finding], *, most: int, letters: int) -> Deck:
+def cards_of(findings: Iterable[Finding], *, most: int, letters: int) -> Cards:
     """Of findings with one identity, the last is shown."""
     distinct = list({identity(finding): finding for finding in findings}.values())
     distinct.sort(key=lambda finding: SEVERITIES.index(finding.severity))
@@ -59,7 +59,7 @@ def deal(findings: Iterable[Finding], *, most: int, letters: int) -> Deck:
         else:
             hidden[clipped(finding.rule, 60)] += 1
     severities = Counter(finding.severity for finding in distinct)
-    return Deck(
+    return Cards(
         cards,
         tally=", ".join(counted(severities[each], each) for each in SEVERITIES if severities[each]),
         left_out=listed([f"{count:,} of {rule}" for rule, count in hidden.most_common()], 10),

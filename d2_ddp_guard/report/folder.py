@@ -30,7 +30,7 @@ class StoredIncident:
 class Folder:
     path: Path
     start: Start | None = None
-    portrait: DatasetSummary | None = None
+    summary: DatasetSummary | None = None
     logs: dict[int, Log] = field(default_factory=dict)
     runs: dict[int, Run] = field(default_factory=dict)
     """The latest run's. Their histories are in `histories`."""
@@ -85,7 +85,7 @@ def _read(output_dir: Path) -> Folder:
     if has_data:
         try:
             record = read_data(output_dir, DataRecord[DatasetSummary])
-            folder.start, folder.portrait = record.start, record.portrait
+            folder.start, folder.summary = record.start, record.summary
         except UsageError as error:
             folder.problems.append(str(error))
     folder.logs = read_logs(logs, folder.start.log_bytes if folder.start else {}, folder.problems)

@@ -7,7 +7,7 @@ from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.exhibits import NOTHING_TO_SEE, Exhibit, View
 from d2_ddp_guard.report.figures import Figure, draw
 from d2_ddp_guard.report.folder import StoredIncident
-from d2_ddp_guard.report.pictures import Album, Picture
+from d2_ddp_guard.report.pictures import Picture, PictureCache
 
 _MOST_FIGURES, _MOST_FOR_A_FINDING, _MOST_SAMPLES = 48, 3, 8
 
@@ -16,7 +16,7 @@ class Gallery:
     """Those who ask first are served, so ask for the worst first."""
 
     def __init__(self, exhibits: Sequence[Exhibit], working_dir: str = "") -> None:
-        self.album = Album()
+        self.cache = PictureCache()
         self.left_out = 0
         self._exhibits, self._working_dir = exhibits, working_dir
         self._room = _MOST_FIGURES
@@ -42,7 +42,7 @@ class Gallery:
         for sample in sorted(stored.incident.samples, key=lambda each: not each.guilty)[:_MOST_SAMPLES]:
             if not self._take_room():
                 continue
-            picture = self.album.picture_within(stored.path, sample.picture) if sample.picture else "none was stored"
+            picture = self.cache.picture_within(stored.path, sample.picture) if sample.picture else "none was stored"
             name = sample.file_name or ("an image" if sample.image_id is None else f"image {sample.image_id}")
             figures.append(draw(name, picture, sample.size, [View("", sample.boxes)], sample.labels, sample.faulty))
             figures[-1].guilty = sample.guilty
@@ -59,7 +59,7 @@ class Gallery:
     def _find(self, name: str) -> Picture | str:
         """From where the run was started, or from here if that place is gone."""
         as_the_run_saw_it = os.path.join(self._working_dir, name)
-        return self.album.picture(as_the_run_saw_it if os.path.lexists(as_the_run_saw_it) else name)
+        return self.cache.picture(as_the_run_saw_it if os.path.lexists(as_the_run_saw_it) else name)
 
     def _take_room(self) -> bool:
         if not self._room:

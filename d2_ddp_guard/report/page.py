@@ -17,8 +17,8 @@ from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.text import printable
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.data.summary import DatasetSummary
-from d2_ddp_guard.report import axes, census, ranks
-from d2_ddp_guard.report.cards import Deck, clipped, deal, identity
+from d2_ddp_guard.report import axes, dataset_charts, ranks
+from d2_ddp_guard.report.cards import Cards, cards_of, clipped, identity
 from d2_ddp_guard.report.curves import Curves, curves_of
 from d2_ddp_guard.report.figures import Figure
 from d2_ddp_guard.report.folder import Folder, StoredIncident
@@ -37,18 +37,18 @@ class _IncidentView:
     curves: list[Curves]
 
 
-def page_of_check(findings: Sequence[Finding], portrait: DatasetSummary) -> str:
-    gallery, deck = Gallery(portrait.exhibits), deal(findings, **_LATEST)
-    _illustrate(deck, gallery)
+def page_of_check(findings: Sequence[Finding], summary: DatasetSummary) -> str:
+    gallery, cards = Gallery(summary.exhibits), cards_of(findings, **_LATEST)
+    _illustrate(cards, gallery)
     tone = "error" if errors_in(findings) else "warning" if any(f.severity == "warning" for f in findings) else "good"
-    verdict = f"Found {deck.tally}" if findings else "Found no fault"
-    subject = listed(portrait.datasets) or "a config"
-    return _render(gallery, portrait, deck=deck, kind="check", subject=subject, tone=tone, verdict=verdict)
+    verdict = f"Found {cards.tally}" if findings else "Found no fault"
+    subject = listed(summary.datasets) or "a config"
+    return _render(gallery, summary, findings=cards, kind="check", subject=subject, tone=tone, verdict=verdict)
 
 
 def page_of_run(folder: Folder) -> str:
-    portrait, incidents = folder.portrait or DatasetSummary(), folder.latest_incidents
-    gallery = Gallery(portrait.exhibits, folder.start.working_dir if folder.start else "")
+    summary, incidents = folder.summary or DatasetSummary(), folder.latest_incidents
+    gallery = Gallery(summary.exhibits, folder.start.working_dir if folder.start else "")
     # A log's copy of a cause comes last, and so wins: it is what the terminal showed.
     latest = [cause for each in incidents for cause in each.causes]
     latest += [finding for log in folder.logs.values() for finding in log.latest]
@@ -56,16 +56,16 @@ def page_of_run(folder: Folder) -> str:
     earlier += [finding for log in folder.logs.values() for finding in reversed(log.earlier)]
     repeated = set(map(identity, latest))
 
-    deck, views = deal(latest, **_LATEST), [_view(each, gallery, with_curves=False) for each in incidents]
-    _illustrate(deck, gallery)
+    cards, views = cards_of(latest, **_LATEST), [_view(each, gallery, with_curves=False) for each in incidents]
+    _illustrate(cards, gallery)
     rank, steps = folder.histories.rank, folder.histories.steps
     if incidents and incidents[0].incident.history:
         rank, steps = incidents[0].incident.rank, incidents[0].incident.history
     tone, verdict = _verdict(folder)
     return _render(
         gallery,
-        portrait,
-        deck=deck,
+        summary,
+        findings=cards,
         kind="run",
         subject=str(folder.path),
         tone=tone,
@@ -75,7 +75,7 @@ def page_of_run(folder: Folder) -> str:
         curves=curves_of(steps, folder.histories),
         curves_rank=rank,
         ranks=ranks.table_of(folder),
-        earlier=deal((each for each in earlier if identity(each) not in repeated), **_EARLIER),
+        earlier=cards_of((each for each in earlier if identity(each) not in repeated), **_EARLIER),
         earlier_incidents=[_view(each, gallery, with_curves=True) for each in folder.incidents if not each.is_latest],
     )
 
@@ -93,8 +93,8 @@ def _verdict(folder: Folder) -> tuple[str, str]:
     return "warning", "No end is recorded: the run is still going, was killed, or took no step"
 
 
-def _illustrate(deck: Deck, gallery: Gallery) -> None:
-    for card in deck.cards:
+def _illustrate(cards: Cards, gallery: Gallery) -> None:
+    for card in cards.shown:
         card.figures = gallery.of_finding(card.finding)
 
 
@@ -111,7 +111,7 @@ def _replay_command(stored: StoredIncident) -> str:
     return shlex.join(["d2-guard", "replay", os.path.join(".", path) if path.startswith("-") else path, *flags])
 
 
-def _render(gallery: Gallery, portrait: DatasetSummary, **parts: Any) -> str:
+def _render(gallery: Gallery, summary: DatasetSummary, **parts: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_TEMPLATES),
         autoescape=True,
@@ -127,9 +127,9 @@ def _render(gallery: Gallery, portrait: DatasetSummary, **parts: Any) -> str:
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         gallery=gallery,
-        portrait=portrait,
-        bars=census.bars_of(portrait.classes),
-        scatter=census.scatter_of(portrait.sizes),
+        summary=summary,
+        bars=dataset_charts.bars_of(summary.classes),
+        scatter=dataset_charts.scatter_of(summary.sizes),
         **parts,
     )
 

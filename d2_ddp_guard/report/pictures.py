@@ -27,7 +27,7 @@ class Picture:
     uri: str
 
 
-class Album:
+class PictureCache:
     """Each file is embedded once, however often it is drawn, until the page is full."""
 
     def __init__(self) -> None:

@@ -32,8 +32,8 @@ class Start(msgspec.Struct):
 
 class DataRecord(msgspec.Struct, Generic[T]):
     start: Start
-    portrait: T | None = None
-    """A `data.portrait.Portrait`, once the pre-flight has seen the data."""
+    summary: T | None = msgspec.field(default=None, name="portrait")
+    """A `data.summary.DatasetSummary`, once the pre-flight has seen the data."""
 
 
 def data_path(output_dir: str | os.PathLike[str]) -> Path:

@@ -25,7 +25,7 @@ def record_with(changes):
 
 @settings(max_examples=600)
 @given(CHANGES)
-def test_a_glance_never_clears_what_the_rules_would_report(changes):
+def test_the_fast_path_never_clears_what_the_rules_would_report(changes):
     record = record_with(changes)
     if is_plainly_sound(record, 3):
         assert find_faults(table_from_records([record], masks=False, name="a record"), Head(3)) == []

@@ -31,27 +31,27 @@ def rle(height, width, filled=True):
     return {"size": [height, width], "counts": encoded["counts"].decode()}
 
 
-def stock_trains_on(path, shapes, recipe):
+def stock_trains_on(path, shapes, requirements):
     """How many objects come out of the real loader and mapper, and whether each has what the model needs."""
     register_coco_instances("counted", {}, str(path), str(shapes.parent / "images"))
     try:
-        records = get_detection_dataset_dicts("counted", min_keypoints=recipe.fewest_keypoints)
+        records = get_detection_dataset_dicts("counted", min_keypoints=requirements.fewest_keypoints)
     finally:
         DatasetCatalog.remove("counted")
         MetadataCatalog.remove("counted")
-    options = {"use_instance_mask": recipe.masks, "instance_mask_format": recipe.mask_format or "polygon"}
+    options = {"use_instance_mask": requirements.masks, "instance_mask_format": requirements.mask_format or "polygon"}
     mapper = DatasetMapper(True, augmentations=[T.RandomFlip(prob=1.0)], image_format="BGR", **options)
     samples = [mapper(record)["instances"] for record in records]
-    assert not recipe.masks or all(each.has("gt_masks") for each in samples if len(each))
+    assert not requirements.masks or all(each.has("gt_masks") for each in samples if len(each))
     return sum(map(len, samples))
 
 
-def examine(path, recipe):
-    return examine_training_data([read_coco(path)], recipe, None)
+def examine(path, requirements):
+    return examine_training_data([read_coco(path)], requirements, None)
 
 
 @pytest.mark.parametrize(
-    ("edit", "recipe", "rule"),
+    ("edit", "requirements", "rule"),
     [
         (every(step=2, id=1), BOXES, "id-duplicate"),
         (first(id=...), BOXES, "field-invalid"),
@@ -74,11 +74,13 @@ def examine(path, recipe):
         (first(segmentation={"size": [160, 128], "counts": [5, 10**5]}), BITMASKS, "mask-size-mismatch"),
     ],
 )
-def test_what_crashes_stock_is_one_error(shapes, tmp_path, edit, recipe, rule):
+def test_what_crashes_stock_is_one_error(shapes, tmp_path, edit, requirements, rule):
     path = edited(shapes, tmp_path, edit)
-    assert [fault.finding.rule for fault in examine(path, recipe).faults if fault.finding.severity == "error"] == [rule]
+    assert [
+        fault.finding.rule for fault in examine(path, requirements).faults if fault.finding.severity == "error"
+    ] == [rule]
     with pytest.raises((AssertionError, KeyError, ValueError, TypeError, RuntimeError)):
-        stock_trains_on(path, shapes, recipe)
+        stock_trains_on(path, shapes, requirements)
 
 
 @pytest.mark.parametrize(
@@ -144,25 +146,25 @@ SPOILERS = [
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_account_equals_what_the_real_loader_and_mapper_yield(shapes, tmp_path, seed):
+def test_the_counts_equal_what_the_real_loader_and_mapper_yield(shapes, tmp_path, seed):
     draw = random.Random(seed)
-    recipe = [BOXES, POLYGONS, BITMASKS, Requirements(masks=False, fewest_keypoints=2)][seed % 4]
+    requirements = [BOXES, POLYGONS, BITMASKS, Requirements(masks=False, fewest_keypoints=2)][seed % 4]
 
     def edit(coco):
         sizes = {image["id"]: (image["height"], image["width"]) for image in coco["images"]}
         for each in coco["annotations"]:
             each["keypoints"] = [5, 5, draw.choice([0, 2, 2])]
-            if recipe is BITMASKS:
+            if requirements is BITMASKS:
                 each["segmentation"] = rle(*sizes[each["image_id"]], filled=draw.random() < 0.8)
             each.update(draw.choice(SPOILERS) if draw.random() < 0.5 else {})
 
     path = edited(shapes, tmp_path, edit)
-    summary = examine(path, recipe).summary
-    assert summary["trained_on"] == stock_trains_on(path, shapes, recipe) < summary["annotations"] == 33
+    summary = examine(path, requirements).summary
+    assert summary["trained_on"] == stock_trains_on(path, shapes, requirements) < summary["annotations"] == 33
 
 
 @pytest.mark.parametrize(
-    ("fields", "recipe", "expected"),
+    ("fields", "requirements", "expected"),
     [
         ({"segmentation": [[1, 1, 5, 5]]}, POLYGONS, "polygon-invalid"),
         ({"segmentation": [1, 1, 9, 1, 5, 5]}, POLYGONS, "polygon-invalid"),
@@ -170,10 +172,10 @@ def test_the_account_equals_what_the_real_loader_and_mapper_yield(shapes, tmp_pa
         ({"segmentation": [[1, 1, 5, 5]]}, BOXES, None),
     ],
 )
-def test_records_have_no_loader_to_filter_or_compress_their_masks(fields, recipe, expected):
+def test_records_have_no_loader_to_filter_or_compress_their_masks(fields, requirements, expected):
     records = scatter(masks=True)
     records[0]["annotations"][0].update(fields)
-    faults = examine_training_data([table_from_records(records, name="")], recipe, None).faults
+    faults = examine_training_data([table_from_records(records, name="")], requirements, None).faults
     assert [fault.finding.rule for fault in faults if fault.finding.severity == "error"] == [expected] * bool(expected)
     assert rules(with_first(iscrowd="0")) == ["field-invalid"]
 

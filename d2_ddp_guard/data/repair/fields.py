@@ -1,16 +1,14 @@
 """Repairs of types, ids, polygons and the fields that evaluation needs."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from d2_ddp_guard.data.columns import is_number, to_float
 from d2_ddp_guard.data.masks import FEWEST_NUMBERS, describe_masks, runs_of
+from d2_ddp_guard.data.repair.changes import Repair
 from d2_ddp_guard.data.table import MaskKind
-
-if TYPE_CHECKING:
-    from d2_ddp_guard.data.repair.job import Repair
 
 _FLAG_WORDS = {"false": 0, "true": 1, "": 0}
 
@@ -29,7 +27,7 @@ def _as_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def numbers_in_text(job: "Repair") -> None:
+def numbers_in_text(job: Repair) -> None:
     change = "numbers stored as text converted"
     for image in job.content["images"]:
         for key in image.keys() & {"width", "height"}:
@@ -41,7 +39,7 @@ def numbers_in_text(job: "Repair") -> None:
             job.set(each, "iscrowd", _FLAG_WORDS.get((flag or "").lower(), _as_whole(flag)), '"iscrowd" made a number')
 
 
-def ids(job: "Repair") -> None:
+def ids(job: Repair) -> None:
     images = job.content["images"]
     distinct = list({repr(image): image for image in images}.values())
     job.changes["identical image entries removed"] += len(images) - len(distinct)
@@ -61,7 +59,7 @@ def ids(job: "Repair") -> None:
         taken.add(each["id"])
 
 
-def _unify(job: "Repair", entries: list[dict[str, Any]], reference: str) -> None:
+def _unify(job: Repair, entries: list[dict[str, Any]], reference: str) -> None:
     """One type for the ids of `entries`, and for the annotations' `reference` to them."""
     stored = [entry.get("id") for entry in entries]
     if not all(isinstance(each, (int, float, str)) for each in stored):
@@ -80,7 +78,7 @@ def _unify(job: "Repair", entries: list[dict[str, Any]], reference: str) -> None
             job.set(each, reference, meant[_as_whole(value)], f'"{reference}" given the type of the id it means')
 
 
-def parent_category(job: "Repair") -> None:
+def parent_category(job: Repair) -> None:
     categories = job.content["categories"]
     used = {repr(each.get("category_id")) for each in job.annotations}
     for parent in list(categories):
@@ -93,7 +91,7 @@ def parent_category(job: "Repair") -> None:
             job.changes[f'unused parent category "{parent["name"]}" removed (do the same for the other splits)'] += 1
 
 
-def polygons(job: "Repair") -> None:
+def polygons(job: Repair) -> None:
     for each in job.annotations:
         parts = each.get("segmentation")
         if not isinstance(parts, list) or not parts:
@@ -134,7 +132,7 @@ def is_box(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 4 and _are_finite(value)
 
 
-def masks_from_boxes(job: "Repair") -> None:
+def masks_from_boxes(job: Repair) -> None:
     for each in job.annotations:
         if not each.get("segmentation") and is_box(each.get("bbox")):
             x, y, width, height = each["bbox"]
@@ -142,7 +140,7 @@ def masks_from_boxes(job: "Repair") -> None:
             job.set(each, "segmentation", [rectangle], "objects with no mask given their box as one")
 
 
-def evaluation_fields(job: "Repair", *, crowd_flags: bool) -> None:
+def evaluation_fields(job: Repair, *, crowd_flags: bool) -> None:
     for each in job.annotations:
         if crowd_flags and "iscrowd" not in each:
             job.set(each, "iscrowd", 0, 'missing "iscrowd" set to 0')

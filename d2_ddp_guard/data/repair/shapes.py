@@ -1,7 +1,7 @@
 """Repairs of image entries and of the box format."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,19 +10,17 @@ from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, XYWH, Floats, Mask, Reading
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probing, probe_all, probe_image
+from d2_ddp_guard.data.repair.changes import Repair
 from d2_ddp_guard.data.repair.fields import area_of, is_box
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
 from d2_ddp_guard.data.table import Table
-
-if TYPE_CHECKING:
-    from d2_ddp_guard.data.repair.job import Repair
 
 # Left in the file after a stated format was applied, so that stating it again converts nothing twice.
 _MARK = "d2_guard_fix"
 _STATE_IT = "state it with --box-format"
 
 
-def image_files(job: "Repair") -> None:
+def image_files(job: Repair) -> None:
     if job.images is None:
         job.doubts.append("image sizes and file names were not looked at; give --images")
         return
@@ -59,7 +57,7 @@ def _fits_only(table: Table, image: int, size: tuple[int, int]) -> bool:
     return bool(inside[0] and (not inside[1] or not len(boxes)))
 
 
-def boxes(job: "Repair", stated: Reading | None) -> None:
+def boxes(job: Repair, stated: Reading | None) -> None:
     if stated and _MARK in job.content:
         job.doubts.append("--box-format was not applied: the boxes of this file have been converted before")
         stated = None
@@ -76,7 +74,7 @@ def boxes(job: "Repair", stated: Reading | None) -> None:
         job.content[_MARK] = {"schema": 1, "boxes_were": stated.name}
 
 
-def _convert_on_evidence(job: "Repair", table: Table, annotations: list[Any]) -> None:
+def _convert_on_evidence(job: Repair, table: Table, annotations: list[Any]) -> None:
     for verdict in (fault.verdict for fault in check_boxes(table) if fault.verdict):
         if verdict.mixed:
             job.doubts.append(f"only some boxes are {verdict.actual.name}; convert that part where it came from")
@@ -88,7 +86,7 @@ def _convert_on_evidence(job: "Repair", table: Table, annotations: list[Any]) ->
             _convert(job, annotations, np.ones(len(table), dtype=bool), verdict.actual, table.boxes)
 
 
-def _scale(job: "Repair", table: Table, annotations: list[Any], rows: Mask, stated: Reading | None) -> None:
+def _scale(job: Repair, table: Table, annotations: list[Any], rows: Mask, stated: Reading | None) -> None:
     sizes = np.tile(table.object_sizes, 2)
     reading = stated or _format_of_fractions(table, rows)
     if reading is None:
@@ -122,7 +120,7 @@ def _format_of_fractions(table: Table, rows: Mask) -> Reading | None:
 
 
 def _convert(
-    job: "Repair", annotations: list[Any], rows: Mask, reading: Reading, stored: Floats, change: str = ""
+    job: Repair, annotations: list[Any], rows: Mask, reading: Reading, stored: Floats, change: str = ""
 ) -> None:
     if reading is AS_XYWH:
         return

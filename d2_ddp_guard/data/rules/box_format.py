@@ -32,10 +32,10 @@ BBOX_MODE_MISMATCH = Rule(
     remedy="Declare the right `bbox_mode` in your records. Convert a COCO file with `d2-guard fix`.",
 )
 
-# Masks or areas convict when this share of them matches another reading, and not the declared one.
-_WITNESS_SHARE = 0.2
+# Masks or areas decide when this share of them matches another reading, and not the declared one.
+_MATCHING_SHARE = 0.2
 _MASK_MATCH_IOU, _MASK_MARGIN_IOU = 0.7, 0.2
-# Image bounds convict when this share of the boxes is far off, and another reading mends nearly all.
+# Image bounds decide when this share of the boxes is far off, and another reading mends nearly all.
 _MISFIT_SHARE = 0.1
 _FAR_OUTSIDE = 0.1
 _FEWEST_MISFITS, _FEWEST_MISFITS_FOR_RARE_READINGS = 3, 8
@@ -63,7 +63,7 @@ def judge_formats(table: Table, usable: Mask) -> Iterator[Verdict]:
     """A verdict for each declared mode whose `usable` boxes are in another format, or seem to be."""
     for mode, declared in READING_OF_MODE.items():
         rows = usable & (table.modes == mode)
-        if rows.any() and (verdict := _Trial(table, rows, declared).verdict()):
+        if rows.any() and (verdict := _FormatTest(table, rows, declared).verdict()):
             yield verdict
 
 
@@ -103,8 +103,8 @@ def _fix(table: Table, verdict: Verdict) -> str:
     return f"in the function that makes these records, {rewrite}, with BoxMode.XYWH_ABS"
 
 
-class _Trial:
-    """Hears the witnesses from the strongest down: masks, the file's own word, areas, image bounds, places."""
+class _FormatTest:
+    """Weighs the evidence from the strongest down: masks, the file's own word, areas, image bounds, places."""
 
     def __init__(self, table: Table, rows: Mask, declared: Reading) -> None:
         self.table, self.rows, self.declared = table, rows, declared
@@ -144,7 +144,7 @@ class _Trial:
             f"read as {actual.name}, {matches.sum():,} of {len(masked):,} boxes match their masks; "
             f"read as {self.declared.name}, {_that_many_do(int(declared_matches.sum()))}"
         )
-        return self._convict(actual, masked[telling], evidence, mixed=bool(mixed))
+        return self._verdict_for(actual, masked[telling], evidence, mixed=bool(mixed))
 
     def _by_ignored_modes(self) -> Verdict | None:
         if self.table.ignored_modes is None:
@@ -156,7 +156,7 @@ class _Trial:
         evidence = (
             f'the file marks them with "bbox_mode": 0 (XYXY_ABS), a key that {self.table.terms.framework} ignores'
         )
-        return self._convict(AS_XYXY, self.weighed[marked], evidence, mixed=not marked.all())
+        return self._verdict_for(AS_XYXY, self.weighed[marked], evidence, mixed=not marked.all())
 
     def _by_areas(self) -> Verdict | None:
         if self.table.areas is None:
@@ -169,11 +169,11 @@ class _Trial:
 
         actual = AS_XYXY if self.declared is AS_XYWH else AS_XYWH
         telling = equal_area(actual, 0.002) & ~equal_area(self.declared, 0.05)
-        if telling.sum() < max(_FEWEST_MISFITS, _WITNESS_SHARE * len(areas)):
+        if telling.sum() < max(_FEWEST_MISFITS, _MATCHING_SHARE * len(areas)):
             return None
         evidence = f'the "area" of {telling.sum():,} of {len(areas):,} objects is that of their {actual.name} box'
         mixed = (equal_area(self.declared, 0.002) & ~equal_area(actual, 0.05)).mean() > 0.05
-        return self._convict(actual, self.weighed[telling], evidence, mixed=bool(mixed))
+        return self._verdict_for(actual, self.weighed[telling], evidence, mixed=bool(mixed))
 
     def _by_bounds(self) -> Verdict | None:
         xyxy = self.declared.to_corners(self.boxes)
@@ -197,12 +197,12 @@ class _Trial:
             evidence.append('they would also fit if "width" and "height" of the images were swapped')
         if actual is not AS_CENTRED and misfits[AS_CENTRED] == misfits[actual] and actual is not AS_XYXY:
             evidence.append(f"they would also fit as {AS_CENTRED.name} boxes, {AS_CENTRED.layout}")
-        return replace(self._convict(actual, self.weighed[telling], *evidence), ambiguous=bool(evidence))
+        return replace(self._verdict_for(actual, self.weighed[telling], *evidence), ambiguous=bool(evidence))
 
     def _by_places(self) -> Verdict | None:
         if self.declared is not AS_XYWH or not (hint := seem_centred(self.boxes, self.sizes)):
             return None
-        return replace(self._convict(AS_CENTRED, self.weighed[hint[0]], hint[1]), ambiguous=True, certain=False)
+        return replace(self._verdict_for(AS_CENTRED, self.weighed[hint[0]], hint[1]), ambiguous=True, certain=False)
 
     def _misfits(self, reading: Reading) -> Mask:
         xyxy = reading.to_corners(self.boxes)
@@ -210,10 +210,10 @@ class _Trial:
         return np.asarray(((geometry.sides(xyxy) < 0) | outside).any(axis=1))
 
     @staticmethod
-    def _enough(telling: int, heard: int) -> bool:
-        return telling >= max(min(_FEWEST_MISFITS, heard), _WITNESS_SHARE * heard)
+    def _enough(telling: int, weighed: int) -> bool:
+        return telling >= max(min(_FEWEST_MISFITS, weighed), _MATCHING_SHARE * weighed)
 
-    def _convict(self, actual: Reading, telling_rows: np.ndarray, *evidence: str, mixed: bool = False) -> Verdict:
+    def _verdict_for(self, actual: Reading, telling_rows: np.ndarray, *evidence: str, mixed: bool = False) -> Verdict:
         telling = np.zeros(len(self.table), dtype=bool)
         telling[telling_rows] = True
         before, after = (int(self._misfits(reading).sum()) for reading in (self.declared, actual))

@@ -1,8 +1,7 @@
 """Class ids against the number of classes that the model has."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.data.fault import Fault, fault_in
 from d2_ddp_guard.data.geometry import Ints, Mask
+from d2_ddp_guard.data.requirements import Head
 from d2_ddp_guard.data.table import MISSING, Table
 
 NUM_CLASSES_TOO_SMALL = Rule(
@@ -48,18 +48,6 @@ CLASSES_DIFFER = Rule(
 )
 
 _DEFAULT_COUNT = 80
-
-
-@dataclass(frozen=True)
-class Head:
-    """What a model accepts as class ids."""
-
-    count: int
-    key: str = "num_classes"
-    """Where the user sets `count`."""
-    ignores_minus_one: bool = True
-    unread_keys: Mapping[str, int] = field(default_factory=dict)
-    """Class counts set in the config for heads that this model does not have."""
 
 
 def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = True) -> Iterator[Fault]:

@@ -22,23 +22,23 @@ KEYPOINTS_INVALID = Rule(
 
 @dataset_check
 def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]:
-    numbers = table.keypoint_numbers
-    if numbers is None or requirements.keypoints == 0:
+    numbers, count = table.keypoint_numbers, requirements.keypoints
+    if numbers is None or count == 0:
         return
     names = table.keypoint_names if isinstance(table.keypoint_names, (list, tuple)) else None
-    expected = requirements.keypoints or (len(names) if names else None)
+    expected = count or (len(names) if names else None)
     wrong = (numbers < 0) | (numbers % 3 != 0) if expected is None else numbers != 3 * expected
-    rows = table.candidates & wrong & (bool(requirements.keypoints) | (numbers != 0))
+    rows = table.candidates & wrong & (bool(count) | (numbers != 0))
     if rows.any():
         found = sorted(set(numbers[rows].tolist()))
         is_other_count = rows.sum() == table.candidates.sum() and len(found) == 1 and found[0] > 0 and found[0] % 3 == 0
-        if is_other_count and requirements.keypoints:
+        if is_other_count and count:
             fix = f"set {table.terms.keypoint_count} to {found[0] // 3}"
         elif found == [0] and rows.sum() == table.candidates.sum():
             fix = f"set {table.terms.keypoints_off}, or use a dataset with keypoints"
         else:
             fix = "give every object x, y and visibility for each keypoint, with 0, 0, 0 for one that is not labelled"
-        source = table.terms.keypoint_count if requirements.keypoints else "keypoint_names"
+        source = table.terms.keypoint_count if count else "keypoint_names"
         yield fault_in(
             table,
             rows,
@@ -48,13 +48,9 @@ def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]
             evidence=[f"they have {listed(['unreadable' if each < 0 else each for each in found])} numbers"],
             fix=fix,
         )
-    elif (
-        requirements.keypoints
-        and requirements.needs_flip_map
-        and (problem := _metadata_problem(table, requirements.keypoints))
-    ):
+    elif count and requirements.needs_flip_map and (problem := _metadata_problem(table, count)):
         fix = (
-            f"register the dataset with keypoint_names, a list of {requirements.keypoints} names, and keypoint_flip_map, "
+            f"register the dataset with keypoint_names, a list of {count} names, and keypoint_flip_map, "
             "a list of (left, right) pairs of those names that may be empty"
         )
         yield Fault.of_file(table, KEYPOINTS_INVALID.finding(f"the metadata of {table.name} {problem}", fix=fix))
@@ -62,10 +58,10 @@ def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]
 
 def check_sigmas(table: Table, requirements: Requirements) -> Iterator[Fault]:
     """For a test set."""
-    if requirements.keypoints and requirements.oks_sigmas != requirements.keypoints:
+    if (count := requirements.keypoints) and requirements.oks_sigmas != count:
         finding = KEYPOINTS_INVALID.finding(
-            f"evaluation on {table.name} has {requirements.oks_sigmas} OKS sigmas for {requirements.keypoints} keypoints",
-            fix=f"give {table.terms.oks_sigmas} {requirements.keypoints} values{table.terms.after_oks_sigmas}",
+            f"evaluation on {table.name} has {requirements.oks_sigmas} OKS sigmas for {count} keypoints",
+            fix=f"give {table.terms.oks_sigmas} {count} values{table.terms.after_oks_sigmas}",
         )
         yield Fault.of_file(table, finding)
 

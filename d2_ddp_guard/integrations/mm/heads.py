@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.data.requirements import Head
 
 _COUNTS = {"bbox_head": "num_classes", "mask_head": "num_classes", "panoptic_head": "num_things_classes"}
 _HEAD_NAME = re.compile(rf"(?:.*\.)?({'|'.join(_COUNTS)})(?:\.\d+)?")

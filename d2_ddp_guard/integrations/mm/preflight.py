@@ -9,16 +9,16 @@ from d2_ddp_guard.core.finding import Finding, errors_in, plain
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.rules.account import check_account
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
+from d2_ddp_guard.data.rules.object_counts import check_lost_objects
 from d2_ddp_guard.dist.rules.agreement import compare
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm import datasets
 from d2_ddp_guard.integrations.mm.confirm import same_random_state, transform_that_may_mend
 from d2_ddp_guard.integrations.mm.datasets import Source
 from d2_ddp_guard.integrations.mm.heads import Heads
-from d2_ddp_guard.integrations.mm.rules import check_metainfo, take_coco_account
+from d2_ddp_guard.integrations.mm.rules import check_metainfo, count_coco_objects
 
 
 @dataclass
@@ -106,7 +106,7 @@ def _boxes_and_labels(sources: Sequence[Source], heads: Heads) -> list[Fault]:
     for source, table in zip(sources, tables, strict=True):
         boxes = list(check_boxes(table))
         if source.selection and not errors_in([fault.finding for fault in boxes]):
-            boxes += check_account(table, take_coco_account(table, source.selection))
+            boxes += check_lost_objects(table, count_coco_objects(table, source.selection))
         faults += boxes
     if heads.narrowest:
         too_large = NUM_CLASSES_TOO_LARGE.id

@@ -11,9 +11,9 @@ from d2_ddp_guard.core.terms import PLAIN_LOOP, Terms
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.geometry import Mask
-from d2_ddp_guard.data.rules.account import OBJECTS_DROPPED, Account
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_NOT_FINITE, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
+from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, ObjectCounts
 from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.step.rules.targets import LOOP_WORDING
 from d2_ddp_guard.step.rules.wording import Wording
@@ -132,7 +132,7 @@ def _setting(key: str, names: Sequence[str]) -> str:
     return f"{key} = dict(classes={tuple(names)!r})"
 
 
-def take_coco_account(table: Table, selection: Selection) -> Account:
+def count_coco_objects(table: Table, selection: Selection) -> ObjectCounts:
     """Follows `CocoDataset.parse_data_info`; no label is -1 here. An object counts under its first reason."""
     with np.errstate(invalid="ignore"):
         frames = np.hstack([np.zeros_like(table.object_sizes), table.object_sizes])
@@ -152,7 +152,7 @@ def take_coco_account(table: Table, selection: Selection) -> Account:
     for reason, rows in {**meant, **faults}.items():
         counts[reason], left = int((rows & left).sum()), left & ~rows
     lost = {"belong to no image": len(table.strays), **{reason: counts[reason] for reason in faults}}
-    return Account(
+    return ObjectCounts(
         len(table) + len(table.strays),
         left,
         {reason: count for reason, count in lost.items() if count},

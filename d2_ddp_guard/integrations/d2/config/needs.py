@@ -10,8 +10,7 @@ from detectron2.modeling import ROIHeads
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 
 from d2_ddp_guard.core.terms import YACS
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.integrations.d2.config import heads, lazy
 from d2_ddp_guard.integrations.d2.config.access import value_at
 from d2_ddp_guard.integrations.d2.config.terms import terms_of

@@ -17,12 +17,12 @@ from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.geometry import XYWH, XYXY, Floats, Mask
 from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.rules.account import OBJECTS_DROPPED
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_DEGENERATE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, NUM_CLASSES_TOO_LARGE, NUM_CLASSES_TOO_SMALL
 from d2_ddp_guard.data.rules.images import SEMANTIC_LABEL_INVALID
 from d2_ddp_guard.data.rules.keypoints import KEYPOINTS_INVALID
 from d2_ddp_guard.data.rules.masks import MASKS_MISSING
+from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED
 from d2_ddp_guard.integrations.d2.loading import samples
 from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.data.checks import DatasetReport, account_in_words, examine_training_data
+from d2_ddp_guard.data.checks import DatasetReport, counts_in_words, examine_training_data
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.requirements import Requirements
@@ -74,8 +74,8 @@ class Inspection(DatasetReport):
         self.not_checked += not_checked
         self.observed.test_sets.append((table, findings))
 
-    def portray(self) -> DatasetSummary:
-        return self.observed.portray(account_in_words(self.summary) if self.summary else [], self.not_checked)
+    def summarise(self) -> DatasetSummary:
+        return self.observed.summarise(counts_in_words(self.summary) if self.summary else [], self.not_checked)
 
 
 class DataFile:
@@ -91,12 +91,12 @@ class DataFile:
                 write_data(output_dir, self._record)
 
     def add(self, inspection: Inspection) -> None:
-        """One of the training set replaces the portrait, and one of the test sets adds to it."""
+        """One of the training set replaces the summary, and one of the test sets adds to it."""
         if self._output_dir is None or self._record is None:
             return
         with _only_logged(self._output_dir):
-            portrait = inspection.portray()
-            self._record.portrait = portrait if inspection.summary else joined(self._record.portrait, portrait)
+            summary = inspection.summarise()
+            self._record.summary = summary if inspection.summary else joined(self._record.summary, summary)
             write_data(self._output_dir, self._record)
 
 

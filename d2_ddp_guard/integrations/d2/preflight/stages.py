@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.data.checks import account_in_words, examine_training_data
+from d2_ddp_guard.data.checks import counts_in_words, examine_training_data
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.requirements import Requirements
@@ -206,6 +206,6 @@ def _is_stock_alone(mappers: Sequence[Any]) -> bool:
 
 def _announce(inspection: Inspection) -> None:
     if inspection.summary:
-        _logger.info("Checked " + " ".join(account_in_words(inspection.summary)))
+        _logger.info("Checked " + " ".join(counts_in_words(inspection.summary)))
     if inspection.not_checked:
         _logger.info(f"Not checked: {'; '.join(dict.fromkeys(inspection.not_checked))}.")

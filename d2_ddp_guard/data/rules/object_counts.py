@@ -1,4 +1,4 @@
-"""The account: objects in the dataset, objects that detectron2 will train on, and why the rest are lost."""
+"""The objects in a dataset, those that detectron2 will train on, and why the rest are lost."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ _WARNING_SHARE, _ERROR_SHARE = 0.01, 0.2
 
 
 @dataclass(frozen=True)
-class Account:
+class ObjectCounts:
     total: int
     trained: Mask
     faults: dict[str, int]
@@ -42,7 +42,7 @@ class Account:
     lost_in_mapper: Mask
 
 
-def take_account(table: Table, requirements: Requirements) -> Account:
+def count_objects(table: Table, requirements: Requirements) -> ObjectCounts:
     """Follows detectron2's own loader and mapper, without crops. Each object counts under its first reason."""
     left = ~table.no_rows()
 
@@ -66,7 +66,9 @@ def take_account(table: Table, requirements: Requirements) -> Account:
     if requirements.masks and table.masks is not None:
         is_rle = (table.masks.kind == MaskKind.RLE) | (table.masks.kind == MaskKind.UNCOMPRESSED_RLE)
         faults["have an empty mask"] = take(is_rle & (geometry.sides(table.masks.extents)[:, 0] == 0))
-    return Account(len(table) + len(table.strays), left, _non_zero(faults), _non_zero(meant), reach_the_mapper & ~left)
+    return ObjectCounts(
+        len(table) + len(table.strays), left, _non_zero(faults), _non_zero(meant), reach_the_mapper & ~left
+    )
 
 
 def _non_zero(counts: dict[str, int]) -> dict[str, int]:
@@ -83,15 +85,15 @@ def _keep_an_area(table: Table) -> Mask:
     return np.asarray(geometry.across(np.logical_and, sides > 1e-5) | rotated_and_sound)
 
 
-def check_account(table: Table, account: Account) -> Iterator[Fault]:
-    lost = sum(account.faults.values())
-    share = lost / max(account.total - sum(account.meant.values()), 1)
+def check_lost_objects(table: Table, counts: ObjectCounts) -> Iterator[Fault]:
+    lost = sum(counts.faults.values())
+    share = lost / max(counts.total - sum(counts.meant.values()), 1)
     if share < _WARNING_SHARE:
         return
-    evidence = [f"{count:,} {reason}" for reason, count in account.faults.items()]
-    evidence += [f"{count:,} {reason}, which is no fault" for reason, count in account.meant.items()]
+    evidence = [f"{count:,} {reason}" for reason, count in counts.faults.items()]
+    evidence += [f"{count:,} {reason}, which is no fault" for reason, count in counts.meant.items()]
     finding = OBJECTS_DROPPED.finding(
-        f"{table.terms.framework} will train on {account.trained.sum():,} of the {account.total:,} objects in "
+        f"{table.terms.framework} will train on {counts.trained.sum():,} of the {counts.total:,} objects in "
         f"{table.name}: {share:.0%} are lost to faults",
         severity="error" if share >= _ERROR_SHARE else "warning",
         count=lost,
@@ -99,8 +101,8 @@ def check_account(table: Table, account: Account) -> Iterator[Fault]:
         fix="correct the faults behind these counts: objects that are lost are learned as background",
     )
     # A custom mapper can save only the objects that reach it.
-    mendable = account.lost_in_mapper.sum() > lost / 2
-    yield Fault(finding, account.lost_in_mapper, table) if mendable else Fault.of_file(table, finding)
+    mendable = counts.lost_in_mapper.sum() > lost / 2
+    yield Fault(finding, counts.lost_in_mapper, table) if mendable else Fault.of_file(table, finding)
 
 
 def check_crowds(table: Table) -> Iterator[Fault]:

@@ -1,0 +1,44 @@
+"""Repairs a COCO file's content. What it does not understand, or cannot be sure of, stays as it is."""
+
+import json
+import os
+
+from d2_ddp_guard.data.geometry import Reading
+from d2_ddp_guard.data.readers import jsonfile
+from d2_ddp_guard.data.readers.coco import table_from_json
+from d2_ddp_guard.data.repair import fields, shapes
+from d2_ddp_guard.data.repair.changes import Repair
+from d2_ddp_guard.data.table import Table
+
+
+def repair(
+    path: str, *, images: str | None = None, stored_as: Reading | None = None, masks_from_boxes: bool = False
+) -> Repair:
+    """`stored_as` states the box format. Raises GuardError if `path` is not a COCO instances or keypoints file."""
+    data, encoding = jsonfile.read_utf8(path)
+    table = table_from_json(jsonfile.with_stand_ins(data), path)
+    if table.kind == "panoptic":
+        jsonfile.refuse(path, "it is a panoptic file; fix repairs instances and keypoints files")
+    job = Repair(json.loads(data), path, images or _image_folder(table))
+    if encoding != "utf-8":
+        job.changes["file saved as plain UTF-8"] += 1
+    fields.numbers_in_text(job)
+    fields.ids(job)
+    fields.parent_category(job)
+    fields.polygons(job)
+    shapes.image_files(job)
+    shapes.boxes(job, stored_as)
+    if masks_from_boxes:
+        fields.masks_from_boxes(job)
+    fields.evaluation_fields(job, crowd_flags=table.kind == "coco")
+    return job
+
+
+def _image_folder(table: Table) -> str | None:
+    """Beside the file, or in images/ there."""
+    beside = os.path.dirname(table.path or "") or "."
+    names = [name for name in table.file_names[:20] if name]
+    candidates = (beside, os.path.join(beside, "images"))
+    return next(
+        (folder for folder in candidates if any(os.path.isfile(os.path.join(folder, name)) for name in names)), None
+    )
