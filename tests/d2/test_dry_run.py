@@ -88,7 +88,8 @@ def test_config_rules(shapes, overrides, rule, said):
     + [
         (key, None)
         for key in ("MODEL.RESNETS.RES4_DILATION", "SOLVER.WEIGHT_DECAY_EMBED", "DATASETS.VAL", "SOLVER.BASE_LR_2")
-    ],
+    ]
+    + [("SOLVER.SETPS", "SOLVER.STEPS"), ("DATASETS.PRECOMPUTED_PROPOSAL_TOPK_VAL", None), ("SOLVER.NUM_ITER", None)],
 )
 def test_a_misspelt_key_is_told_from_one_of_the_users_own(shapes, key, meant):
     cfg = d2.config()

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 from d2_ddp_guard import GuardError, check_dataset
 from d2_ddp_guard.cli.main import main
-from d2_ddp_guard.data.readers import jsonfile
+from d2_ddp_guard.data.readers import coco_objects, jsonfile
 from testing.records import edited, every, first, rules
 
 VOC = """<annotation><filename>größe.JPG</filename><size><width>100</width><height>80</height></size>
@@ -45,6 +45,20 @@ def test_numbers_that_are_not_finite(shapes, tmp_path, word):
     assert rules(path)[0] == "box-not-finite"
 
 
+@pytest.mark.parametrize("piece", [300, 1 << 19])
+@pytest.mark.parametrize("after", [{}, {"notes": [{"image_id": 1}]}], ids=["found by guess", "not found"])
+def test_what_only_python_reads_changes_nothing_around_it(shapes, tmp_path, monkeypatch, piece, after):
+    coco = json.loads(shapes.read_text())
+    coco["info"]["mean"] = coco["annotations"][5]["score"] = float("nan")
+    (tmp_path / "a.json").write_text(json.dumps(coco | after))
+    monkeypatch.setattr(coco_objects, "_BYTES_AT_A_TIME", piece)
+    assert check_dataset(tmp_path / "a.json") == check_dataset(shapes)
+
+
+def test_a_keypoint_that_is_not_finite(shapes, tmp_path):
+    assert rules(edited(shapes, tmp_path, first(keypoints=[float("nan"), 5, 2]))) == ["keypoints-invalid"]
+
+
 def test_numbers_as_text_are_read_so_that_the_other_checks_still_run(shapes, tmp_path):
     report = check_dataset(edited(shapes, tmp_path, every("images", width="20")))
     assert [each.rule for each in report.findings][:2] == ["field-invalid", "box-outside-image"]
@@ -56,6 +70,8 @@ def test_numbers_as_text_are_read_so_that_the_other_checks_still_run(shapes, tmp
         ("a.json", b" \n", "it is empty"),
         ("a.json", b'{"images": [\n{"id": 1}, {"id"', "cut off after 29 bytes, on line 2"),
         ("a.json", b'{"images": [],\n "categories": [,]}', "line 2, column 17"),
+        ("a.json", b'{"images": [{"id": NaN}, {"id"', "cut off after 30 bytes"),
+        ("a.json", b'{"1.jpg": {"regions": [NaN]}}', "VIA"),
         ("a.json", b'{"a": 1}\n{"a": 2}', "JSON Lines"),
         ("a.json", b'{"images": [], "categories": [{"name": "caf\xe9"}]}', "not valid UTF-8"),
         ("a.json", b'{"images": []}', "`categories`"),

@@ -15,12 +15,12 @@ from d2_ddp_guard.data import columns
 from d2_ddp_guard.data.geometry import XYWH, Ints, Mask
 from d2_ddp_guard.data.masks import join_masks
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.coco_objects import NOTHING, Objects, column_of
+from d2_ddp_guard.data.readers.coco_objects import Objects, column_of
 from d2_ddp_guard.data.readers.other_formats import what_it_is
 from d2_ddp_guard.data.table import MISSING, Kind, Table
 
 _OPENING, _CLOSING = re.compile(rb'"annotations"\s*:\s*\['), re.compile(rb"\}\s*\]")
-_NO_ANNOTATIONS = msgspec.Raw(b"[ ]")
+_NO_ANNOTATIONS, _CUT_OUT = msgspec.Raw(b"[ ]"), msgspec.Raw(b"[]")
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -28,13 +28,17 @@ class _Image(msgspec.Struct, gc=False):
     file_name: Any = MISSING
     width: Any = MISSING
     height: Any = MISSING
-    coco_url: msgspec.Raw = NOTHING
-    neg_category_ids: msgspec.Raw = NOTHING
+    coco_url: Any = MISSING
+    neg_category_ids: Any = MISSING
 
 
 class _File(msgspec.Struct):
     images: list[_Image]
     categories: list[dict[str, Any]]
+    annotations: Any = _NO_ANNOTATIONS
+
+
+class _RawFile(_File):
     annotations: msgspec.Raw = _NO_ANNOTATIONS
 
 
@@ -42,7 +46,6 @@ def read_coco(path: str | os.PathLike[str], *, name: str | None = None, images: 
     """Classes are numbered as detectron2 numbers them. Raises GuardError if the file is not COCO."""
     path = os.fspath(path)
     data, encoding = jsonfile.read_utf8(path)
-    data = jsonfile.with_stand_ins(data)
     return table_from_json(data, path, name=name, images=images, encoding=encoding)
 
 
@@ -54,8 +57,8 @@ def table_from_json(data: bytes, path: str, *, name: str | None = None, images: 
         with suppress(GuardError, msgspec.DecodeError):
             if parts := _split_by_guess(data, path):
                 return _to_table(*parts, **about)
-        content = jsonfile.decode(data, _File, path)
-        return _to_table(content, memoryview(content.annotations), **about)
+        content = jsonfile.decode(data, path, _File, _RawFile)
+        return _to_table(content, content.annotations, **about)
     except msgspec.ValidationError as error:
         jsonfile.refuse(path, what_it_is(data, path, str(error)))
     finally:
@@ -70,17 +73,16 @@ def _split_by_guess(data: bytes, path: str) -> tuple[_File, memoryview] | None:
     closing = opening and _CLOSING.search(data, max(data.rfind(b'"image_id"'), opening.end()))
     if not opening or not closing:
         return None
-    content = jsonfile.decode(data[: opening.end()] + data[closing.end() - 1 :], _File, path)
-    return (
-        (content, memoryview(data)[opening.end() - 1 : closing.end()]) if bytes(content.annotations) == b"[]" else None
-    )
+    content = jsonfile.decode(data[: opening.end()] + data[closing.end() - 1 :], path, _File, _RawFile)
+    annotations = memoryview(data)[opening.end() - 1 : closing.end()]
+    return (content, annotations) if content.annotations in (_CUT_OUT, []) else None
 
 
-def _to_table(content: _File, annotations: memoryview, path: str, folder: str, **about: Any) -> Table:
+def _to_table(content: _File, annotations: Any, path: str, folder: str, **about: Any) -> Table:
     image_ids, odd_image_ids = columns.identities(column_of(content.images, "id"))
     stuff = [category.get("id") for category in content.categories if not category.get("isthing", 1)]
     objects = Objects.read(annotations, image_ids, stuff, path)
-    is_lvis = bool(content.images) and len(content.images[0].neg_category_ids) > 0
+    is_lvis = bool(content.images) and content.images[0].neg_category_ids is not MISSING
     kind: Kind = "panoptic" if objects.panoptic else "lvis" if is_lvis else "coco"
 
     categories = [each for each in content.categories if each.get("isthing", 1) or not objects.panoptic]
@@ -92,7 +94,7 @@ def _to_table(content: _File, annotations: memoryview, path: str, folder: str, *
     class_column[undeclared] = np.nan
 
     sizes, odd_sizes = columns.sizes(column_of(content.images, "width"), column_of(content.images, "height"))
-    file_names = [_file_name(each, kind, path) for each in content.images]
+    file_names = [_file_name(each, kind) for each in content.images]
     image = objects.joined("image")
     table = Table(
         kind=kind,
@@ -104,7 +106,7 @@ def _to_table(content: _File, annotations: memoryview, path: str, folder: str, *
         keypoint_names=categories[0].get("keypoints") or None if len(categories) == 1 else None,
         file_names=[_under(folder, each) for each in file_names],
         image_ids=image_ids,
-        sizes=jsonfile.restore(sizes),
+        sizes=sizes,
         image=image,
         position=image,
         boxes=objects.joined("boxes"),
@@ -139,9 +141,9 @@ def _of_the_rarer_type(identities: Sequence[Any]) -> columns.Odd:
     return {row: each for row, each in enumerate(identities) if row not in text}
 
 
-def _file_name(image: _Image, kind: Kind, path: str) -> Any:
-    if kind == "lvis" and image.file_name is MISSING and len(image.coco_url):
-        return "/".join(str(jsonfile.decode(bytes(image.coco_url), Any, path)).split("/")[-2:])
+def _file_name(image: _Image, kind: Kind) -> Any:
+    if kind == "lvis" and image.file_name is MISSING and image.coco_url is not MISSING:
+        return "/".join(str(image.coco_url).split("/")[-2:])
     return image.file_name
 
 

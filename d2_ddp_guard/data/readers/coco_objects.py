@@ -3,20 +3,19 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.data import columns
 from d2_ddp_guard.data.geometry import MODE_MISSING
+from d2_ddp_guard.data.masks import describe_masks
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.json_masks import decode_all, describe_json_masks
+from d2_ddp_guard.data.readers.json_masks import describe_json_masks
 from d2_ddp_guard.data.table import MISSING, Masks
-
-NOTHING = msgspec.Raw(b"")
 
 _BYTES_AT_A_TIME = 1 << 19
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
@@ -32,9 +31,13 @@ class _Annotation(msgspec.Struct, gc=False):
     ignore: Any = 0
     bbox_mode: Any = MISSING
     num_keypoints: Any = MISSING
-    segmentation: msgspec.Raw = NOTHING
-    keypoints: msgspec.Raw = NOTHING
+    segmentation: Any = None
+    keypoints: Any = None
     segments_info: "list[_Annotation] | None" = None
+
+
+class _RawAnnotation(_Annotation, gc=False):
+    segmentation: msgspec.Raw = msgspec.Raw(b"")
 
 
 def column_of(entries: Sequence[Any], key: str) -> list[Any]:
@@ -54,12 +57,10 @@ class Objects:
         self._pieces: dict[str, list[Any]] = defaultdict(list)
 
     @classmethod
-    def read(cls, text: memoryview, image_ids: Sequence[Any], stuff: Sequence[Any], path: str) -> "Objects":
-        """`stuff` holds the category ids that a panoptic file has no objects of."""
-        if text[:1] != b"[":
-            raise msgspec.ValidationError('"annotations" is not a list')
+    def read(cls, stored: Any, image_ids: Sequence[Any], stuff: Sequence[Any], path: str) -> "Objects":
+        """`stored` is JSON or its value. `stuff` holds the category ids of which a panoptic file has no objects."""
         objects, find_images = cls(), columns.finder(image_ids)
-        for annotations in _pieces_of(text[1:-1], path):
+        for annotations in _pieces_of(stored, path):
             objects.panoptic |= bool(annotations) and annotations[0].segments_info is not None
             if objects.panoptic:
                 annotations = [
@@ -91,15 +92,15 @@ class Objects:
         )
         numbers, visible = np.zeros((2, count), dtype=np.int64)
         uncounted = np.zeros(count, dtype=bool)
-        if any(map(len, points)):
-            numbers, visible = columns.keypoints(decode_all(points, path))
+        if points.count(None) < count:
+            numbers, visible = columns.keypoints(points)
             uncounted = np.array([each.num_keypoints is MISSING for each in annotations])
         piece = {
             "image": image,
-            "boxes": jsonfile.restore(boxes),
+            "boxes": boxes,
             "crowd": crowd,
             "flagless": flagless,
-            "areas": jsonfile.restore(areas),
+            "areas": areas,
             "modes": np.full(count, MODE_MISSING) if modes.count(MISSING) == count else columns.modes(modes)[0],
             "keypoint_numbers": numbers,
             "keypoints_visible": visible,
@@ -109,21 +110,31 @@ class Objects:
             self._pieces[name].append(values)
         for name, rows in odd.items():
             self.odd[name].update({len(self.ids) + row: value for row, value in rows.items()})
-        self.masks.append(describe_json_masks(column_of(annotations, "segmentation"), crowd, path))
+        masks = column_of(annotations, "segmentation")
+        is_raw = count and isinstance(masks[0], msgspec.Raw)
+        self.masks.append(
+            describe_json_masks(masks, crowd, path) if is_raw else describe_masks(masks, extents_of=~crowd)
+        )
         self.ids += ids
         self.category_ids += columns.identities(column_of(annotations, "category_id"))[0]
 
 
-def _pieces_of(span: memoryview, path: str) -> Iterator[list[_Annotation]]:
+def _pieces_of(stored: Any, path: str) -> Iterator[list[_Annotation]]:
     """A cut is a guess. One inside a string or a nested list leaves a piece that does not parse."""
-    decoder, start, reach = msgspec.json.Decoder(list[_Annotation]), 0, _BYTES_AT_A_TIME
-    while cut := _BETWEEN_OBJECTS.search(span, start + reach):
-        piece = None
-        with suppress(msgspec.DecodeError, RecursionError):
-            piece = decoder.decode(b"".join([b"[", span[start : cut.start() + 1], b"]"]))
-        if piece is None:
-            reach *= 2
-        else:
-            yield piece
+    if isinstance(stored, list):
+        yield msgspec.convert(stored, list[_Annotation])
+        return
+    if not isinstance(stored, (memoryview, msgspec.Raw)) or (text := memoryview(stored))[:1] != b"[":
+        raise msgspec.ValidationError('"annotations" is not a list')
+
+    def parse(start: int, end: int) -> Any:
+        return jsonfile.decode(b"".join([b"[", text[start:end], b"]"]), path, list[_Annotation], list[_RawAnnotation])
+
+    start, reach = 1, _BYTES_AT_A_TIME
+    while cut := _BETWEEN_OBJECTS.search(text, start + reach):
+        try:
+            yield parse(start, cut.start() + 1)
             start, reach = cut.end() - 1, _BYTES_AT_A_TIME
-    yield jsonfile.decode(b"".join([b"[", span[start:], b"]"]), list[_Annotation], path)
+        except (GuardError, msgspec.ValidationError):
+            reach *= 2
+    yield parse(start, -1)

@@ -23,11 +23,6 @@ _SHORTEST_POLYGON = len("[[0,0,0,0,0,0]]")
 _FEWEST_WORTH_SPLITTING = 16
 
 
-def decode_all(raws: Sequence[Any], path: str) -> list[Any]:
-    """None for an absent value."""
-    return list(jsonfile.decode(b"[%b]" % b",".join([raw if len(raw) else b"null" for raw in raws]), Any, path))
-
-
 @cache
 def _parser() -> Any:
     """It keeps its buffers from piece to piece."""
@@ -46,11 +41,8 @@ def describe_json_masks(raws: Sequence[Any], crowd: Mask, path: str) -> Masks:
     if quick.any():
         slow += _enter(masks, raws, np.flatnonzero(quick), _parser())
     if slow:
-        values = decode_all([raws[row] for row in slow], path)
+        values = jsonfile.decode(b"[%b]" % b",".join([raws[row] for row in slow]), path)
         copy_masks(describe_masks(values, extents_of=~crowd[slow]), masks, np.array(slow))
-    not_finite = (np.abs(masks.extents) > 1e299).any(axis=1)
-    masks.not_finite |= not_finite
-    masks.extents[not_finite] = np.nan
     return masks
 
 

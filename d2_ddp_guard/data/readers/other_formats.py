@@ -12,7 +12,7 @@ _CONVERT = "; export or convert it to COCO first"
 def what_it_is(data: bytes, path: str, complaint: str) -> str:
     """`complaint` is the parser's reason for refusing the file as COCO."""
     try:
-        top = jsonfile.decode(data, list[msgspec.Raw] | dict[str, msgspec.Raw], path)
+        top = jsonfile.decode(data, path, list | dict, list[msgspec.Raw] | dict[str, msgspec.Raw])
     except msgspec.ValidationError:
         return "it is not a COCO annotation file: it holds a single value"
     first = next(iter(top.values() if isinstance(top, dict) else top), None)
@@ -32,8 +32,7 @@ def what_it_is(data: bytes, path: str, complaint: str) -> str:
     return f"it is not a COCO annotation file: {complaint}"
 
 
-def _keys_of(raw: Any, path: str) -> set[str]:
-    try:
-        return set(jsonfile.decode(bytes(raw or b"null"), dict[str, msgspec.Raw], path))
-    except msgspec.ValidationError:
-        return set()
+def _keys_of(value: Any, path: str) -> set[str]:
+    if isinstance(value, msgspec.Raw) and memoryview(value)[:1] == b"{":
+        value = jsonfile.decode(bytes(value), path, dict, dict[str, msgspec.Raw])
+    return set(value) if isinstance(value, dict) else set()

@@ -1,12 +1,14 @@
 """Reads Pascal VOC annotations. Entities are never expanded."""
 
+import io
 import os
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element, ParseError
 
-from d2_ddp_guard.core.error import GuardError
+from defusedxml import EntitiesForbidden
+from defusedxml.ElementTree import iterparse
+
 from d2_ddp_guard.data.geometry import XYXY
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.records import table_from_records
@@ -35,14 +37,14 @@ def read_voc(files: list[Path], *, name: str, images: Any = None) -> Table:
     records, faults = [], {}
     for path in files:
         try:
-            data = jsonfile.read_bytes(str(path), MOST_BYTES)
+            data = jsonfile.read_regular(path, MOST_BYTES)
             records.append(_record(_parse(data), path, images))
             data.decode()
         except UnicodeDecodeError:
             faults[str(path)] = "it is not UTF-8, which is how detectron2 opens it"
-        except GuardError as refusal:
-            faults[str(path)] = refusal.findings[0].message.partition(f"{path}: ")[2]
-        except (expat.ExpatError, ValueError, LookupError) as error:
+        except EntitiesForbidden:
+            faults[str(path)] = "it declares an XML entity, and those are never expanded"
+        except (ParseError, ValueError, LookupError) as error:
             faults[str(path)] = str(error)
     if not records:
         jsonfile.refuse(*next(iter(faults.items())))
@@ -61,27 +63,12 @@ def read_voc(files: list[Path], *, name: str, images: Any = None) -> Table:
 
 
 def _parse(data: bytes) -> Element:
-    builder, parser, depth = TreeBuilder(), expat.ParserCreate(), 0
-
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        nonlocal depth
-        depth += 1
+    events, depth = iterparse(io.BytesIO(data), ("start", "end")), 0
+    for event, _ in events:
+        depth += 1 if event == "start" else -1
         if depth > MOST_LEVELS:
             raise ValueError(f"it is nested past the limit of {MOST_LEVELS} levels")
-        builder.start(tag, attributes)
-
-    def end(tag: str) -> None:
-        nonlocal depth
-        depth -= 1
-        builder.end(tag)
-
-    def refuse_entity(*_: Any) -> None:
-        raise ValueError("it declares an XML entity, and those are never expanded")
-
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse_entity
-    parser.Parse(data, True)
-    root = builder.close()
+    root: Element = events.root
     if root.tag != "annotation":
         kind = "a CVAT export" if root.tag == "annotations" else f"XML with a root of <{root.tag}>"
         raise ValueError(f"it is {kind}, not Pascal VOC")

@@ -5,7 +5,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.coco import table_from_json
 from d2_ddp_guard.data.table import Table
 
@@ -35,7 +34,7 @@ class Repair:
 
     def table(self) -> tuple[Table, list[dict[str, Any]]]:
         """The content as it is now, and the annotation behind each row."""
-        table = table_from_json(jsonfile.with_stand_ins(self.encoded()), self.path, images=self.images)
+        table = table_from_json(self.encoded(), self.path, images=self.images)
         known = {repr(each) if isinstance(each, (list, dict)) else each for each in table.image_ids}
         references = ((each, each.get("image_id", ...)) for each in self.annotations)
         return table, [each for each, image in references if not isinstance(image, (list, dict)) and image in known]

@@ -16,7 +16,7 @@ def repair(
 ) -> Repair:
     """`stored_as` states the box format. Raises GuardError if `path` is not a COCO instances or keypoints file."""
     data, encoding = jsonfile.read_utf8(path)
-    table = table_from_json(jsonfile.with_stand_ins(data), path)
+    table = table_from_json(data, path)
     if table.kind == "panoptic":
         jsonfile.refuse(path, "it is a panoptic file; fix repairs instances and keypoints files")
     job = Repair(json.loads(data), path, images or _image_folder(table))

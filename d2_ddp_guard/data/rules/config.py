@@ -1,5 +1,6 @@
 """Configs that crash, or that train badly. The adapter gathers the facts, so these need no detectron2."""
 
+import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,8 +60,7 @@ def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
     for key in (key for key in config if key not in real_keys):
         section, _, name = key.rpartition(".")
         siblings = (each.rpartition(".") for each in real_keys)
-        meant = next((real for parent, _, real in siblings if parent == section and _is_slip(name, real)), None)
-        if meant:
+        if meant := _misspelt(name, [real for parent, _, real in siblings if parent == section]):
             meant = f"{section}.{meant}".lstrip(".")
             yield CONFIG_KEY_UNKNOWN.finding(
                 f"{key} is set to {config[key]!r}, but detectron2 has no such key",
@@ -70,19 +70,16 @@ def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
             )
 
 
-def _is_slip(name: str, real: str) -> bool:
-    """Another case, or one or two letters added, dropped, changed or swapped. RES4 for RES5 is no slip."""
-    name, real, letters = name.upper(), real.upper(), str.maketrans("", "", "0123456789")
-    if name == real or name.translate(letters) == real.translate(letters):
-        return name == real
-    previous = list(range(len(real) + 1))
-    for row, letter in enumerate(name, 1):
-        current = [row]
-        for column, other in enumerate(real, 1):
-            current.append(min(previous[column] + 1, current[-1] + 1, previous[column - 1] + (letter != other)))
-        previous = current
-    is_suffixed = name.startswith(real + "_")
-    return not is_suffixed and previous[-1] <= (2 if len(real) >= 8 or sorted(name) == sorted(real) else 1)
+def _misspelt(name: str, real_names: Sequence[str]) -> str | None:
+    """The one that differs in case, or by a letter or two. RES4 for RES5 is no slip, and nor is a suffix."""
+    name, no_digits = name.upper(), str.maketrans("", "", "0123456789")
+    alike = {real.upper(): real for real in real_names if abs(len(real) - len(name)) <= 2}
+    # One slip costs a short name more of its likeness, and a long name of the user's own may keep most of it.
+    cutoff = max(0.85, 0.99 - 2 / len(name)) if len(name) >= 8 else 0.75
+    for real in difflib.get_close_matches(name, alike, cutoff=cutoff):
+        if name == real or not (name.translate(no_digits) == real.translate(no_digits) or name.startswith(f"{real}_")):
+            return alike[real]
+    return None
 
 
 def check_batch(batch: int, ranks: int, terms: Terms) -> Iterator[Finding]:

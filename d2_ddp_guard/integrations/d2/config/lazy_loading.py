@@ -1,6 +1,7 @@
 """Loads a LazyConfig with its overrides. detectron2 would create a misspelt key; this refuses it."""
 
 import builtins
+import difflib
 import inspect
 import os
 import re
@@ -125,7 +126,8 @@ def _why_unread(cfg: DictConfig, key: str) -> str | None:
     names = [*map(str, parent), *keywords, *_ALSO_READ.get(section, ())]
     if name in names or f"${{{key}}}" in str(list(lazy.leaves(cfg))):
         return None
-    nearest = did_you_mean(name.lower(), names).replace("mean ", f"mean {section}." if section else "mean ")
+    meant = difflib.get_close_matches(name.lower(), names, n=1)
+    nearest = f"; did you mean {key.removesuffix(name)}{meant[0]}?" if meant else ""
     return None if takes_any else f"there is no key {key}{nearest or f'; to add it, write +{key}'}"
 
 
