@@ -6,6 +6,7 @@ import json
 import sys
 from typing import Any
 
+from d2_ddp_guard.cli.output import refuse_unfit_for_page, write_output
 from d2_ddp_guard.cli.usage import UsageError, add_coco_flag, add_import_flag, import_code, positive
 from d2_ddp_guard.core import text
 from d2_ddp_guard.core.dependencies import hint_if_missing
@@ -41,10 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.report is not None:
-        from d2_ddp_guard.report.destination import refuse_unfit
-
-        annotations = [path for _, path, _ in args.coco]
-        refuse_unfit(args.report, inputs=[*args.words[:1], args.config_file or "", *args.imports, *annotations])
+        inputs = [*args.words[:1], args.config_file or "", *args.imports, *(path for _, path, _ in args.coco)]
+        refuse_unfit_for_page(args.report, inputs)
     with contextlib.redirect_stdout(sys.stderr):  # the user's code and pycocotools print
         report, observed = _check(args)
     if args.format == "json":
@@ -72,12 +71,11 @@ def render_report(report: Any) -> str:
 
 def _write_page(path: str, report: Any, observed: Any) -> None:
     from d2_ddp_guard.data.checks import counts_in_words
-    from d2_ddp_guard.report.destination import write_page
     from d2_ddp_guard.report.page import page_of_check
 
     summary = observed.summarise(counts_in_words(report.summary), report.not_checked)
     sys.stdout.flush()
-    write_page(path, page_of_check(report.findings, summary))
+    write_output(path, page_of_check(report.findings, summary).encode())
     print(text.printable(f"Wrote {path}"), file=sys.stderr)
 
 

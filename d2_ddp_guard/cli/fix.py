@@ -4,9 +4,9 @@ import argparse
 import os
 import sys
 
+from d2_ddp_guard.cli.output import refuse_to_replace, write_output
 from d2_ddp_guard.cli.usage import UsageError
 from d2_ddp_guard.core import text
-from d2_ddp_guard.core.files import write_atomically
 from d2_ddp_guard.core.finding import errors_in
 from d2_ddp_guard.core.terminal import has_colour
 
@@ -34,22 +34,15 @@ def run(args: argparse.Namespace) -> int:
     from d2_ddp_guard.data.readers import jsonfile
     from d2_ddp_guard.data.repair.coco import repair
 
-    exists = os.path.lexists(args.output)
-    if os.path.exists(args.output) and os.path.exists(args.path) and os.path.samefile(args.path, args.output):
-        raise UsageError(f"{args.output} is the input itself, which is never overwritten; choose another name")
+    refuse_to_replace(args.output, [args.path])
     if args.images and not os.path.isdir(args.images):
         raise UsageError(f"--images {args.images}: no such folder")
     stated = next((reading for reading in READINGS if reading.name == _FORMATS.get(args.box_format)), None)
     job = repair(args.path, images=args.images, stored_as=stated, masks_from_boxes=args.masks_from_boxes)
     data = job.encoded()
-    if exists and not os.path.isfile(args.output):
-        raise UsageError(f"{args.output} is not a regular file; choose another name")
-    if exists and not args.force and jsonfile.read_bytes(args.output) != data:
+    if os.path.exists(args.output) and not args.force and jsonfile.read_bytes(args.output) != data:
         raise UsageError(f"{args.output} already holds something else; choose another name, or pass --force")
-    try:
-        write_atomically(args.output, data)
-    except OSError as error:
-        raise UsageError(f"cannot write {args.output}: {error.strerror}") from None
+    write_output(args.output, data)
 
     changes = [f"{count:>9,}  {change}" for change, count in job.changes.items() if count]
     lines = [f"Wrote {args.output}, with {'these changes:' if changes else 'no changes.'}", *changes]

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from d2_ddp_guard.cli.output import refuse_unfit_for_page, write_output
 from d2_ddp_guard.core.text import printable
 
 HELP = "write a run's findings, pictures and curves as one HTML page"
@@ -15,13 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """0 once the page is written, whatever became of the run."""
-    from d2_ddp_guard.report.destination import refuse_unfit, write_page
     from d2_ddp_guard.report.folder import read_folder
     from d2_ddp_guard.report.page import page_of_run
 
     folder = read_folder(Path(args.output_dir))
     target = str(folder.path / "guard" / "report.html") if args.output is None else args.output
-    refuse_unfit(target)
-    write_page(target, page_of_run(folder))
+    refuse_unfit_for_page(target)
+    write_output(target, page_of_run(folder).encode())
     print(printable(f"Wrote {target}"))
     return 0

@@ -31,7 +31,7 @@ def _render_one(finding: Finding, colour: bool) -> str:
     sections = {
         "where": [where] if where else [],
         "evidence": finding.evidence,
-        "example": [_render_example(example) for example in finding.examples],
+        "example": [render_example(example) for example in finding.examples],
         "stack": finding.stack.splitlines(),
         "fix": [finding.fix] if finding.fix else [],
         "replay": [finding.replay] if finding.replay else [],
@@ -43,7 +43,7 @@ def _render_one(finding: Finding, colour: bool) -> str:
     return "\n".join(lines)
 
 
-def _render_example(example: Mapping[str, Any]) -> str:
+def render_example(example: Mapping[str, Any]) -> str:
     rest = {key: value for key, value in example.items() if value is not None}
     place = [str(rest.pop(key)) for key in ("file_name", "module", "key") if key in rest]
     image_id, annotation_id, position = (rest.pop(key, None) for key in ("image_id", "annotation_id", "object"))

@@ -1,7 +1,7 @@
 """Runs the annotation rules over tables, in an order that leaves one finding for each cause."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,10 +17,10 @@ from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
 from d2_ddp_guard.data.rules.classes import check_class_order, check_classes
 from d2_ddp_guard.data.rules.evaluation import check_evaluation
-from d2_ddp_guard.data.rules.fields import check_fields
+from d2_ddp_guard.data.rules.fields import ID_DANGLING, check_fields
 from d2_ddp_guard.data.rules.images import check_images, check_labels
 from d2_ddp_guard.data.rules.keypoints import check_keypoints, check_sigmas
-from d2_ddp_guard.data.rules.masks import check_masks
+from d2_ddp_guard.data.rules.masks import check_flat_polygons, check_masks
 from d2_ddp_guard.data.rules.object_counts import check_crowds, check_lost_objects, count_objects
 from d2_ddp_guard.data.table import Table
 
@@ -60,16 +60,14 @@ def examine_training_data(tables: Sequence[Table], requirements: Requirements, p
         table.terms = requirements.terms
         used = np.unique(table.image[table.candidates]) if requirements.skips_empty_images and len(table) else None
         probed += _probe(table, used, requirements, _share_of(probing, len(tables)), result)
-        boxes = list(check_boxes(table))
+        boxes = check_boxes(table)
         sound = table.candidates & ~np.any([table.no_rows(), *(fault.rows for fault in boxes)], axis=0)
         faults = [*check_fields(table), *boxes, *check_masks(table, requirements, sound_boxes=sound)]
         faults += [*run_dataset_checks(table, requirements), *check_crowds(table), *check_duplicates(table, sound)]
         counts = count_objects(table, requirements)
         # What an error loses is its symptom.
-        if (
-            not errors_in([fault.finding for fault in faults])
-            and not np.isnan(table.categories[table.candidates]).any()
-        ):
+        has_bad_classes = np.isnan(table.categories[table.candidates]).any()
+        if not has_bad_classes and not errors_in([fault.finding for fault in faults]):
             faults += check_lost_objects(table, counts)
         result.faults += faults
         lost.update({**counts.faults, **counts.meant})
@@ -92,9 +90,9 @@ def examine_test_data(
     result, table.terms = Examination(), requirements.terms
     _probe(table, None, requirements, probing, result)
     faults = [*check_fields(table), *check_boxes(table), *check_classes([table], None)]
-    faults += check_masks(table, requirements, sound_boxes=table.no_rows(), training=False)
+    faults += check_flat_polygons(table, trains_masks=False)
     result.faults += [
-        fault for fault in faults if fault.finding.severity == "error" or fault.finding.rule == "id-dangling"
+        fault for fault in faults if fault.finding.severity == "error" or fault.finding.rule == ID_DANGLING.id
     ]
     result.faults += check_class_order([*training[:1], table], same_list=False)
     return result
@@ -127,27 +125,22 @@ def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing
         result.not_checked.append("the image files")
         return 0
     wanted = range(len(table.file_names)) if rows is None else rows.tolist()
-    has_labels = table.label_files is not None and requirements.semantic_head is not None
-    probing = _share_of(probing, 1 + has_labels) or probing
-    probes = probe_all(
-        {row: table.file_names[row] for row in wanted}, partial(probe_image, decode=probing.decode), probing
-    )
-    result.faults += check_images(table, probes, _meant(table, table.file_names, probes))
-    if len(probes) < len(wanted):
-        result.not_checked.append(f"{len(wanted) - len(probes):,} of {len(wanted):,} image files of {table.name}")
+    label_files = table.label_files if requirements.semantic_head else None
+    share = _share_of(probing, 2 if label_files else 1) or probing
+
+    def examine(names: Sequence[Any], look: Callable[[str], Probe], what: str) -> dict[int, Probe]:
+        probes, lookalikes = probe_all({row: names[row] for row in wanted}, look, share), Lookalikes(table.image_folder)
+        missing = [row for row, probe in probes.items() if probe.missing][:_MOST_LOOKED_INTO]
+        meant = {row: found for row in missing if (found := lookalikes.find(str(names[row])))}
+        result.faults += check_images(table, probes, meant, labels=names is label_files)
+        if len(probes) < len(wanted):
+            result.not_checked.append(f"{len(wanted) - len(probes):,} of {len(wanted):,} {what} of {table.name}")
+        return probes
+
+    probes = examine(table.file_names, partial(probe_image, decode=probing.decode), "image files")
     if not probing.decode and probes:
         result.not_checked.append("the pixels of images that have a sound header and end")
     table.correct_sizes({row: probe.size for row, probe in probes.items() if all(probe.size)})
-    if has_labels and table.label_files:
-        labels = probe_all({row: table.label_files[row] for row in wanted}, probe_labels, probing)
-        result.faults += check_images(table, labels, _meant(table, table.label_files, labels), labels=True)
-        result.faults += check_labels(table, labels, requirements)
-        if len(labels) < len(wanted):
-            result.not_checked.append(f"{len(wanted) - len(labels):,} of {len(wanted):,} label images of {table.name}")
+    if label_files:
+        result.faults += check_labels(table, examine(label_files, probe_labels, "label images"), requirements)
     return len(probes)
-
-
-def _meant(table: Table, names: Sequence[Any], probes: dict[int, Probe]) -> dict[int, tuple[str, str]]:
-    lookalikes = Lookalikes(table.image_folder)
-    missing = [row for row, probe in probes.items() if probe.missing][:_MOST_LOOKED_INTO]
-    return {row: found for row in missing if (found := lookalikes.find(str(names[row])))}

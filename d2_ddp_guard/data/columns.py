@@ -24,6 +24,8 @@ def is_number(value: Any) -> bool:
 
 def to_float(value: Any) -> float:
     """A number, or text that spells one. NaN for anything else."""
+    if value is MISSING:  # the commonest, and `is_number` is slow to refuse it
+        return math.nan
     try:
         return float(value) if is_number(value) or isinstance(value, str) else math.nan
     except OverflowError:
@@ -51,12 +53,8 @@ def numbers(values: Sequence[Any]) -> tuple[Floats, Odd]:
             odd.update(
                 {row: value for row, value in enumerate(chunk, start) if value is MISSING or not is_number(value)}
             )
-        column[start : start + _CHUNK] = [_quick_float(value) for value in chunk] if plain is None else plain
+        column[start : start + _CHUNK] = [to_float(value) for value in chunk] if plain is None else plain
     return column, odd
-
-
-def _quick_float(value: Any) -> float:
-    return math.nan if value is MISSING else to_float(value)
 
 
 def identities(values: list[Any]) -> tuple[list[Any], Odd]:

@@ -58,9 +58,9 @@ def exhibits_of(fault: Fault) -> Iterator[Exhibit]:
 def faults_behind(table: Table, findings: Sequence[Finding]) -> list[Fault]:
     """For findings about `table` that have come without their objects."""
     illustrated = [finding for finding in findings if finding.examples]
-    of_boxes = list(check_boxes(table)) if illustrated else []
+    of_boxes = check_boxes(table) if illustrated else []
     return [
-        next((fault for fault in of_boxes if fault.finding == finding), Fault.of_file(table, finding))
+        next((fault for fault in of_boxes if fault.finding == finding), Fault(finding, table.no_rows(), table))
         for finding in illustrated
     ]
 

@@ -22,10 +22,6 @@ class Fault:
     """The `Verdict` behind a box-format finding."""
     images: Sequence[int] = ()
 
-    @classmethod
-    def of_file(cls, table: Table, finding: Finding, images: Sequence[int] = ()) -> "Fault":
-        return cls(finding, table.no_rows(), table, images=images)
-
     def before_the_mapper(self) -> "Fault":
         return replace(self, rows=self.table.no_rows())
 
@@ -50,6 +46,18 @@ def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox
     count = int(rows.sum())
     message = f"{count:,} of {len(table):,} objects in {table.name} {'has' if count == 1 else 'have'} {what}"
     details.setdefault("examples", table.examples(rows, of=of))
-    if rule.id in table.terms.fixes:
-        details["fix"] = table.terms.fixes[rule.id]
-    return Fault(rule.finding(message, count=count, **details), rows, table)
+    return Fault(_finding(table, rule, message, count=count, **details), rows, table)
+
+
+def faults_in(table: Table, rows: Mask, rule: Rule, what: str, **details: Any) -> list[Fault]:
+    """`fault_in`, if there is any such object."""
+    return [fault_in(table, rows, rule, what, **details)] if rows.any() else []
+
+
+def file_fault(table: Table, rule: Rule, message: str, *, images: Sequence[int] = (), **details: Any) -> Fault:
+    """A fault of the dataset as a whole, or of some `images`, and not of objects."""
+    return Fault(_finding(table, rule, message, **details), table.no_rows(), table, images=images)
+
+
+def _finding(table: Table, rule: Rule, message: str, *, fix: str = "", **details: Any) -> Finding:
+    return rule.finding(message, fix=table.terms.fixes.get(rule.id, fix), **details)

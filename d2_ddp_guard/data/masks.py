@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -37,12 +37,12 @@ def describe_masks(segmentations: Sequence[Any], *, extents_of: Any = None) -> M
 def _describe_polygons(masks: Masks, rows: Ints, parts: list[Any]) -> None:
     lengths = np.fromiter(map(len, parts), np.int64, len(parts))
     usable = (lengths >= FEWEST_NUMBERS) & (lengths % 2 == 0)
-    values = _as_floats(list(chain.from_iterable(part for part, use in zip(parts, usable, strict=True) if use)))
+    values = _as_floats(list(chain.from_iterable(compress(parts, usable))))
     odd = np.zeros(len(parts), dtype=bool)
     if values is None:
         odd = usable & [_as_floats(list(part)) is None for part in parts]
         usable &= ~odd
-        values = _as_floats(list(chain.from_iterable(part for part, use in zip(parts, usable, strict=True) if use)))
+        values = _as_floats(list(chain.from_iterable(compress(parts, usable))))
     assert values is not None
     extents = np.full((len(parts), 4), np.nan)
     if usable.any():

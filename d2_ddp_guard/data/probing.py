@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -62,12 +63,9 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], T], probing: Probi
 
     # Daemons, so that a disk which hangs cannot outlast the deadline.
     threads = [threading.Thread(target=work, daemon=True) for _ in range(min(_THREADS, len(local)))]
-    bar = (
-        tqdm(total=len(local), unit=" images", leave=False, delay=0.5)
-        if probing.progress and sys.stderr.isatty()
-        else None
-    )
-    with warnings.catch_warnings():
+    is_shown = probing.progress and sys.stderr.isatty()
+    bar = tqdm(total=len(local), unit=" images", leave=False, delay=0.5) if is_shown else None
+    with warnings.catch_warnings(), nullcontext() if bar is None else bar:
         warnings.simplefilter("ignore")
         for thread in threads:
             thread.start()
@@ -76,8 +74,6 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], T], probing: Probi
                 thread.join(0.1)
                 if bar is not None:
                     bar.update(len(results) - bar.n)
-    if bar is not None:
-        bar.close()
     return dict(sorted(results.copy().items()))
 
 

@@ -1,7 +1,6 @@
 """Annotations as columns: what every reader produces and every check consumes."""
 
 import os
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -12,6 +11,7 @@ import numpy as np
 
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
 from d2_ddp_guard.core.terms import YACS, Terms
+from d2_ddp_guard.core.words import command
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.geometry import Floats, Ints, Mask
 
@@ -52,6 +52,10 @@ class Masks:
     """XYXY; NaN where there is none."""
     rle_shapes: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     """By row: width, height and the sum of the runs."""
+
+    @property
+    def is_rle(self) -> Mask:
+        return np.isin(self.kind, [MaskKind.RLE, MaskKind.UNCOMPRESSED_RLE])
 
     @classmethod
     def none(cls, count: int) -> "Masks":
@@ -126,16 +130,13 @@ class Table:
     def is_coco(self) -> bool:
         return self.kind in ("coco", "lvis")
 
-    @property
-    def fix_command(self) -> str:
-        """Only for a COCO file."""
-        assert self.path
-        images = ["--images", self.image_folder] if self.image_folder else []
-        return shlex.join(["d2-guard", "fix", self.path, "-o", f"{os.path.splitext(self.path)[0]}.fixed.json", *images])
-
     def advice(self, by_hand: str) -> str:
         """What to do about a fault that `d2-guard fix` can repair."""
-        return f"{by_hand}; or run: {self.fix_command}" if self.is_coco else by_hand
+        if not self.is_coco or not self.path:
+            return by_hand
+        output = f"{os.path.splitext(self.path)[0]}.fixed.json"
+        images = ["--images", self.image_folder] if self.image_folder else []
+        return f"{by_hand}; or run: {command('fix', self.path, '-o', output, *images)}"
 
     @cached_property
     def object_sizes(self) -> Floats:
@@ -167,10 +168,13 @@ class Table:
     def no_rows(self) -> Mask:
         return np.zeros(len(self), dtype=bool)
 
+    def rows_at(self, indices: Sequence[int] | Ints) -> Mask:
+        rows = self.no_rows()
+        rows[indices] = True
+        return rows
+
     def is_odd(self, column: str) -> Mask:
-        odd = self.no_rows()
-        odd[list(self.odd.get(column, ()))] = True
-        return odd
+        return self.rows_at(list(self.odd.get(column, ())))
 
     def examples(self, rows: Mask, *, of: str = "bbox") -> list[dict[str, Any]]:
         """The first few `rows`, with their field `of`, as a finding's examples."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from d2_ddp_guard.core.catalogue import Rule, all_rules
 from d2_ddp_guard.core.finding import SEVERITIES, Finding
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.text import printable, render_example
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.report.figures import Figure
 
@@ -78,17 +78,12 @@ def _card(finding: Finding) -> Card:
         message=clipped(finding.message, 2 * _LONGEST_LINE),
         where=", ".join(f"{name} {value}" for name, value in place.items() if value is not None),
         evidence=_lines(finding.evidence, _MOST_LINES),
-        examples=_lines(_as_in_the_terminal(finding), _MOST_LINES),
+        examples=_lines([printable(render_example(each)) for each in finding.examples], _MOST_LINES),
         stack=[clipped(line) for line in finding.stack.splitlines()[-_MOST_STACK_LINES:]],
         fix=clipped(finding.fix, _LONGEST_ADVICE),
         replay=clipped(finding.replay, _LONGEST_ADVICE),
         rule=all_rules().get(finding.rule),
     )
-
-
-def _as_in_the_terminal(finding: Finding) -> list[str]:
-    only_examples = Finding("", "note", "", examples=finding.examples)
-    return [line.removeprefix("  example:").strip() for line in render([only_examples]).split("\n")[1:]]
 
 
 def _lines(lines: Sequence[str], most: int) -> list[str]:

@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from d2_ddp_guard.core.files import write_atomically
 from d2_ddp_guard.stored import documents
 
 SCHEMA = 1
@@ -60,9 +59,7 @@ def starting_now(output_dir: str | os.PathLike[str], ranks: int) -> Start:
 
 
 def write_data(output_dir: str | os.PathLike[str], record: DataRecord[T]) -> None:
-    path = data_path(output_dir)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, documents.encode(record, SCHEMA))
+    documents.write(data_path(output_dir), record, SCHEMA)
 
 
 def read_data(output_dir: str | os.PathLike[str], kind: type[DataRecord[T]]) -> DataRecord[T]:

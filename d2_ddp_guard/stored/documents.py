@@ -2,11 +2,13 @@
 
 import json
 import os
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from d2_ddp_guard.core.error import UsageError
+from d2_ddp_guard.core.files import write_atomically
 from d2_ddp_guard.core.finding import plain
 
 T = TypeVar("T")
@@ -18,6 +20,11 @@ def encode(document: msgspec.Struct, schema: int) -> bytes:
     """Strict JSON: NaN and Infinity are text."""
     fields = plain(msgspec.to_builtins(document, enc_hook=plain))
     return json.dumps({"schema": schema, **fields}, allow_nan=False).encode()
+
+
+def write(path: Path, document: msgspec.Struct, schema: int) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, encode(document, schema))
 
 
 def read(path: str | os.PathLike[str], kind: type[T], schema: int) -> T:

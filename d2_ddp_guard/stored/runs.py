@@ -5,7 +5,6 @@ from pathlib import Path
 
 import msgspec
 
-from d2_ddp_guard.core.files import write_atomically
 from d2_ddp_guard.stored import documents
 
 SCHEMA = 1
@@ -55,9 +54,7 @@ def run_path(output_dir: str | os.PathLike[str], rank: int) -> Path:
 
 
 def write_run(output_dir: str | os.PathLike[str], run: Run) -> None:
-    path = run_path(output_dir, run.rank)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, documents.encode(run, SCHEMA))
+    documents.write(run_path(output_dir, run.rank), run, SCHEMA)
 
 
 def read_run(path: str | os.PathLike[str]) -> Run:

@@ -44,9 +44,8 @@ class _RawFile(_File):
 
 def read_coco(path: str | os.PathLike[str], *, name: str | None = None, images: Any = None) -> Table:
     """Classes are numbered as detectron2 numbers them. Raises GuardError if the file is not COCO."""
-    path = os.fspath(path)
-    data, encoding = jsonfile.read_utf8(path)
-    return table_from_json(data, path, name=name, images=images, encoding=encoding)
+    data, encoding = jsonfile.read_utf8(os.fspath(path))
+    return table_from_json(data, os.fspath(path), name=name, images=images, encoding=encoding)
 
 
 def table_from_json(data: bytes, path: str, *, name: str | None = None, images: Any = None, **about: Any) -> Table:

@@ -214,8 +214,6 @@ class _FormatTest:
         return telling >= max(min(_FEWEST_MISFITS, weighed), _MATCHING_SHARE * weighed)
 
     def _verdict_for(self, actual: Reading, telling_rows: np.ndarray, *evidence: str, mixed: bool = False) -> Verdict:
-        telling = np.zeros(len(self.table), dtype=bool)
-        telling[telling_rows] = True
         before, after = (int(self._misfits(reading).sum()) for reading in (self.declared, actual))
         if before > after:
             fault = "leave their image" if self.declared is AS_XYWH else "are inverted or leave their image"
@@ -224,4 +222,4 @@ class _FormatTest:
                 f"read as {actual.name}, {_that_many_do(after)}"
             )
             evidence = (bounds, *evidence)
-        return Verdict(self.declared, actual, self.rows, telling, evidence, mixed)
+        return Verdict(self.declared, actual, self.rows, self.table.rows_at(telling_rows), evidence, mixed)

@@ -7,7 +7,7 @@ import numpy as np
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, fault_in, faults_in
 from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, XYWHA, Mask, across
 from d2_ddp_guard.data.rules.box_format import judge_formats, mismatch
 from d2_ddp_guard.data.rules.fields import FIELD_INVALID
@@ -68,22 +68,19 @@ _MAPPER_FIX = (
 )
 
 
-def check_boxes(table: Table, *, judge_format: bool = True) -> Iterator[Fault]:
+def check_boxes(table: Table, *, judge_format: bool = True) -> list[Fault]:
     """`judge_format` is for whole datasets: one record or batch is too little to tell a format by."""
+    formats = [_wrong_format] if judge_format else []
+    faults, left = [], table.candidates
     with np.errstate(invalid="ignore", over="ignore"):
-        left = table.candidates
-        checks = [_missing_modes, _malformed, _not_finite, _normalized, _wrong_format, _degenerate, _outside]
-        if not judge_format:
-            checks.remove(_wrong_format)
-        faults = []
-        for check in checks:
+        for check in (_missing_modes, _malformed, _not_finite, _normalized, *formats, _degenerate, _outside):
             for fault in check(table, left):
                 faults.append(fault)
                 left = left & ~fault.rows
-    return iter(faults)
+    return faults
 
 
-def check_duplicates(table: Table, sound: Mask) -> Iterator[Fault]:
+def check_duplicates(table: Table, sound: Mask) -> list[Fault]:
     rows = np.flatnonzero(sound & (table.modes != XYWHA))
     fields = [table.image, table.categories, *table.boxes.T]
     # One number that stands for a row sorts far quicker than six, and clears nearly every row.
@@ -91,41 +88,32 @@ def check_duplicates(table: Table, sound: Mask) -> Iterator[Fault]:
     ordered = np.sort(blend)
     rows = rows[np.isin(blend, ordered[1:][np.diff(ordered) == 0])]
     _, first = np.unique(np.column_stack([field[rows] for field in fields]), axis=0, return_index=True)
-    repeats = table.no_rows()
-    repeats[np.delete(rows, first)] = True
-    if repeats.any():
-        what = "the same box and class as another in its image"
-        yield fault_in(table, repeats, BOX_DUPLICATE, what, fix="remove one of each pair")
+    repeats, what = table.rows_at(np.delete(rows, first)), "the same box and class as another in its image"
+    return faults_in(table, repeats, BOX_DUPLICATE, what, fix="remove one of each pair")
 
 
-def _missing_modes(table: Table, left: Mask) -> Iterator[Fault]:
+def _missing_modes(table: Table, left: Mask) -> list[Fault]:
     rows = left & ((table.modes == MODE_MISSING) | (table.modes == MODE_INVALID))
-    if rows.any():
-        yield fault_in(
-            table,
-            rows,
-            BBOX_MODE_MISSING,
-            'no "bbox_mode" that detectron2 can convert',
-            of="bbox_mode",
-            fix='give every object "bbox_mode": BoxMode.XYXY_ABS or BoxMode.XYWH_ABS, whichever its '
-            '"bbox" is, in pixels; the relative modes and names in quotes do not work',
-        )
+    what = 'no "bbox_mode" that detectron2 can convert'
+    fix = (
+        'give every object "bbox_mode": BoxMode.XYXY_ABS or BoxMode.XYWH_ABS, whichever its "bbox" is, in pixels; '
+        "the relative modes and names in quotes do not work"
+    )
+    return faults_in(table, rows, BBOX_MODE_MISSING, what, of="bbox_mode", fix=fix)
 
 
-def _malformed(table: Table, left: Mask) -> Iterator[Fault]:
+def _malformed(table: Table, left: Mask) -> list[Fault]:
     rows = left & table.is_odd("bbox")
-    if rows.any():
-        rotated = ", or five with BoxMode.XYWHA_ABS" if table.kind == "records" else ""
-        fix = table.advice(f'give every object a "bbox" of four numbers{rotated}')
-        yield fault_in(table, rows, FIELD_INVALID, 'a "bbox" that is missing or is not a box', fix=fix)
+    rotated = ", or five with BoxMode.XYWHA_ABS" if table.kind == "records" else ""
+    fix = table.advice(f'give every object a "bbox" of four numbers{rotated}')
+    return faults_in(table, rows, FIELD_INVALID, 'a "bbox" that is missing or is not a box', fix=fix)
 
 
-def _not_finite(table: Table, left: Mask) -> Iterator[Fault]:
+def _not_finite(table: Table, left: Mask) -> list[Fault]:
     rows = left & ~across(np.logical_and, np.isfinite(table.boxes))
-    if rows.any():
-        source = "your mapper's augmentations" if table.mapped else "the code that wrote these boxes"
-        fix = f"correct or remove these objects; look for a division by zero or an empty mask in {source}"
-        yield fault_in(table, rows, BOX_NOT_FINITE, "NaN, Infinity or null in the box", fix=fix)
+    source = "your mapper's augmentations" if table.mapped else "the code that wrote these boxes"
+    fix = f"correct or remove these objects; look for a division by zero or an empty mask in {source}"
+    return faults_in(table, rows, BOX_NOT_FINITE, "NaN, Infinity or null in the box", fix=fix)
 
 
 def _normalized(table: Table, left: Mask) -> Iterator[Fault]:
@@ -158,14 +146,13 @@ def _wrong_format(table: Table, left: Mask) -> Iterator[Fault]:
         yield Fault(mismatch(table, verdict), verdict.rows if verdict.certain else verdict.telling, table, verdict)
 
 
-def _degenerate(table: Table, left: Mask) -> Iterator[Fault]:
+def _degenerate(table: Table, left: Mask) -> list[Fault]:
     rows = left & across(np.logical_or, geometry.sides(table.corners) <= 0)
-    if rows.any():
-        fix = "correct or remove these objects: detectron2 drops an empty box and flips an inverted one"
-        if table.kind == "voc":
-            fix = "correct or remove these objects: detectron2 trains on a VOC box with no size as one pixel"
-        what = "a box of zero or negative size"
-        yield fault_in(table, rows, BOX_DEGENERATE, what, fix=_MAPPER_FIX if table.mapped else fix)
+    fate = "drops an empty box and flips an inverted one"
+    if table.kind == "voc":
+        fate = "trains on a VOC box with no size as one pixel"
+    fix = _MAPPER_FIX if table.mapped else f"correct or remove these objects: detectron2 {fate}"
+    return faults_in(table, rows, BOX_DEGENERATE, "a box of zero or negative size", fix=fix)
 
 
 def _outside(table: Table, left: Mask) -> Iterator[Fault]:
@@ -179,14 +166,8 @@ def _outside(table: Table, left: Mask) -> Iterator[Fault]:
     wholly = left & across(np.logical_or, (xyxy[:, 2:] <= 0) | (xyxy[:, :2] >= sizes))
     beyond = across(np.fmax, geometry.overflow(xyxy, sizes))
     rows = wholly | (left & ~rotated & (beyond > geometry.ROUNDING_PIXELS + 1e-6))
-    if not rows.any():
-        return
-    fix = "correct these boxes, or the sizes of their images: detectron2 clips a box to its image"
-    yield fault_in(
-        table,
-        rows,
-        BOX_OUTSIDE_IMAGE,
-        "a box that leaves the image",
-        evidence=[f"by up to {beyond[rows].max():.1f} px; {counted(int(wholly.sum()), 'box')} wholly outside"],
-        fix=_MAPPER_FIX if table.mapped else fix,
-    )
+    if rows.any():
+        evidence = [f"by up to {beyond[rows].max():.1f} px; {counted(int(wholly.sum()), 'box')} wholly outside"]
+        by_hand = "correct these boxes, or the sizes of their images: detectron2 clips a box to its image"
+        fix = _MAPPER_FIX if table.mapped else by_hand
+        yield fault_in(table, rows, BOX_OUTSIDE_IMAGE, "a box that leaves the image", evidence=evidence, fix=fix)

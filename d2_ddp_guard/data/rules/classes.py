@@ -7,7 +7,7 @@ import numpy as np
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, fault_in, file_fault
 from d2_ddp_guard.data.geometry import Ints, Mask
 from d2_ddp_guard.data.requirements import Head
 from d2_ddp_guard.data.table import MISSING, Table
@@ -48,6 +48,10 @@ CLASSES_DIFFER = Rule(
 )
 
 _DEFAULT_COUNT = 80
+_SAME_CLASSES_FIX = (
+    "give both the same thing_classes; in COCO files, declare the same categories with the same ids, also those with "
+    "no objects"
+)
 
 
 def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = True) -> Iterator[Fault]:
@@ -78,20 +82,13 @@ def check_class_order(tables: Sequence[Table], *, same_list: bool) -> Iterator[F
         first, other = ([str(name) for name in each.class_names or ()] for each in (named[0], table))
         moved = [name for index, name in enumerate(first) if name in other and other[index : index + 1] != [name]]
         if moved or (same_list and first != other):
-            finding = CLASSES_DIFFER.finding(
-                f"{named[0].name} and {table.name} "
-                f"{'number their classes differently' if moved else 'have different classes'}",
-                count=max(len(moved), 1),
-                evidence=[
-                    f'"{name}" is class {first.index(name)} in one and {other.index(name)} in the other'
-                    for name in moved[:5]
-                ]
-                or [f"{table.terms.class_list}: {listed(first)}; against {listed(other)}"],
-                fix=table.terms.fixes.get(CLASSES_DIFFER.id)
-                or "give both the same thing_classes; in COCO files, declare the same categories with the same ids, "
-                "also those with no objects",
-            )
-            yield Fault.of_file(table, finding)
+            how = "number their classes differently" if moved else "have different classes"
+            evidence = [
+                f'"{name}" is class {first.index(name)} in one and {other.index(name)} in the other'
+                for name in moved[:5]
+            ] or [f"{table.terms.class_list}: {listed(first)}; against {listed(other)}"]
+            message, count = f"{named[0].name} and {table.name} {how}", max(len(moved), 1)
+            yield file_fault(table, CLASSES_DIFFER, message, count=count, evidence=evidence, fix=_SAME_CLASSES_FIX)
 
 
 def _invalid_rows(table: Table, head: Head | None) -> Mask:
@@ -118,28 +115,18 @@ def _invalid_classes(table: Table, rows: Mask) -> Fault:
 
 
 def _invalid_declarations(table: Table) -> Iterator[Fault]:
-    repeated = [each for each, times in Counter(table.declared_ids or ()).items() if times > 1]
-    if repeated:
-        finding = CATEGORY_INVALID.finding(
-            f'{table.name} declares a category id more than once under "categories": {listed(repeated)}',
-            count=len(repeated),
-            fix=f"in {table.path}, give each category its own id: {table.terms.framework} keeps the last name only",
-        )
-        yield Fault.of_file(table, finding)
-    if len({isinstance(each, (int, float)) for each in table.declared_ids or ()}) > 1 or MISSING in (
-        table.declared_ids or ()
-    ):
+    declared, names = table.declared_ids or (), () if table.class_names is None else table.class_names
+    if repeated := [each for each, times in Counter(declared).items() if times > 1]:
+        message = f'{table.name} declares a category id more than once under "categories": {listed(repeated)}'
+        fix = f"in {table.path}, give each category its own id: {table.terms.framework} keeps the last name only"
+        yield file_fault(table, CATEGORY_INVALID, message, count=len(repeated), fix=fix)
+    if len({isinstance(each, (int, float)) for each in declared}) > 1 or MISSING in declared:
         message = f'the ids under "categories" in {table.name} are missing, or are a mix of numbers and text'
-        yield Fault.of_file(table, CATEGORY_INVALID.finding(message, fix=table.advice("give each an integer id")))
-    names = () if table.class_names is None else table.class_names
-    not_text = [repr(name) for name in names if not isinstance(name, str)]
-    if not_text:
-        finding = CATEGORY_INVALID.finding(
-            f"{table.name} has class names that are not text: {listed(not_text)}",
-            count=len(not_text),
-            fix=f'make every name in {table.terms.class_list}, or under "categories" in a COCO file, a string',
-        )
-        yield Fault.of_file(table, finding)
+        yield file_fault(table, CATEGORY_INVALID, message, fix=table.advice("give each an integer id"))
+    if not_text := [repr(name) for name in names if not isinstance(name, str)]:
+        message = f"{table.name} has class names that are not text: {listed(not_text)}"
+        fix = f'make every name in {table.terms.class_list}, or under "categories" in a COCO file, a string'
+        yield file_fault(table, CATEGORY_INVALID, message, count=len(not_text), fix=fix)
 
 
 def _needed(table: Table, valid: Mask) -> int:

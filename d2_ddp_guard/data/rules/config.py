@@ -22,8 +22,7 @@ CONFIG_INCONSISTENT = Rule(
     cause="Keys contradict each other: a batch that the ranks cannot share, a milestone at the end of training, "
     "coupled head counts, or half a rotated set-up.",
     unguarded="`Total batch size (3) must be divisible by the number of gpus (2)`, `Milestone must be smaller than "
-    "total "
-    "number of updates`, and assertions with no text.",
+    "total number of updates`, and assertions with no text.",
     remedy="Change the keys that the finding names.",
 )
 LEARNING_RATE_SUSPECT = Rule(

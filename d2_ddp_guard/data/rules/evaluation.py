@@ -9,7 +9,7 @@ from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
 from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.columns import to_float
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, fault_in, faults_in, file_fault
 from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import MaskKind, Table
@@ -20,8 +20,7 @@ EVALUATION_WOULD_FAIL = Rule(
     cause="The test set lacks `area`, `iscrowd` or usable masks, has ids that COCO evaluation cannot take, has fewer "
     "classes than the model, or its converted JSON is stale.",
     unguarded="After the last iteration: `KeyError: 'area'`, `Results do not correspond to current coco set`, "
-    "`Object of "
-    "type int64 is not JSON serializable`, `A prediction has class=...`.",
+    "`Object of type int64 is not JSON serializable`, `A prediction has class=...`.",
     remedy="`d2-guard fix` adds the missing fields. Delete a stale `*_coco_format.json`.",
 )
 EVALUATION_WOULD_MISLEAD = Rule(
@@ -42,7 +41,7 @@ def check_evaluation(table: Table, requirements: Requirements) -> Iterator[Fault
         yield from (fault.before_the_mapper() for fault in _file_faults(table, requirements))
     elif table.kind == "records":
         yield from _record_faults(table)
-    yield from _capped(table, requirements)
+    yield from _capped(table, requirements.most_detections)
 
 
 def _file_faults(table: Table, requirements: Requirements) -> Iterator[Fault]:
@@ -62,61 +61,39 @@ def _file_faults(table: Table, requirements: Requirements) -> Iterator[Fault]:
         what = f"{' or '.join(lacking)}, so evaluation would crash"
         yield fault_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=table.advice("add or correct these fields"))
     if requirements.masks and table.masks is not None:
-        kind = table.masks.kind
-        rows = (
-            (kind == MaskKind.NONE)
-            | (kind == MaskKind.ODD)
-            | ((kind == MaskKind.POLYGONS) & (table.masks.first_part <= 4))
-        )
-        if rows.any():
-            what = "no mask that pycocotools can score, so mask evaluation would crash"
-            fix = 'give these objects masks, remove them, or score boxes alone with COCOEvaluator(tasks=("bbox",))'
-            yield fault_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=fix)
-    if (rows := numbers == 0).any():
-        what = "the id 0, which COCO evaluation takes for no match, so AP would be too low"
-        yield fault_in(table, rows, EVALUATION_WOULD_MISLEAD, what, of="", fix=table.advice("start the ids at 1"))
+        kind, is_short = table.masks.kind, table.masks.first_part <= 4
+        rows = np.isin(kind, [MaskKind.NONE, MaskKind.ODD]) | ((kind == MaskKind.POLYGONS) & is_short)
+        what = "no mask that pycocotools can score, so mask evaluation would crash"
+        fix = 'give these objects masks, remove them, or score boxes alone with COCOEvaluator(tasks=("bbox",))'
+        yield from faults_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=fix)
+    what = "the id 0, which COCO evaluation takes for no match, so AP would be too low"
+    fix = table.advice("start the ids at 1")
+    yield from faults_in(table, numbers == 0, EVALUATION_WOULD_MISLEAD, what, of="", fix=fix)
 
 
 def _record_faults(table: Table) -> Iterator[Fault]:
-    rows = [row for row, each in enumerate(table.image_ids) if not isinstance(each, (int, float, str))]
-    if rows:
-        finding = EVALUATION_WOULD_FAIL.finding(
-            f'{counted(len(rows), "record")} of {table.name} lack an "image_id" that JSON can hold, so evaluation '
-            "would crash",
-            count=len(rows),
-            examples=[
-                table.image_example(row, type=type(table.image_ids[row]).__name__) for row in rows[:MAX_EXAMPLES]
-            ],
-            fix='give every record an "image_id" of its own that is a Python int or str; int(x) converts a NumPy '
-            "integer",
-        )
-        yield Fault.of_file(table, finding)
+    if rows := [row for row, each in enumerate(table.image_ids) if not isinstance(each, (int, float, str))]:
+        these = f"{counted(len(rows), 'record')} of {table.name}"
+        message = f'{these} lack an "image_id" that JSON can hold, so evaluation would crash'
+        examples = [table.image_example(row, type=type(table.image_ids[row]).__name__) for row in rows[:MAX_EXAMPLES]]
+        fix = 'give every record an "image_id" of its own that is a Python int or str; int(x) converts a NumPy integer'
+        yield file_fault(table, EVALUATION_WOULD_FAIL, message, count=len(rows), examples=examples, fix=fix)
     elif len(set(table.image_ids)) < len(table.image_ids):
         message = f'records of {table.name} share an "image_id", so their objects would be scored as one image'
-        yield Fault.of_file(
-            table, EVALUATION_WOULD_MISLEAD.finding(message, fix='give every record its own "image_id"')
-        )
+        yield file_fault(table, EVALUATION_WOULD_MISLEAD, message, fix='give every record its own "image_id"')
 
 
-def _capped(table: Table, requirements: Requirements) -> Iterator[Fault]:
+def _capped(table: Table, cap: int) -> Iterator[Fault]:
     counts = np.bincount(table.image[~table.crowd], minlength=len(table.file_names))
-    beyond = int((counts - requirements.most_detections).clip(min=0).sum())
+    beyond = int((counts - cap).clip(min=0).sum())
     if beyond and beyond >= _CAPPED_SHARE * counts.sum() and table.kind != "lvis":
-        fullest = np.argsort(-counts)[:MAX_EXAMPLES]
-        finding = EVALUATION_WOULD_MISLEAD.finding(
-            f"{counted(int((counts > requirements.most_detections).sum()), 'image')} of {table.name} hold more objects "
-            "than the "
-            f"{requirements.most_detections} that are scored, so {beyond:,} can never be found",
-            count=beyond,
-            examples=[
-                table.image_example(row, objects=counts[row])
-                for row in fullest
-                if counts[row] > requirements.most_detections
-            ],
-            fix=f"set {table.terms.most_detections} to at least {counts.max()}"
-            + (", and COCOEvaluator's max_dets_per_image too" if counts.max() > _COCO_CAP else ""),
-        )
-        yield Fault.of_file(table, finding)
+        full = np.argsort(-counts)[: (counts > cap).sum()]
+        these = f"{counted(len(full), 'image')} of {table.name}"
+        message = f"{these} hold more objects than the {cap} that are scored, so {beyond:,} can never be found"
+        examples = [table.image_example(row, objects=counts[row]) for row in full[:MAX_EXAMPLES]]
+        also = ", and COCOEvaluator's max_dets_per_image too" if counts.max() > _COCO_CAP else ""
+        fix = f"set {table.terms.most_detections} to at least {counts.max()}{also}"
+        yield file_fault(table, EVALUATION_WOULD_MISLEAD, message, count=beyond, examples=examples, fix=fix)
 
 
 def too_few_classes(table: Table, count: int) -> Finding:

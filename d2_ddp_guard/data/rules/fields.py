@@ -9,7 +9,7 @@ import numpy as np
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
 from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, faults_in, file_fault
 from d2_ddp_guard.data.rules.sources import DATASET_UNREADABLE
 from d2_ddp_guard.data.table import MISSING, Table
 
@@ -37,76 +37,59 @@ ID_DANGLING = Rule(
     remedy="Add the images, or use one type for both ids. `d2-guard fix` repairs the types.",
 )
 
-_ENCODINGS = {"utf-8-sig": "UTF-8 with a byte-order mark"}
+_IMAGE_FIELDS = {
+    "id": ('an "id" that is missing, or of another type than the rest', "one type of id"),
+    "file_name": ('no "file_name"', 'a "file_name" that is text'),
+    "size": ('a "width" or "height" that is not a positive whole number', "its size in pixels, as numbers"),
+}
 
 
 def check_fields(table: Table) -> Iterator[Fault]:
     yield from _unreadable(table)
     yield from _odd_images(table)
-    if (rows := table.is_odd("iscrowd")).any():
-        what = 'an "iscrowd" that is not a number, which detectron2 takes for a crowd and skips'
-        yield fault_in(table, rows, FIELD_INVALID, what, of="iscrowd", fix=table.advice('write "iscrowd" as 0 or 1'))
+    what = 'an "iscrowd" that is not a number, which detectron2 takes for a crowd and skips'
+    yield from _odd_objects(table, "iscrowd", what, table.advice('write "iscrowd" as 0 or 1'))
     if table.is_coco:
         yield from (fault.before_the_mapper() for fault in _loader_fields(table))
         yield from _duplicates(table)
-    if table.strays:
-        yield from _strays(table)
+    yield from _strays(table)
+
+
+def _odd_objects(table: Table, key: str, what: str, fix: str) -> list[Fault]:
+    return faults_in(table, table.is_odd(key), FIELD_INVALID, what, of=key, fix=fix)
 
 
 def _unreadable(table: Table) -> Iterator[Fault]:
     if table.encoding != "utf-8":
-        encoding = _ENCODINGS.get(table.encoding, table.encoding.upper())
+        encoding = "UTF-8 with a byte-order mark" if table.encoding == "utf-8-sig" else table.encoding.upper()
         message = f"{table.path} is saved as {encoding}, which detectron2 cannot read"
-        yield Fault.of_file(table, DATASET_UNREADABLE.finding(message, fix=table.advice("save it as plain UTF-8")))
+        yield file_fault(table, DATASET_UNREADABLE, message, fix=table.advice("save it as plain UTF-8"))
     if files := table.unreadable_files:
-        finding = DATASET_UNREADABLE.finding(
-            f"detectron2 cannot read {counted(len(files), 'annotation file')} in {table.name}",
-            count=len(files),
-            examples=[{"file_name": name, "because": why} for name, why in list(files.items())[:MAX_EXAMPLES]],
-            fix="correct these files, or save them again as UTF-8 from the labelling tool",
-        )
-        yield Fault.of_file(table, finding)
+        message = f"detectron2 cannot read {counted(len(files), 'annotation file')} in {table.name}"
+        examples = [{"file_name": name, "because": why} for name, why in list(files.items())[:MAX_EXAMPLES]]
+        fix = "correct these files, or save them again as UTF-8 from the labelling tool"
+        yield file_fault(table, DATASET_UNREADABLE, message, count=len(files), examples=examples, fix=fix)
 
 
 def _odd_images(table: Table) -> Iterator[Fault]:
     sizes = {**table.odd_images.get("height", {}), **table.odd_images.get("width", {})}
-    groups = (
-        (
-            table.odd_images.get("id"),
-            "id",
-            'an "id" that is missing, or of another type than the rest',
-            "one type of id",
-        ),
-        (table.odd_images.get("file_name"), "file_name", 'no "file_name"', 'a "file_name" that is text'),
-        (sizes, "size", 'a "width" or "height" that is not a positive whole number', "its size in pixels, as numbers"),
-    )
-    for odd, key, what, wanted in groups:
-        if odd:
-            finding = FIELD_INVALID.finding(
-                f"{len(odd):,} of {len(table.file_names):,} images in {table.name} "
-                f"{'has' if len(odd) == 1 else 'have'} {what}",
-                count=len(odd),
-                examples=[
-                    table.image_example(row, **{f"stored {key}": repr(odd[row])[:80]})
-                    for row in list(odd)[:MAX_EXAMPLES]
-                ],
-                fix=table.advice(f"give every image {wanted}"),
-            )
-            yield Fault.of_file(table, finding, list(odd) if key == "size" else ())
+    for key, (what, wanted) in _IMAGE_FIELDS.items():
+        if odd := sizes if key == "size" else table.odd_images.get(key):
+            have = "has" if len(odd) == 1 else "have"
+            message = f"{len(odd):,} of {len(table.file_names):,} images in {table.name} {have} {what}"
+            shown = list(odd)[:MAX_EXAMPLES]
+            examples = [table.image_example(row, **{f"stored {key}": repr(odd[row])[:80]}) for row in shown]
+            fix, images = table.advice(f"give every image {wanted}"), list(odd) if key == "size" else ()
+            yield file_fault(table, FIELD_INVALID, message, images=images, count=len(odd), examples=examples, fix=fix)
 
 
 def _loader_fields(table: Table) -> Iterator[Fault]:
-    if (rows := table.is_odd("id")).any():
-        yield fault_in(
-            table, rows, FIELD_INVALID, 'no usable "id"', of="id", fix=table.advice("number the annotations")
-        )
-    if (rows := table.is_odd("ignore")).any():
-        fix = 'remove "ignore"; to have an object skipped in training, set "iscrowd" to 1'
-        yield fault_in(table, rows, FIELD_INVALID, 'an "ignore" that is not 0', of="ignore", fix=fix)
-    empty = table.no_rows()
-    empty[[row for row, box in table.odd["bbox"].items() if box is None or box == []]] = True
-    if (rows := empty & ~table.candidates).any():  # the box rules report the rest
-        yield fault_in(table, rows, FIELD_INVALID, 'an empty "bbox"', fix='give these a "bbox" of four numbers')
+    yield from _odd_objects(table, "id", 'no usable "id"', table.advice("number the annotations"))
+    fix = 'remove "ignore"; to have an object skipped in training, set "iscrowd" to 1'
+    yield from _odd_objects(table, "ignore", 'an "ignore" that is not 0', fix)
+    empty = table.rows_at([row for row, box in table.odd["bbox"].items() if box is None or box == []])
+    rows = empty & ~table.candidates  # the box rules report the rest
+    yield from faults_in(table, rows, FIELD_INVALID, 'an empty "bbox"', fix='give these a "bbox" of four numbers')
 
 
 def _repeated(identities: Sequence[Any]) -> set[Any]:
@@ -119,53 +102,34 @@ def _duplicates(table: Table) -> Iterator[Fault]:
     # detectron2 lets the old minival files repeat ids.
     identities = () if table.annotation_ids is None or "minival" in str(table.path) else table.annotation_ids
     if repeated := _repeated(identities):
-        finding = ID_DUPLICATE.finding(
-            f"{counted(len(repeated), 'annotation id')} in {table.name} {'is' if len(repeated) == 1 else 'are'} "
-            "used more "
-            "than once, so detectron2 refuses the file",
-            count=len(repeated),
-            examples=table.examples(np.array([each in repeated for each in identities])),
-            fix=table.advice("give each annotation its own id"),
-        )
-        yield Fault.of_file(table, finding)
+        these = f"{counted(len(repeated), 'annotation id')} in {table.name} {'is' if len(repeated) == 1 else 'are'}"
+        message = f"{these} used more than once, so detectron2 refuses the file"
+        examples = table.examples(np.array([each in repeated for each in identities]))
+        fix = table.advice("give each annotation its own id")
+        yield file_fault(table, ID_DUPLICATE, message, count=len(repeated), examples=examples, fix=fix)
     if repeated := _repeated(table.image_ids):
+        these = f"{'id' if len(repeated) == 1 else 'ids'} {listed(sorted(repeated, key=str))}"
+        message = f"{table.name} repeats the image {these}, so the last image of each gets the objects of all"
         rows = [row for row, each in enumerate(table.image_ids) if each in repeated]
-        finding = ID_DUPLICATE.finding(
-            f"{table.name} repeats the image {'id' if len(repeated) == 1 else 'ids'} "
-            f"{listed(sorted(repeated, key=str))}, "
-            "so the last image of each gets the objects of all",
-            count=len(repeated),
-            examples=[table.image_example(row) for row in rows[:MAX_EXAMPLES]],
-            fix='give each image its own id, and its annotations that "image_id"',
-        )
-        yield Fault.of_file(table, finding)
+        examples = [table.image_example(row) for row in rows[:MAX_EXAMPLES]]
+        fix = 'give each image its own id, and its annotations that "image_id"'
+        yield file_fault(table, ID_DUPLICATE, message, count=len(repeated), examples=examples, fix=fix)
 
 
 def _strays(table: Table) -> Iterator[Fault]:
-    total = len(table) + len(table.strays)
-    unowned = [(identity, image) for identity, image in table.strays if image is MISSING]
-    lost = [(identity, image) for identity, image in table.strays if image is not MISSING]
-
-    def examples(strays: Sequence[tuple[Any, Any]]) -> list[dict[str, Any]]:
-        return [
+    def fault(rule: Rule, strays: Sequence[tuple[Any, Any]], what: str, **details: Any) -> Fault:
+        message = f"{len(strays):,} of {len(table) + len(table.strays):,} annotations in {table.name} {what}"
+        examples = [
             {"annotation_id": None if identity is MISSING else identity, "stored image_id": repr(image)[:80]}
             for identity, image in strays[:MAX_EXAMPLES]
         ]
+        return file_fault(table, rule, message, count=len(strays), examples=examples, **details)
 
-    if unowned:
-        message = f'{len(unowned):,} of {total:,} annotations in {table.name} lack an "image_id"'
-        fix = "give each annotation the id of its image"
-        yield Fault.of_file(
-            table, FIELD_INVALID.finding(message, count=len(unowned), examples=examples(unowned), fix=fix)
-        )
-    if lost:
+    if unowned := [(identity, image) for identity, image in table.strays if image is MISSING]:
+        yield fault(FIELD_INVALID, unowned, 'lack an "image_id"', fix="give each annotation the id of its image")
+    if lost := [(identity, image) for identity, image in table.strays if image is not MISSING]:
         as_text = {str(each) for each in table.image_ids}
         by_type = sum(str(image) in as_text for _, image in lost)
-        finding = ID_DANGLING.finding(
-            f"{len(lost):,} of {total:,} annotations in {table.name} belong to no image, so detectron2 drops them",
-            count=len(lost),
-            evidence=[f'{by_type:,} match an image but for the type, as "27" against 27'] if by_type else [],
-            examples=examples(lost),
-            fix=table.advice("use one type for both ids") if by_type else "add their images, or remove them",
-        )
-        yield Fault.of_file(table, finding)
+        evidence = [f'{by_type:,} match an image but for the type, as "27" against 27'] if by_type else []
+        fix = table.advice("use one type for both ids") if by_type else "add their images, or remove them"
+        yield fault(ID_DANGLING, lost, "belong to no image, so detectron2 drops them", evidence=evidence, fix=fix)

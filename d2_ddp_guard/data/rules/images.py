@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
 from d2_ddp_guard.core.words import listed
-from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.fault import Fault, file_fault
 from d2_ddp_guard.data.probing import Probe
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.masks import MASK_SIZE_MISMATCH
@@ -67,10 +68,7 @@ def check_images(
 ) -> Iterator[Fault]:
     """`meant` gives, for some missing files, the reason and the file that was probably meant."""
     names = table.label_files if labels and table.label_files else table.file_names
-
-    def fault(rule: Rule, what: str, facts: Mapping[int, Mapping[str, Any]], **details: Any) -> Fault:
-        return _fault(table, names, len(probes), rule, what, facts, **details)
-
+    fault = partial(_fault, table, names, len(probes))
     if missing := [row for row, probe in probes.items() if probe.missing]:
         reasons = Counter(reason for reason, _ in meant.values())
         everything = len(missing) == len(probes) and table.image_folder and not reasons
@@ -105,31 +103,26 @@ def check_images(
 
 
 def check_labels(table: Table, probes: Mapping[int, Probe], requirements: Requirements) -> Iterator[Fault]:
-    names, head = table.label_files or (), requirements.semantic_head
+    fault = partial(_fault, table, table.label_files or (), len(probes), SEMANTIC_LABEL_INVALID)
+    head, ignore = requirements.semantic_head, requirements.semantic_ignore
     if misread := {row: {"it is": probe.misread} for row, probe in probes.items() if probe.misread}:
         fix = (
             "save the class ids as 8-bit grey PNG files; for a palette image, Image.fromarray(np.array(image)) does it"
         )
-        yield _fault(
-            table, names, len(probes), SEMANTIC_LABEL_INVALID, "would be converted to other values", misread, fix=fix
-        )
+        yield fault("would be converted to other values", misread, fix=fix)
     if head is None:
         return
     beyond = {
-        row: [value for value in probe.values if value >= head.count and value != requirements.semantic_ignore]
+        row: [value for value in probe.values if value >= head.count and value != ignore]
         for row, probe in probes.items()
         if not probe.misread
     }
     if values := sorted({value for each in beyond.values() for value in each}):
-        yield _fault(
-            table,
-            names,
-            len(probes),
-            SEMANTIC_LABEL_INVALID,
+        yield fault(
             f"hold values past the model's {head.count} classes: {listed(values)}",
             {row: {"values": each[:8]} for row, each in beyond.items() if each},
             fix=f"set {head.key} to {values[-1] + 1}, or relabel those pixels with a class id or with the ignore "
-            f"value, {requirements.semantic_ignore}",
+            f"value, {ignore}",
         )
 
 
@@ -142,4 +135,4 @@ def _fault(
         {**table.image_example(row, **facts[row]), "file_name": names[row]} for row in list(facts)[:MAX_EXAMPLES]
     ]
     message = f"{len(facts):,} of {covered} in {table.name} {what}"
-    return Fault.of_file(table, rule.finding(message, count=len(facts), examples=examples, **details), list(facts))
+    return file_fault(table, rule, message, images=list(facts), count=len(facts), examples=examples, **details)

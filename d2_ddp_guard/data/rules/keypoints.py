@@ -5,7 +5,7 @@ from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import listed
-from d2_ddp_guard.data.fault import Fault, dataset_check, fault_in
+from d2_ddp_guard.data.fault import Fault, dataset_check, fault_in, file_fault
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import Table
 
@@ -53,17 +53,15 @@ def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]
             f"register the dataset with keypoint_names, a list of {count} names, and keypoint_flip_map, "
             "a list of (left, right) pairs of those names that may be empty"
         )
-        yield Fault.of_file(table, KEYPOINTS_INVALID.finding(f"the metadata of {table.name} {problem}", fix=fix))
+        yield file_fault(table, KEYPOINTS_INVALID, f"the metadata of {table.name} {problem}", fix=fix)
 
 
 def check_sigmas(table: Table, requirements: Requirements) -> Iterator[Fault]:
     """For a test set."""
     if (count := requirements.keypoints) and requirements.oks_sigmas != count:
-        finding = KEYPOINTS_INVALID.finding(
-            f"evaluation on {table.name} has {requirements.oks_sigmas} OKS sigmas for {count} keypoints",
-            fix=f"give {table.terms.oks_sigmas} {count} values{table.terms.after_oks_sigmas}",
-        )
-        yield Fault.of_file(table, finding)
+        message = f"evaluation on {table.name} has {requirements.oks_sigmas} OKS sigmas for {count} keypoints"
+        fix = f"give {table.terms.oks_sigmas} {count} values{table.terms.after_oks_sigmas}"
+        yield file_fault(table, KEYPOINTS_INVALID, message, fix=fix)
 
 
 def _metadata_problem(table: Table, count: int) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, fault_in, faults_in
 from d2_ddp_guard.data.geometry import XYWHA, Mask
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.fields import FIELD_INVALID
@@ -54,46 +54,39 @@ BOX_MASK_DISAGREE = Rule(
 _LOOSE_IOU, _LOOSE_PIXELS, _MISSED_PIXELS = 0.25, 45, 10
 
 
-def check_masks(
-    table: Table, requirements: Requirements, *, sound_boxes: Mask, training: bool = True
-) -> Iterator[Fault]:
+def check_masks(table: Table, requirements: Requirements, *, sound_boxes: Mask) -> Iterator[Fault]:
     masks = table.masks
     if masks is None:
         return
-    yield from _polygons(table, masks, requirements, training)
-    if not training:
-        return
+    yield from check_flat_polygons(table, requirements.masks)
+    yield from _bad_polygons(table, masks, requirements.masks)
     if requirements.masks is not False:
         yield from _unusable(table, masks, requirements)
     yield from _disagreeing(table, masks, sound_boxes)
 
 
-def _polygons(table: Table, masks: Masks, requirements: Requirements, training: bool) -> Iterator[Fault]:
+def check_flat_polygons(table: Table, trains_masks: bool | None) -> list[Fault]:
     # The COCO loader reads every polygon. In records, only a mapper that makes masks does.
-    read = ~table.no_rows() if table.is_coco else table.candidates & (training and requirements.masks is not False)
-    crashes = table.is_coco or bool(requirements.masks)
-    if (rows := read & (masks.kind == MaskKind.FLAT)).any():
-        fix = table.advice("put each in a list of polygons: [[x0, y0, ...]]")
-        what = 'a "segmentation" that is a flat list of numbers'
-        fault = fault_in(table, rows, POLYGON_INVALID, what, of="", severity="error" if crashes else "warning", fix=fix)
-        yield fault.before_the_mapper() if table.is_coco else fault
-    rows = read & table.candidates | table.unloaded & ~table.crowd
-    rows &= (masks.bad_parts > 0) | (
-        masks.not_finite & (masks.kind != MaskKind.ODD) & (requirements.masks is not False)
-    )
-    if training and rows.any():
-        lost = int((rows & table.unloaded).sum())
-        fatal = not table.is_coco and requirements.masks and masks.bad_parts[rows].any()
-        yield fault_in(
-            table,
-            rows,
-            POLYGON_INVALID,
-            "a polygon with under three points, an odd count of numbers, or NaN",
-            of="",
-            severity="error" if fatal else "warning",
-            evidence=[f"detectron2 drops {lost:,} of them whole, box and all, having no valid polygon"] if lost else [],
-            fix=table.advice('correct or remove these polygons; for boxes alone, "segmentation" may be []'),
-        )
+    if table.masks is None or (trains_masks is False and not table.is_coco):
+        return []
+    rows = (table.masks.kind == MaskKind.FLAT) & (table.candidates | table.is_coco)
+    what = 'a "segmentation" that is a flat list of numbers'
+    fix = table.advice("put each in a list of polygons: [[x0, y0, ...]]")
+    severity = "error" if table.is_coco or trains_masks else "warning"
+    faults = faults_in(table, rows, POLYGON_INVALID, what, of="", severity=severity, fix=fix)
+    return [fault.before_the_mapper() if table.is_coco else fault for fault in faults]
+
+
+def _bad_polygons(table: Table, masks: Masks, trains_masks: bool | None) -> list[Fault]:
+    rows = ~table.crowd & (masks.bad_parts > 0) & (table.is_coco or trains_masks is not False)
+    if trains_masks is not False:
+        rows |= ~table.crowd & masks.not_finite & (masks.kind != MaskKind.ODD)
+    lost = int((rows & table.unloaded).sum())
+    what = "a polygon with under three points, an odd count of numbers, or NaN"
+    severity = "error" if not table.is_coco and trains_masks and masks.bad_parts[rows].any() else "warning"
+    evidence = [f"detectron2 drops {lost:,} of them whole, box and all, having no valid polygon"] if lost else []
+    fix = table.advice('correct or remove these polygons; for boxes alone, "segmentation" may be []')
+    return faults_in(table, rows, POLYGON_INVALID, what, of="", severity=severity, evidence=evidence, fix=fix)
 
 
 def _unusable(table: Table, masks: Masks, requirements: Requirements) -> Iterator[Fault]:
@@ -106,7 +99,7 @@ def _unusable(table: Table, masks: Masks, requirements: Requirements) -> Iterato
         some = "" if rows.sum() == table.candidates.sum() else ", or give these objects masks or remove them"
         fix = f"set {terms.masks_off} to train on boxes alone{some}"
         yield fault_in(table, rows, MASKS_MISSING, f"no mask, but {terms.masks_are_on}", of="", fix=fix)
-    is_rle = (kind == MaskKind.RLE) | (kind == MaskKind.UNCOMPRESSED_RLE)
+    is_rle = table.candidates & masks.is_rle
     if requirements.masks and requirements.mask_format == "polygon" and is_rle.any():
         what = f"an RLE mask, but {terms.mask_format} is polygon"
         yield fault_in(table, is_rle, MASK_FORMAT_MISMATCH, what, of="", fix=f"set {terms.mask_format} to bitmask")
@@ -118,28 +111,18 @@ def _unusable(table: Table, masks: Masks, requirements: Requirements) -> Iterato
         yield from _wrong_sizes(table, masks, is_rle)
 
 
-def _wrong_sizes(table: Table, masks: Masks, is_rle: Mask) -> Iterator[Fault]:
+def _wrong_sizes(table: Table, masks: Masks, is_rle: Mask) -> list[Fault]:
     shapes = np.array([masks.rle_shapes[row] for row in np.flatnonzero(is_rle).tolist()], dtype=np.float64)
     sizes = table.object_sizes[is_rle]
     wrong = ((shapes[:, :2] != sizes) & np.isfinite(sizes)).any(axis=1) | (shapes[:, :2].prod(axis=1) != shapes[:, 2])
-    if wrong.any():
-        rows = table.no_rows()
-        rows[np.flatnonzero(is_rle)[wrong]] = True
-        examples = [
-            {
-                **example,
-                "RLE of": f"{width:g}x{height:g} with runs adding up to {total:.0f}",
-                "image of": f"{size[0]:g}x{size[1]:g}",
-            }
-            for example, (width, height, total), size in zip(
-                table.examples(rows, of=""), shapes[wrong], sizes[wrong], strict=False
-            )
-        ]
-        what = "an RLE that does not have the size of its image"
-        fix = (
-            'encode each mask at the size of its image; "size" is [height, width], and the runs add up to their product'
-        )
-        yield fault_in(table, rows, MASK_SIZE_MISMATCH, what, examples=examples, fix=fix)
+    rows = table.rows_at(np.flatnonzero(is_rle)[wrong])
+    examples = table.examples(rows, of="")
+    for example, (width, height, total), size in zip(examples, shapes[wrong], sizes[wrong], strict=False):
+        example["RLE of"] = f"{width:g}x{height:g} with runs adding up to {total:.0f}"
+        example["image of"] = f"{size[0]:g}x{size[1]:g}"
+    what = "an RLE that does not have the size of its image"
+    fix = 'encode each mask at the size of its image; "size" is [height, width], and the runs add up to their product'
+    return faults_in(table, rows, MASK_SIZE_MISMATCH, what, examples=examples, fix=fix)
 
 
 def _disagreeing(table: Table, masks: Masks, sound_boxes: Mask) -> Iterator[Fault]:
@@ -154,8 +137,7 @@ def _disagreeing(table: Table, masks: Masks, sound_boxes: Mask) -> Iterator[Faul
         area = geometry.sides(extents).prod(axis=1)
         missed = geometry.shared_area(boxes, extents) < 0.5 * area
         loose = (geometry.paired_iou(boxes, extents) < _LOOSE_IOU) & (distance[suspects] > _LOOSE_PIXELS)
-    rows = table.no_rows()
-    rows[suspects[missed | loose]] = True
+    rows = table.rows_at(suspects[missed | loose])
     if rows.any():
         shown = zip(table.examples(rows), masks.extents[rows][:5].round(1), strict=False)
         yield fault_in(

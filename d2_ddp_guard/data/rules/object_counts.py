@@ -1,7 +1,6 @@
 """The objects in a dataset, those that detectron2 will train on, and why the rest are lost."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.fault import Fault, fault_in
 from d2_ddp_guard.data.geometry import XYWHA, Mask
 from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.table import MaskKind, Table
+from d2_ddp_guard.data.table import Table
 
 OBJECTS_DROPPED = Rule(
     "objects-dropped",
@@ -31,48 +30,41 @@ MOSTLY_CROWD = Rule(
 _WARNING_SHARE, _ERROR_SHARE = 0.01, 0.2
 
 
-@dataclass(frozen=True)
 class ObjectCounts:
-    total: int
-    trained: Mask
-    faults: dict[str, int]
-    """How many objects are lost, by reason."""
-    meant: dict[str, int]
-    """The same for those that are left out on purpose."""
-    lost_in_mapper: Mask
+    """Each object counts under the first reason for which it is left out."""
+
+    def __init__(self, table: Table) -> None:
+        self.total = len(table) + len(table.strays)
+        self.trained = ~table.no_rows()
+        self.faults = {"belong to no image": len(table.strays)} if table.strays else {}
+        """How many objects are lost, by reason."""
+        self.meant: dict[str, int] = {}
+        """The same for those that are left out on purpose."""
+        self.reach_the_mapper = table.no_rows()
+
+    def leave_out(self, rows: Mask, reason: str, *, meant: bool = False) -> None:
+        if count := int((rows & self.trained).sum()):
+            (self.meant if meant else self.faults)[reason] = count
+            self.trained = self.trained & ~rows
 
 
 def count_objects(table: Table, requirements: Requirements) -> ObjectCounts:
-    """Follows detectron2's own loader and mapper, without crops. Each object counts under its first reason."""
-    left = ~table.no_rows()
-
-    def take(rows: Mask) -> int:
-        nonlocal left
-        count, left = int((rows & left).sum()), left & ~rows
-        return count
-
-    faults, meant = {"belong to no image": len(table.strays)}, {}
-    faults['have an "iscrowd" that is misread'] = take(table.is_odd("iscrowd"))
-    meant["are crowds"] = take(table.crowd)
-    faults["have no valid polygon"] = take(table.unloaded)
+    """Follows detectron2's own loader and mapper, without crops."""
+    counts = ObjectCounts(table)
+    counts.leave_out(table.is_odd("iscrowd"), 'have an "iscrowd" that is misread')
+    counts.leave_out(table.crowd, "are crowds", meant=True)
+    counts.leave_out(table.unloaded, "have no valid polygon")
     if requirements.fewest_keypoints and table.keypoints_visible is not None:
         visible = np.bincount(table.image, table.keypoints_visible * ~table.unloaded, len(table.file_names))
-        meant["are in images with too few keypoints"] = take(visible[table.image] < requirements.fewest_keypoints)
-    reach_the_mapper = left
-    faults["have no readable box or class"] = take(
-        table.is_odd("bbox") | (table.modes < 0) | np.isnan(table.categories)
-    )
-    faults["have a box that is empty, NaN or wholly outside the image"] = take(~_keep_an_area(table))
+        too_few = visible[table.image] < requirements.fewest_keypoints
+        counts.leave_out(too_few, "are in images with too few keypoints", meant=True)
+    counts.reach_the_mapper = counts.trained
+    unreadable = table.is_odd("bbox") | (table.modes < 0) | np.isnan(table.categories)
+    counts.leave_out(unreadable, "have no readable box or class")
+    counts.leave_out(~_keep_an_area(table), "have a box that is empty, NaN or wholly outside the image")
     if requirements.masks and table.masks is not None:
-        is_rle = (table.masks.kind == MaskKind.RLE) | (table.masks.kind == MaskKind.UNCOMPRESSED_RLE)
-        faults["have an empty mask"] = take(is_rle & (geometry.sides(table.masks.extents)[:, 0] == 0))
-    return ObjectCounts(
-        len(table) + len(table.strays), left, _non_zero(faults), _non_zero(meant), reach_the_mapper & ~left
-    )
-
-
-def _non_zero(counts: dict[str, int]) -> dict[str, int]:
-    return {reason: count for reason, count in counts.items() if count}
+        counts.leave_out(table.masks.is_rle & (geometry.sides(table.masks.extents)[:, 0] == 0), "have an empty mask")
+    return counts
 
 
 def _keep_an_area(table: Table) -> Mask:
@@ -101,8 +93,8 @@ def check_lost_objects(table: Table, counts: ObjectCounts) -> Iterator[Fault]:
         fix="correct the faults behind these counts: objects that are lost are learned as background",
     )
     # A custom mapper can save only the objects that reach it.
-    mendable = counts.lost_in_mapper.sum() > lost / 2
-    yield Fault(finding, counts.lost_in_mapper, table) if mendable else Fault.of_file(table, finding)
+    mendable = counts.reach_the_mapper & ~counts.trained
+    yield Fault(finding, mendable if mendable.sum() > lost / 2 else table.no_rows(), table)
 
 
 def check_crowds(table: Table) -> Iterator[Fault]:

@@ -30,7 +30,8 @@ def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:
         return Heads(why_none=f"{name} takes its classes from text")
     if not is_openmmlabs(getattr(model, "loss", None)):
         return Heads(why_none=f"{name} has a loss method of its own, which may renumber them")
-    heads, proposes_only = [], False
+    heads, proposes_only = list[Head](), False
+    classifiers: list[Head] = []
     for path, module in model.named_modules():
         match = _HEAD_NAME.fullmatch(path)
         count = getattr(module, _COUNTS[match[1]], None) if match else None
@@ -40,10 +41,10 @@ def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:
             proposes_only = True
         else:
             heads.append(Head(count, f"model.{path}.{_COUNTS[match[1]]}"))
+            classifiers += heads[-1:] if "mask_head" not in path else []
     if not heads:
         return Heads(why_none="" if proposes_only else f"{name} has no class count that the guard knows")
-    classifiers = [head for head in heads if "mask_head" not in head.key] or heads
-    return Heads(min(heads, key=lambda head: head.count), max(classifiers, key=lambda head: head.count))
+    return Heads(min(heads, key=lambda head: head.count), max(classifiers or heads, key=lambda head: head.count))
 
 
 def is_openmmlabs(code: object) -> bool:

@@ -133,29 +133,17 @@ def _setting(key: str, names: Sequence[str]) -> str:
 
 
 def count_coco_objects(table: Table, selection: Selection) -> ObjectCounts:
-    """Follows `CocoDataset.parse_data_info`; no label is -1 here. An object counts under its first reason."""
+    """Follows `CocoDataset.parse_data_info`."""
+    counts = ObjectCounts(table)
+    counts.leave_out(selection.crowd, "are crowds", meant=True)
+    counts.leave_out(table.is_odd("ignore"), 'are marked "ignore"', meant=True)
+    unselected = (table.categories < 0) & ~selection.undeclared
+    counts.leave_out(unselected, "are of classes that metainfo leaves out", meant=True)
+    counts.leave_out(selection.undeclared, 'have a "category_id" that is not declared under "categories"')
     with np.errstate(invalid="ignore"):
         frames = np.hstack([np.zeros_like(table.object_sizes), table.object_sizes])
-        is_inside = geometry.shared_area(table.corners, frames) > 0
-        meant = {
-            "are crowds": selection.crowd,
-            'are marked "ignore"': table.is_odd("ignore"),
-            "are of classes that metainfo leaves out": (table.categories < 0) & ~selection.undeclared,
-        }
-        faults = {
-            'have a "category_id" that is not declared under "categories"': selection.undeclared,
-            "have a box that is under a pixel, NaN or wholly outside the image": ~is_inside
-            | (table.boxes[:, 2:] < 1).any(axis=1),
-            'have an "area" of 0 or less': table.no_rows() if table.areas is None else table.areas <= 0,
-        }
-    left, counts = ~table.no_rows(), {}
-    for reason, rows in {**meant, **faults}.items():
-        counts[reason], left = int((rows & left).sum()), left & ~rows
-    lost = {"belong to no image": len(table.strays), **{reason: counts[reason] for reason in faults}}
-    return ObjectCounts(
-        len(table) + len(table.strays),
-        left,
-        {reason: count for reason, count in lost.items() if count},
-        {reason: counts[reason] for reason in meant if counts[reason]},
-        table.no_rows(),
-    )
+        unusable = ~(geometry.shared_area(table.corners, frames) > 0) | (table.boxes[:, 2:] < 1).any(axis=1)
+        counts.leave_out(unusable, "have a box that is under a pixel, NaN or wholly outside the image")
+        if table.areas is not None:
+            counts.leave_out(table.areas <= 0, 'have an "area" of 0 or less')
+    return counts

@@ -32,18 +32,21 @@ _CORRUPTION_FIX = (
 )
 
 
+def _check(rule: Rule, groups: Sequence[NDArray[Any]], what: str, group: str, fix: str) -> list[Finding]:
+    """`group` names one of `groups`, with {} for its index."""
+    faulty = [boxes[_faulty(boxes, allow_empty=rule is PROPOSALS_INVALID)] for boxes in groups]
+    if not (count := sum(map(len, faulty))):
+        return []
+    first = {index: listed([f"{each:g}" for each in boxes[0]]) for index, boxes in enumerate(faulty) if len(boxes)}
+    evidence = [f"{group.format(index)}: [{box}]" for index, box in first.items()]
+    return [rule.finding(f"{count:,} of {sum(map(len, groups)):,} {what}", count=count, evidence=evidence, fix=fix)]
+
+
 def _faulty(boxes: NDArray[Any], *, allow_empty: bool) -> NDArray[np.bool_]:
     with np.errstate(invalid="ignore"):
         sides = boxes[:, 2:4] if boxes.shape[1] == 5 else boxes[:, 2:] - boxes[:, :2]
     too_small = sides < 0 if allow_empty else sides <= 0
     return np.asarray(too_small.any(axis=1) | ~np.isfinite(boxes).all(axis=1))
-
-
-def _describe(groups: Sequence[NDArray[Any]], *, allow_empty: bool) -> tuple[int, int, dict[int, str]]:
-    """How many boxes are faulty, of how many, and the first faulty box of each group."""
-    faulty = [boxes[_faulty(boxes, allow_empty=allow_empty)] for boxes in groups]
-    first = {index: listed([f"{each:g}" for each in boxes[0]]) for index, boxes in enumerate(faulty) if len(boxes)}
-    return sum(map(len, faulty)), sum(map(len, groups)), first
 
 
 def _config_fix(terms: Terms) -> str:
@@ -56,17 +59,9 @@ def _config_fix(terms: Terms) -> str:
 def check_anchors(
     module: str, levels: Sequence[NDArray[Any]], *, were_valid: bool, terms: Terms = YACS
 ) -> list[Finding]:
-    count, total, first = _describe(levels, allow_empty=False)
-    if not count:
-        return []
-    return [
-        ANCHORS_INVALID.finding(
-            f"{count:,} of {total:,} anchors from {module} are not finite or have no area",
-            count=count,
-            evidence=[f"feature level {level}: [{box}]" for level, box in first.items()],
-            fix=_CORRUPTION_FIX if were_valid else _config_fix(terms),
-        )
-    ]
+    what = f"anchors from {module} are not finite or have no area"
+    fix = _CORRUPTION_FIX if were_valid else _config_fix(terms)
+    return _check(ANCHORS_INVALID, levels, what, "feature level {}", fix)
 
 
 def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
@@ -74,15 +69,9 @@ def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
 
 
 def check_proposals(module: str, images: Sequence[NDArray[Any]]) -> list[Finding]:
-    count, total, first = _describe(images, allow_empty=True)
-    if not count:
-        return []
-    return [
-        PROPOSALS_INVALID.finding(
-            f"{count:,} of {total:,} proposals from {module} are not finite or are inverted",
-            count=count,
-            evidence=[f"image {image} of the batch: [{box}]" for image, box in first.items()],
-            fix=f"make {module} give XYXY boxes with x0 <= x1 and y0 <= y1; keep only the finite ones, "
-            "then use Boxes.clip and Boxes.nonempty, as detectron2's RPN does",
-        )
-    ]
+    what = f"proposals from {module} are not finite or are inverted"
+    fix = (
+        f"make {module} give XYXY boxes with x0 <= x1 and y0 <= y1; keep only the finite ones, "
+        "then use Boxes.clip and Boxes.nonempty, as detectron2's RPN does"
+    )
+    return _check(PROPOSALS_INVALID, images, what, "image {} of the batch", fix)
