@@ -176,7 +176,7 @@ def train(model, features, rank, *, by_hand=False, guard=None):
             with model.no_sync() if quiet else contextlib.nullcontext():
                 _backward(model, toy, features, scaler, rank, step, micro)
         if by_hand:
-            _average(toy, half=has("fp16_hook"))
+            average(toy, half=has("fp16_hook"))
         if guard:
             guard.after_backward()
         if scaler:
@@ -211,7 +211,7 @@ def _backward(model, toy, features, scaler, rank, step, micro):
         (scaler.scale(loss) if scaler else loss).backward()
 
 
-def _average(toy, *, half):
+def average(toy, *, half=False):
     parameters = list(toy.parameters())
     used = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int32)
     flat = torch.cat(
@@ -220,10 +220,10 @@ def _average(toy, *, half):
     flat = (flat.half() if half else flat) / dist.get_world_size()
     dist.all_reduce(used)
     dist.all_reduce(flat)
-    for each, is_used, average in zip(
+    for each, is_used, mean in zip(
         parameters, used, flat.float().split([each.numel() for each in parameters]), strict=True
     ):
-        each.grad = average.view_as(each).clone() if is_used else None
+        each.grad = mean.view_as(each).clone() if is_used else None
 
 
 def _between_steps(model, toy, optimizer, features, rank, step):

@@ -1,11 +1,15 @@
 """Carries the reducer through a backward pass in which some parameters get no gradient.
 
 When a pass starts, the autograd engine already knows which accumulators it will run. The others are run
-at once with no gradient, so the reducer finishes in its usual order. A healthy pass is only looked at.
+with no gradient, so the reducer finishes in its usual order. A healthy pass is only looked at.
+
+A process group pairs collectives by their order alone, and the order of two reducers' buckets follows each
+rank's own graph. So wrappers that share a group and a pass reduce when it ends, one after the other.
 """
 
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,20 +19,28 @@ import torch
 from d2_ddp_guard.ddp import graph
 from d2_ddp_guard.pytorch import torch_private
 
+_in_a_pass: "weakref.WeakSet[BackwardWatch]" = weakref.WeakSet()
+
 
 @dataclass
 class Pass:
     """One backward pass that reduces gradients. Parameters are known by their index."""
 
+    backward: int
     absent: set[int]
     """Not in the graph below the loss."""
     bare: set[int]
     """Had no `.grad` when the pass began. Known only when accumulators are watched."""
     deferred: bool = False
     """The absent ones may still get a gradient from a nested backward, so they wait for the end."""
+    late: bool = False
+    """Another reducer uses the group in this pass, so all parameters wait for the end."""
+    to_mark: list[int] = field(default_factory=list)
+    """With the flag on, they wait for the first accumulator, so that buckets leave when stock DDP's would."""
     marked: set[int] = field(default_factory=set)
     """Already declared unused to the reducer."""
-    ran: set[int] = field(default_factory=set)
+    ran: dict[int, None] = field(default_factory=dict)
+    """In order."""
     got_gradient: set[int] = field(default_factory=set)
     unfamiliar: set[type] = field(default_factory=set)
     unused: set[int] = field(default_factory=set)
@@ -39,7 +51,10 @@ class Pass:
 class BackwardWatch:
     """`on_own_gradients` is called before the reducer writes the averages back, and `on_end` gets the pass after
     that. The other callbacks get what the reducer cannot survive, and raise: a parameter that is reduced twice, and
-    a change in a graph that was declared `static`."""
+    a change in a graph that was declared `static`.
+
+    The callbacks are methods, held weakly. So are this object's own hooks: the collector cannot see a cycle that
+    goes through an autograd node, and it would keep the model for ever."""
 
     def __init__(
         self,
@@ -56,24 +71,39 @@ class BackwardWatch:
     ) -> None:
         self.saw_nested_backward = False
         self.own_gradients_at = 0.0
+        self.turn = 0
+        """Of the wrappers in one pass, the lowest reduces and votes first."""
+        self._has_company: Callable[[], bool | None] = lambda: False
         self._parameters, self._reducer, self._flag_on, self._static = parameters, reducer, flag_on, static
-        self._sparse, self._on_own_gradients = sparse, on_own_gradients
-        self._on_end, self._on_twice, self._on_static_change = on_end, on_twice, on_static_change
+        self._sparse, self._on_own_gradients = sparse, _weak(on_own_gradients)
+        self._on_end, self._on_twice, self._on_static_change = _weak(on_end), _weak(on_twice), _weak(on_static_change)
         self._static_skips: set[int] | None = None
         self._accumulators = [graph.accumulator_of(parameter) for parameter in parameters]
         self._plain_functions: set[type] = set()
         self._roots: list[Any] = []
+        self._leaves: list[Any] = []
         self._leaf_hooks: list[Any] = []
+        self._output_hook = _weak(self._on_output)
         self._pass: Pass | None = None
         self._armed = self._syncing = self._marking = False
+        self._left_unarmed = self._reducer_is_armed = self._reduced_before = False
         # A hook on every accumulator costs a Python call each. A first pass that is plain removes them.
         self._accumulator_hooks: list[Any] = []
         self._keep_watching = flag_on or static
         self._watch_accumulators()
 
     def before_forward(self) -> None:
-        self._roots, self._pass = [], None
+        self._roots, self._leaves, self._pass, self._left_unarmed = [], [], None, False
         _remove(self._leaf_hooks)
+
+    def arm_in_backward(self, has_company: Callable[[], bool]) -> None:
+        """This forward leaves the reducer unarmed. The method `has_company` says whether a pass must reduce late."""
+        self._has_company, self._left_unarmed, self._keep_watching = _weak(has_company), True, True
+        self._watch_accumulators()
+
+    def note_arming(self) -> None:
+        """After a forward outside `no_sync`, even of a frozen model. A reducer that is armed cannot be made to wait."""
+        self._reducer_is_armed |= not self._left_unarmed
 
     def after_forward(self, output: Any, *, syncing: bool) -> None:
         self._syncing = syncing
@@ -84,16 +114,24 @@ class BackwardWatch:
             # Editing a view in place discards the view's node, and the hook with it.
             for each in (tensor, torch_private.view_base(tensor)):
                 if each is not None and each.grad_fn is not None:
-                    each.grad_fn.register_prehook(self._on_output)
+                    each.grad_fn.register_prehook(self._output_hook)
                     self._roots.append(each.grad_fn)
             if tensor.requires_grad and tensor.grad_fn is None:
-                self._leaf_hooks.append(tensor.register_hook(self._on_output))
+                self._leaf_hooks.append(tensor.register_hook(self._output_hook))
+                self._leaves.append(graph.accumulator_of(tensor))
         if not self._roots:
             self._watch_accumulators()
 
+    def takes_part(self) -> bool:
+        """During backward: whether this pass reduces here. Skipping a branch does not change the answer."""
+        if self._pass is not None:
+            return True
+        nodes = (*self._roots, *self._leaves, *self._accumulators)
+        return (self._armed or self._syncing) and torch_private.reaches_any(nodes)
+
     def release_graph(self) -> None:
         """Or it would live, with whatever it has not freed, until the next forward."""
-        self._roots = []
+        self._roots, self._leaves = [], []
 
     def close(self) -> None:
         self.before_forward()
@@ -102,8 +140,9 @@ class BackwardWatch:
 
     def _watch_accumulators(self) -> None:
         if not self._accumulator_hooks:
+            hook = _weak(self._on_accumulator)
             for index, accumulator in enumerate(self._accumulators):
-                self._accumulator_hooks.append(accumulator.register_prehook(partial(self._on_accumulator, index)))
+                self._accumulator_hooks.append(accumulator.register_prehook(partial(hook, index)))
 
     def _on_output(self, _: Any) -> None:
         # A second pass over one forward is reduced as well; stock DDP would leave it local.
@@ -117,11 +156,13 @@ class BackwardWatch:
             self._keep_watching = True
             self._begin()
         if current := self._pass:
+            if current.to_mark:
+                self._mark_now(current)
             if not self._static and (index in current.ran or index in current.marked):
                 self._on_twice(index)
             if self._static_skips and index in self._static_skips:
                 self._on_static_change(self._static_skips - current.absent or {index})
-            current.ran.add(index)
+            current.ran[index] = None
             if gradients[0] is not None:
                 current.got_gradient.add(index)
 
@@ -133,21 +174,34 @@ class BackwardWatch:
             self._keep_watching = True
             self._watch_accumulators()
         watched = self._parameters if self._accumulator_hooks else ()
-        current = self._pass = Pass(set(absent), {index for index, each in enumerate(watched) if each.grad is None})
+        bare = {index for index, each in enumerate(watched) if each.grad is None}
+        current = self._pass = Pass(torch_private.current_backward(), set(absent), bare)
+        _in_a_pass.add(self)
         # Queued before the reducer queues its own callback, so `_end` sees this rank's own gradients.
-        torch_private.after_backward(self._end)
-        was_armed, self._armed = self._armed, False
+        torch_private.after_backward(partial(self._end_all, current.backward))
+        self._armed = False
         if self._static:
+            return
+        current.late = not self._reducer_is_armed and bool(self._has_company())
+        if current.late:
             return
         if absent:
             self._choose_when_to_mark(current)
-        unused_now = [] if current.deferred else absent
+        current.to_mark = self._arm(current, [] if current.deferred else absent)
+        if not self._flag_on or len(absent) == len(self._parameters):
+            self._mark_now(current)
+
+    def _mark_now(self, current: Pass) -> None:
+        unused, current.to_mark = current.to_mark, []
+        self._mark(current, unused)
+
+    def _arm(self, current: Pass, unused: list[int]) -> list[int]:
+        """Returns those of `unused` that the reducer will not mark by itself."""
         if self._flag_on:
-            self._let_reducer_mark(current, unused_now)
-        else:
-            if not was_armed:
-                torch_private.arm_again(self._reducer)
-            self._mark(current, unused_now)
+            return self._let_reducer_mark(current, unused)
+        if self._left_unarmed or not self._reducer_is_armed:
+            torch_private.arm_again(self._reducer)
+        return unused
 
     def _choose_when_to_mark(self, current: Pass) -> None:
         """Marking late is safe for nested backwards; marking early keeps collectives in step across ranks."""
@@ -159,7 +213,7 @@ class BackwardWatch:
             current.unfamiliar = functions
             current.deferred = bool(functions)
 
-    def _let_reducer_mark(self, current: Pass, unused: list[int]) -> None:
+    def _let_reducer_mark(self, current: Pass, unused: list[int]) -> list[int]:
         """With the flag on, the reducer marks what it does not find below the tensors it is given."""
         # Older torch would leave unreduced a gradient that `no_sync` accumulated, so those are marked here.
         kick = [index for index in unused if index not in current.bare]
@@ -169,17 +223,32 @@ class BackwardWatch:
         self._give_sparse_zeros(current.marked)
         expected = [each for index, each in enumerate(self._parameters) if index not in current.marked]
         self._reducer.prepare_for_backward([graph.tie(expected)])
-        self._mark(current, kick)
+        return kick
 
     def _mark(self, current: Pass, unused: list[int]) -> None:
         if unused:
             current.marked.update(unused)
             self._give_sparse_zeros(set(unused))
-            self._marking = True
-            try:
-                graph.tie([self._parameters[index] for index in unused]).backward()
-            finally:
-                self._marking = False
+            self._hand_over(unused)
+
+    def _hand_over(self, indices: Iterable[int]) -> None:
+        """The reducer takes these parameters with the `.grad` that they have now."""
+        parameters = [self._parameters[index] for index in indices]
+        self._marking = True
+        try:
+            with torch_private.gradient_hooks_off(parameters):  # a user's hook would be given None
+                graph.tie(parameters).backward()
+        finally:
+            self._marking = False
+
+    def _reduce_late(self, current: Pass) -> None:
+        self._mark(current, self._arm(current, sorted(current.absent - current.ran.keys())))
+        if not (self._reduced_before or self._flag_on):
+            # The first pass's order lays out the buckets, and the layout decides how sums are rounded.
+            for index in current.ran:
+                self._hand_over([index])
+        elif current.ran:
+            self._hand_over(current.ran)
 
     def _give_sparse_zeros(self, unused: set[int]) -> None:
         """The reducer cannot make up a sparse gradient."""
@@ -189,12 +258,18 @@ class BackwardWatch:
                 no_rows = torch.empty((1, 0), dtype=torch.int64, device=parameter.device)
                 parameter.grad = torch.sparse_coo_tensor(no_rows, parameter.detach()[:0], parameter.shape)
 
-    def _end(self) -> None:
-        current = self._pass
-        if current is None:
-            return
+    @staticmethod
+    def _end_all(backward: int) -> None:
+        """The order in which the wrappers began may differ between ranks, and their turns do not."""
+        for watch in sorted(_in_a_pass, key=lambda each: each.turn):
+            if watch._pass is not None and watch._pass.backward == backward:
+                _in_a_pass.discard(watch)
+                watch._end(watch._pass)
+
+    def _end(self, current: Pass) -> None:
+        ran = set(current.ran)
         if self._accumulator_hooks:
-            current.unused = (current.absent | current.ran) - current.got_gradient
+            current.unused = (current.absent | ran) - current.got_gradient
             current.empty = current.unused & current.bare
         else:
             current.unused = {index for index, each in enumerate(self._parameters) if each.grad is None}
@@ -202,20 +277,33 @@ class BackwardWatch:
         self.own_gradients_at = time.perf_counter()
         self._on_own_gradients()
         if self._static:
-            skips = current.absent - current.ran
+            skips = current.absent - ran
             self._static_skips = skips if self._static_skips is None else self._static_skips
             if skips != self._static_skips:
                 self._on_static_change(skips ^ self._static_skips)
-        if current.absent & current.ran:
+        if current.absent & ran:
             self.saw_nested_backward = True
         else:
             self._plain_functions |= current.unfamiliar
-        if current.deferred:
-            self._mark(current, sorted(current.absent - current.ran))
+        if current.late:
+            self._reduce_late(current)
+        elif current.deferred:
+            self._mark(current, sorted(current.absent - ran))
         if not self._keep_watching:
             _remove(self._accumulator_hooks)
-        self._pass = None
+        self._pass, self._reducer_is_armed, self._reduced_before = None, False, True
         torch_private.after_backward(partial(self._on_end, current))
+
+
+def _weak(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Does nothing once the method's object is gone."""
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+
+    def call(*arguments: Any) -> Any:
+        alive = owner()
+        return None if alive is None else function(alive, *arguments)
+
+    return call
 
 
 def _remove(hooks: list[Any]) -> None:

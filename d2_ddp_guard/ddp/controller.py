@@ -4,10 +4,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,10 +32,12 @@ STEPS_BEFORE_MOSTLY_UNUSED = 3
 class ReducerController:
     """One for each wrapper. Alone, it votes after each pass; under a `Job`, it rides in the step's vote."""
 
-    def __init__(self, ddp: DistributedDataParallel, mode: str) -> None:
-        self.ranks = Comm.of(ddp.process_group)
+    def __init__(self, ddp: DistributedDataParallel, mode: str, *, is_copy: bool = False) -> None:
+        """Collective, except for a copy, which one rank may hold alone."""
+        if not is_copy:
+            self.ranks = Comm.of(ddp.process_group)
         self.mode = mode
-        self.reporter = Reporter(rank=self.ranks.rank)
+        self.reporter = Reporter(rank=dist.get_rank())
         self.on_own_gradients: Callable[[], None] = lambda: None
         self.on_reduced: Callable[[], None] = lambda: None
         """Called in a guarded step, before and after the reducer replaces this rank's gradients with the mean."""
@@ -47,8 +50,14 @@ class ReducerController:
             name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
         }
         self._want_flag = mode == "always" or ddp.find_unused_parameters
+        if is_copy and self._want_flag:  # the original has tried it
+            self._flag_works = ddp.find_unused_parameters
         self._follow_reducer()
         self._set_flag()
+
+    @cached_property
+    def ranks(self) -> Comm:
+        return Comm.of(self._ddp.process_group)
 
     def serve(self, job: Job) -> None:
         """Collective."""
@@ -112,6 +121,9 @@ class ReducerController:
             self.usage.clear_placeholders(self._tally)
             if self.usage.ask_who_skipped(self._tally, self.ranks) and self.mode != "never":
                 self._can_use_flag()
+
+    def _on_twice(self, index: int) -> None:
+        self._refuse(rules.reduced_twice(self.usage.names[index]))
 
     def _on_static_change(self, changed: set[int]) -> None:
         names = self.usage.names
@@ -189,7 +201,7 @@ class ReducerController:
             on_static_change=self._on_static_change,
             on_own_gradients=self._on_own_gradients,
             on_end=self._on_pass_end,
-            on_twice=lambda index: self._refuse(rules.reduced_twice(self.usage.names[index])),
+            on_twice=self._on_twice,
         )
 
     def _iteration(self, steps_ago: int = 0) -> int:

@@ -1,8 +1,9 @@
 """`DistributedDataParallel` that sets `find_unused_parameters` by itself."""
 
 import inspect
+import itertools
 from functools import cache
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -11,10 +12,14 @@ from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.ddp import graph, neighbours
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.rules.parameters import unsupported
 from d2_ddp_guard.dist.replicas import check_replicas
 from d2_ddp_guard.pytorch import torch_private
+
+# Ranks make their wrappers in the same order, though one may make more of them.
+_turns = itertools.count()
 
 
 class GuardedDDP(DistributedDataParallel):
@@ -64,11 +69,11 @@ class GuardedDDP(DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return super().forward(*inputs, **kwargs)
-        flag = self._before_forward()
+        flag, reducer = self._before_forward()
         try:
             output = super().forward(*inputs, **kwargs)
         finally:
-            self.find_unused_parameters = flag
+            self.find_unused_parameters, self.reducer = flag, reducer
         self._after_forward(output)
         return output
 
@@ -80,23 +85,38 @@ class GuardedDDP(DistributedDataParallel):
         fix = "give every rank the same number of batches, as DistributedSampler does"
         raise GuardError([unsupported("join(), which trains on uneven inputs", fix)])
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        reduced = super().__reduce_ex__(protocol)
+        stock = vars(type(self)).get("_stock_class")
+        # The class that `adopt` made cannot be imported, so the pickle says how to make it again.
+        return (_blank_guarded, (stock,), *reduced[2:]) if stock and type(self) in reduced[1][:1] else reduced
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "keeper": self.keeper.mode}
+        state = dict(super().__getstate__())
+        state["keeper"] = state.pop("_mode_of_copy", None) or self.keeper.mode
+        for name in ("_turn", "_can_reduce_late"):
+            state.pop(name, None)
+        torch_private.forget_comm_hooks(state)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy, such as an EMA model, may be made on one rank only: it gets a keeper when it first trains.
         super().__setstate__(state)
-        self._mode_of_copy = self.__dict__.pop("keeper")
+        self._mode_of_copy, self._turn = self.__dict__.pop("keeper"), next(_turns)
 
     def __getattr__(self, name: str) -> Any:
         if name == "keeper" and "_mode_of_copy" in self.__dict__:
-            self._start_keeping(self.__dict__.pop("_mode_of_copy"))
+            self._start_keeping(self.__dict__.pop("_mode_of_copy"), is_copy=True)
             return self.keeper
         return super().__getattr__(name)
 
-    def _start_keeping(self, mode: str) -> None:
+    def _start_keeping(self, mode: str, *, is_copy: bool = False) -> None:
         self._check_support()
-        self.keeper = ReducerController(self, mode)
+        if not is_copy:
+            self._turn = next(_turns)
+        self._can_reduce_late = torch_private.can_reduce_late(self)
+        self.keeper = ReducerController(self, mode, is_copy=is_copy)
+        neighbours.enrol(self)
 
     def _check_support(self: DistributedDataParallel) -> None:
         if not torch_private.can_watch_backward():
@@ -106,18 +126,47 @@ class GuardedDDP(DistributedDataParallel):
             raise GuardError([unsupported(what, "use DDP's default reducer")])
 
     @torch_private.never_compiled
-    def _before_forward(self) -> bool:
+    def _before_forward(self) -> tuple[bool, Any]:
+        """Returns what to put back afterwards."""
         self.keeper.before_forward()
+        reducer, self.keeper.watch.turn = self.reducer, self._turn
+        if self._can_reduce_late and neighbours.of(self):
+            self.keeper.watch.arm_in_backward(self._has_company)
+            self.reducer = torch_private.UnarmedReducer(reducer)
         # With the attribute set, stock searches from the outputs that it can find, and ties them together.
         # The keeper gives the reducer the exact set instead, when backward starts from the real loss.
         flag, self.find_unused_parameters = self.find_unused_parameters, False
-        return flag
+        return flag, reducer
+
+    def _has_company(self) -> bool:
+        """During backward: whether another wrapper reduces on our group in this pass."""
+        return any(_takes_part(other, beside=self) for other in neighbours.of(self))
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
+        if self.require_backward_grad_sync:
+            self.keeper.watch.note_arming()
         self.keeper.after_forward(output, syncing=self.require_backward_grad_sync)
+
+
+def _takes_part(ddp: DistributedDataParallel, *, beside: GuardedDDP) -> bool:
+    if keeper := vars(ddp).get("keeper") if isinstance(ddp, GuardedDDP) else None:
+        return bool(keeper.watch.takes_part())
+    if not vars(ddp).get("require_forward_param_sync"):  # its last forward did not arm it
+        return False
+    # An earlier wrapper of the same module may linger on some ranks, until their collectors run.
+    shared = set(beside.keeper.usage.parameters.values())
+    own = (each for each in ddp.parameters() if each.requires_grad and each not in shared)
+    return torch_private.reaches_any(map(graph.accumulator_of, own))
 
 
 @cache
 def _guarded_subclass(stock: type) -> type:
-    return GuardedDDP if stock is DistributedDataParallel else type(stock.__name__, (GuardedDDP, stock), {})
+    if stock is DistributedDataParallel:
+        return GuardedDDP
+    return type(stock.__name__, (GuardedDDP, stock), {"_stock_class": stock})
+
+
+def _blank_guarded(stock: type) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_guarded_subclass(stock))

@@ -1,6 +1,7 @@
 """Every use of torch's private parts, found by feature and never by version."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +24,16 @@ def unreached(accumulators: list[Any]) -> list[int] | None:
         return None
     is_plain_backward = torch.autograd._is_checkpoint_valid()
     return absent if is_plain_backward or len(absent) < len(accumulators) else None
+
+
+def reaches_any(nodes: Iterable[Any]) -> bool:
+    """During backward: whether this pass runs one of `nodes`."""
+    return any(map(torch._C._will_engine_execute_node, nodes))  # type: ignore[attr-defined]
+
+
+def current_backward() -> int:
+    """Tells a backward pass from one that is nested in it, or that runs on another thread."""
+    return torch._C._current_graph_task_id()  # type: ignore[attr-defined,no-any-return]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -61,8 +72,26 @@ def can_rebuild_reducer(ddp: DistributedDataParallel) -> bool:
         return False
     # These keep state inside the reducer that a new one would lack.
     unknown_hook = not getattr(ddp, "_comm_hooks", None) and ddp._get_ddp_logging_data().get("comm_hook")
+    return can_reduce_late(ddp) and not unknown_hook
+
+
+def can_reduce_late(ddp: DistributedDataParallel) -> bool:
+    """Whether a parameter's accumulator may run once more, with no gradient, to be reduced."""
     in_backward = any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters())
-    return not (ddp.static_graph or getattr(ddp, "mixed_precision", None) or unknown_hook or in_backward)
+    return not (ddp.static_graph or getattr(ddp, "mixed_precision", None) or in_backward)
+
+
+class UnarmedReducer:
+    """Stands in for a reducer during a forward, which then leaves it as `no_sync` would."""
+
+    def __init__(self, reducer: Any) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+    def prepare_for_backward(self, _outputs: Any) -> None:
+        pass
 
 
 def rebuild_reducer(ddp: DistributedDataParallel) -> None:
@@ -79,6 +108,12 @@ def rebuild_reducer(ddp: DistributedDataParallel) -> None:
 def remember_comm_hook(ddp: DistributedDataParallel, state: object, hook: Any) -> None:
     """Newer torch does so by itself. A reducer takes only one."""
     ddp._comm_hooks = [(hook, state)]
+
+
+def forget_comm_hooks(state: dict[str, Any]) -> None:
+    """A copy's reducer has none, and a hook's state is often a process group, which cannot be pickled."""
+    if "_comm_hooks" in state:
+        state["_comm_hooks"] = []
 
 
 def arm_again(reducer: Any) -> None:
@@ -114,6 +149,18 @@ def edits_of(tensors: list[torch.Tensor]) -> list[int]:
 
 def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
     return list((parameter._backward_hooks or {}).values())
+
+
+@contextmanager
+def gradient_hooks_off(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    tables = [(hooks, dict(hooks)) for each in parameters if (hooks := each._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, held in tables:
+            hooks.update(held)
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
