@@ -1,7 +1,7 @@
 """Runs the annotation rules over tables, in an order that leaves one finding for each cause."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -13,15 +13,15 @@ from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.fault import Fault, run_dataset_checks
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.rules.account import check_account, check_crowds, take_account
+from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
-from d2_ddp_guard.data.rules.classes import Head, check_class_order, check_classes
+from d2_ddp_guard.data.rules.classes import check_class_order, check_classes
 from d2_ddp_guard.data.rules.evaluation import check_evaluation
-from d2_ddp_guard.data.rules.fields import check_fields
+from d2_ddp_guard.data.rules.fields import ID_DANGLING, check_fields
 from d2_ddp_guard.data.rules.images import check_images, check_labels
 from d2_ddp_guard.data.rules.keypoints import check_keypoints, check_sigmas
-from d2_ddp_guard.data.rules.masks import check_masks
+from d2_ddp_guard.data.rules.masks import check_flat_polygons, check_masks
+from d2_ddp_guard.data.rules.object_counts import check_crowds, check_lost_objects, count_objects
 from d2_ddp_guard.data.table import Table
 
 _MOST_LOOKED_INTO = 200
@@ -53,27 +53,26 @@ def find_faults(table: Table, head: Head | None) -> list[Fault]:
     return [*check_boxes(table, judge_format=False), *check_classes([table], head, whole=False)]
 
 
-def examine_training_data(tables: Sequence[Table], recipe: Requirements, probing: Probing | None) -> Examination:
+def examine_training_data(tables: Sequence[Table], requirements: Requirements, probing: Probing | None) -> Examination:
     result, lost, trained = Examination(), Counter[str](), 0
     probed = 0
     for table in tables:
-        used = np.unique(table.image[table.candidates]) if recipe.skips_empty_images and len(table) else None
-        probed += _probe(table, used, recipe, _share_of(probing, len(tables)), result)
-        boxes = list(check_boxes(table))
+        table.terms = requirements.terms
+        used = np.unique(table.image[table.candidates]) if requirements.skips_empty_images and len(table) else None
+        probed += _probe(table, used, requirements, _share_of(probing, len(tables)), result)
+        boxes = check_boxes(table)
         sound = table.candidates & ~np.any([table.no_rows(), *(fault.rows for fault in boxes)], axis=0)
-        faults = [*check_fields(table), *boxes, *check_masks(table, recipe, sound_boxes=sound)]
-        faults += [*run_dataset_checks(table, recipe), *check_crowds(table), *check_duplicates(table, sound)]
-        account = take_account(table, recipe)
+        faults = [*check_fields(table), *boxes, *check_masks(table, requirements, sound_boxes=sound)]
+        faults += [*run_dataset_checks(table, requirements), *check_crowds(table), *check_duplicates(table, sound)]
+        counts = count_objects(table, requirements)
         # What an error loses is its symptom.
-        if (
-            not errors_in([fault.finding for fault in faults])
-            and not np.isnan(table.categories[table.candidates]).any()
-        ):
-            faults += check_account(table, account)
+        has_bad_classes = np.isnan(table.categories[table.candidates]).any()
+        if not has_bad_classes and not errors_in([fault.finding for fault in faults]):
+            faults += check_lost_objects(table, counts)
         result.faults += faults
-        lost.update({**account.faults, **account.meant})
-        trained += int(account.trained.sum())
-    result.faults += [*check_classes(tables, recipe.head), *check_class_order(tables, same_list=True)]
+        lost.update({**counts.faults, **counts.meant})
+        trained += int(counts.trained.sum())
+    result.faults += [*check_classes(tables, requirements.head), *check_class_order(tables, same_list=True)]
     result.summary = {
         "images": sum(len(table.file_names) for table in tables),
         "annotations": trained + sum(lost.values()),
@@ -85,26 +84,27 @@ def examine_training_data(tables: Sequence[Table], recipe: Requirements, probing
 
 
 def examine_test_data(
-    table: Table, training: Sequence[Table], recipe: Requirements, probing: Probing | None
+    table: Table, training: Sequence[Table], requirements: Requirements, probing: Probing | None
 ) -> Examination:
     """What would break or skew a score under any evaluator. For a test set that is not also trained on."""
-    result = Examination()
-    _probe(table, None, recipe, probing, result)
+    result, table.terms = Examination(), requirements.terms
+    _probe(table, None, requirements, probing, result)
     faults = [*check_fields(table), *check_boxes(table), *check_classes([table], None)]
-    faults += check_masks(table, recipe, sound_boxes=table.no_rows(), training=False)
+    faults += check_flat_polygons(table, trains_masks=False)
     result.faults += [
-        fault for fault in faults if fault.finding.severity == "error" or fault.finding.rule == "id-dangling"
+        fault for fault in faults if fault.finding.severity == "error" or fault.finding.rule == ID_DANGLING.id
     ]
     result.faults += check_class_order([*training[:1], table], same_list=False)
     return result
 
 
-def examine_for_coco_evaluation(table: Table, recipe: Requirements) -> list[Fault]:
-    keypoints = check_keypoints(table, replace(recipe, needs_flip_map=False)) if recipe.keypoints else ()
-    return [*check_evaluation(table, recipe), *keypoints, *check_sigmas(table, recipe)]
+def examine_for_coco_evaluation(table: Table, requirements: Requirements) -> list[Fault]:
+    table.terms = requirements.terms
+    keypoints = check_keypoints(table, replace(requirements, needs_flip_map=False)) if requirements.keypoints else ()
+    return [*check_evaluation(table, requirements), *keypoints, *check_sigmas(table, requirements)]
 
 
-def account_in_words(summary: dict[str, Any]) -> list[str]:
+def counts_in_words(summary: dict[str, Any]) -> list[str]:
     kind = _FORMAT_NAMES.get(summary.get("format", ""))
     probed = f"; {summary['images_probed']:,} image files opened" if summary["images_probed"] else ""
     lost = "; ".join(f"{count:,} {reason}" for reason, count in summary["lost"].items())
@@ -119,33 +119,28 @@ def _share_of(probing: Probing | None, parts: int) -> Probing | None:
     return replace(probing, seconds=probing.seconds / parts) if probing and probing.seconds else probing
 
 
-def _probe(table: Table, rows: Any, recipe: Requirements, probing: Probing | None, result: Examination) -> int:
+def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing | None, result: Examination) -> int:
     """Also puts the true sizes into `table`, so that a wrong size is not blamed on the boxes."""
     if probing is None:
         result.not_checked.append("the image files")
         return 0
     wanted = range(len(table.file_names)) if rows is None else rows.tolist()
-    has_labels = table.label_files is not None and recipe.semantic_head is not None
-    probing = _share_of(probing, 1 + has_labels) or probing
-    probes = probe_all(
-        {row: table.file_names[row] for row in wanted}, partial(probe_image, decode=probing.decode), probing
-    )
-    result.faults += check_images(table, probes, _meant(table, table.file_names, probes))
-    if len(probes) < len(wanted):
-        result.not_checked.append(f"{len(wanted) - len(probes):,} of {len(wanted):,} image files of {table.name}")
+    label_files = table.label_files if requirements.semantic_head else None
+    share = _share_of(probing, 2 if label_files else 1) or probing
+
+    def examine(names: Sequence[Any], look: Callable[[str], Probe], what: str) -> dict[int, Probe]:
+        probes, lookalikes = probe_all({row: names[row] for row in wanted}, look, share), Lookalikes(table.image_folder)
+        missing = [row for row, probe in probes.items() if probe.missing][:_MOST_LOOKED_INTO]
+        meant = {row: found for row in missing if (found := lookalikes.find(str(names[row])))}
+        result.faults += check_images(table, probes, meant, labels=names is label_files)
+        if len(probes) < len(wanted):
+            result.not_checked.append(f"{len(wanted) - len(probes):,} of {len(wanted):,} {what} of {table.name}")
+        return probes
+
+    probes = examine(table.file_names, partial(probe_image, decode=probing.decode), "image files")
     if not probing.decode and probes:
         result.not_checked.append("the pixels of images that have a sound header and end")
     table.correct_sizes({row: probe.size for row, probe in probes.items() if all(probe.size)})
-    if has_labels and table.label_files:
-        labels = probe_all({row: table.label_files[row] for row in wanted}, probe_labels, probing)
-        result.faults += check_images(table, labels, _meant(table, table.label_files, labels), labels=True)
-        result.faults += check_labels(table, labels, recipe)
-        if len(labels) < len(wanted):
-            result.not_checked.append(f"{len(wanted) - len(labels):,} of {len(wanted):,} label images of {table.name}")
+    if label_files:
+        result.faults += check_labels(table, examine(label_files, probe_labels, "label images"), requirements)
     return len(probes)
-
-
-def _meant(table: Table, names: Sequence[Any], probes: dict[int, Probe]) -> dict[int, tuple[str, str]]:
-    lookalikes = Lookalikes(table.image_folder)
-    missing = [row for row, probe in probes.items() if probe.missing][:_MOST_LOOKED_INTO]
-    return {row: found for row in missing if (found := lookalikes.find(str(names[row])))}

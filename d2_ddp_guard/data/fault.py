@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule, all_rules
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import Table
-
-if TYPE_CHECKING:
-    from d2_ddp_guard.data.requirements import Requirements
 
 
 @dataclass(frozen=True)
@@ -24,15 +22,11 @@ class Fault:
     """The `Verdict` behind a box-format finding."""
     images: Sequence[int] = ()
 
-    @classmethod
-    def of_file(cls, table: Table, finding: Finding, images: Sequence[int] = ()) -> "Fault":
-        return cls(finding, table.no_rows(), table, images=images)
-
     def before_the_mapper(self) -> "Fault":
         return replace(self, rows=self.table.no_rows())
 
 
-DatasetCheck = Callable[[Table, "Requirements"], Iterable[Fault]]
+DatasetCheck = Callable[[Table, Requirements], Iterable[Fault]]
 _DATASET_CHECKS: list[DatasetCheck] = []
 
 
@@ -42,9 +36,9 @@ def dataset_check(check: DatasetCheck) -> DatasetCheck:
     return check
 
 
-def run_dataset_checks(table: Table, recipe: "Requirements") -> list[Fault]:
+def run_dataset_checks(table: Table, requirements: Requirements) -> list[Fault]:
     all_rules()  # imports the modules that hold them
-    return [fault for check in _DATASET_CHECKS for fault in check(table, recipe)]
+    return [fault for check in _DATASET_CHECKS for fault in check(table, requirements)]
 
 
 def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox", **details: Any) -> Fault:
@@ -52,4 +46,18 @@ def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox
     count = int(rows.sum())
     message = f"{count:,} of {len(table):,} objects in {table.name} {'has' if count == 1 else 'have'} {what}"
     details.setdefault("examples", table.examples(rows, of=of))
-    return Fault(rule.finding(message, count=count, **details), rows, table)
+    return Fault(_finding(table, rule, message, count=count, **details), rows, table)
+
+
+def faults_in(table: Table, rows: Mask, rule: Rule, what: str, **details: Any) -> list[Fault]:
+    """`fault_in`, if there is any such object."""
+    return [fault_in(table, rows, rule, what, **details)] if rows.any() else []
+
+
+def file_fault(table: Table, rule: Rule, message: str, *, images: Sequence[int] = (), **details: Any) -> Fault:
+    """A fault of the dataset as a whole, or of some `images`, and not of objects."""
+    return Fault(_finding(table, rule, message, **details), table.no_rows(), table, images=images)
+
+
+def _finding(table: Table, rule: Rule, message: str, *, fix: str = "", **details: Any) -> Finding:
+    return rule.finding(message, fix=table.terms.fixes.get(rule.id, fix), **details)

@@ -1,14 +1,28 @@
 """What a config asks of its data, as plain facts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.core.terms import YACS, Terms
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a model accepts as class ids."""
+
+    count: int
+    key: str = "num_classes"
+    """Where the user sets `count`."""
+    ignores_minus_one: bool = True
+    unread_keys: Mapping[str, int] = field(default_factory=dict)
+    """Class counts set in the config for heads that this model does not have."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Requirements:
     """The default knows no config: a fault is then reported only if it is one under any config that uses the field."""
 
+    terms: Terms = YACS
     head: Head | None = None
     masks: bool | None = None
     mask_format: str | None = None
@@ -21,5 +35,4 @@ class Requirements:
     semantic_head: Head | None = None
     semantic_ignore: int = 255
     most_detections: int = 100
-    detections_key: str = "TEST.DETECTIONS_PER_IMAGE"
     oks_sigmas: int = 17

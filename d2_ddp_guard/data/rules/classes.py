@@ -1,15 +1,15 @@
 """Class ids against the number of classes that the model has."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.fault import Fault, fault_in, file_fault
 from d2_ddp_guard.data.geometry import Ints, Mask
+from d2_ddp_guard.data.requirements import Head
 from d2_ddp_guard.data.table import MISSING, Table
 
 NUM_CLASSES_TOO_SMALL = Rule(
@@ -48,18 +48,10 @@ CLASSES_DIFFER = Rule(
 )
 
 _DEFAULT_COUNT = 80
-
-
-@dataclass(frozen=True)
-class Head:
-    """What a model accepts as class ids."""
-
-    count: int
-    key: str = "num_classes"
-    """Where the user sets `count`."""
-    ignores_minus_one: bool = True
-    unread_keys: Mapping[str, int] = field(default_factory=dict)
-    """Class counts set in the config for heads that this model does not have."""
+_SAME_CLASSES_FIX = (
+    "give both the same thing_classes; in COCO files, declare the same categories with the same ids, also those with "
+    "no objects"
+)
 
 
 def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = True) -> Iterator[Fault]:
@@ -90,19 +82,13 @@ def check_class_order(tables: Sequence[Table], *, same_list: bool) -> Iterator[F
         first, other = ([str(name) for name in each.class_names or ()] for each in (named[0], table))
         moved = [name for index, name in enumerate(first) if name in other and other[index : index + 1] != [name]]
         if moved or (same_list and first != other):
-            finding = CLASSES_DIFFER.finding(
-                f"{named[0].name} and {table.name} "
-                f"{'number their classes differently' if moved else 'have different classes'}",
-                count=max(len(moved), 1),
-                evidence=[
-                    f'"{name}" is class {first.index(name)} in one and {other.index(name)} in the other'
-                    for name in moved[:5]
-                ]
-                or [f"thing_classes: {listed(first)}; against {listed(other)}"],
-                fix="give both the same thing_classes; in COCO files, declare the same categories with the same ids, "
-                "also those with no objects",
-            )
-            yield Fault.of_file(table, finding)
+            how = "number their classes differently" if moved else "have different classes"
+            evidence = [
+                f'"{name}" is class {first.index(name)} in one and {other.index(name)} in the other'
+                for name in moved[:5]
+            ] or [f"{table.terms.class_list}: {listed(first)}; against {listed(other)}"]
+            message, count = f"{named[0].name} and {table.name} {how}", max(len(moved), 1)
+            yield file_fault(table, CLASSES_DIFFER, message, count=count, evidence=evidence, fix=_SAME_CLASSES_FIX)
 
 
 def _invalid_rows(table: Table, head: Head | None) -> Mask:
@@ -121,34 +107,26 @@ def _invalid_classes(table: Table, rows: Mask) -> Fault:
         )
     else:
         what = "a class that is missing, negative or not a whole number"
-        fix = 'give every object a "category_id" that is an integer from 0 to the number of classes minus 1'
+        fix = (
+            f"give every object a {table.terms.class_field} that is an integer from 0 to the number of classes minus 1"
+        )
     fault = fault_in(table, rows, CATEGORY_INVALID, what, of="category_id", fix=fix)
     return fault.before_the_mapper() if table.is_coco else fault
 
 
 def _invalid_declarations(table: Table) -> Iterator[Fault]:
-    repeated = [each for each, times in Counter(table.declared_ids or ()).items() if times > 1]
-    if repeated:
-        finding = CATEGORY_INVALID.finding(
-            f'{table.name} declares a category id more than once under "categories": {listed(repeated)}',
-            count=len(repeated),
-            fix=f"in {table.path}, give each category its own id: detectron2 keeps the last name only",
-        )
-        yield Fault.of_file(table, finding)
-    if len({isinstance(each, (int, float)) for each in table.declared_ids or ()}) > 1 or MISSING in (
-        table.declared_ids or ()
-    ):
+    declared, names = table.declared_ids or (), () if table.class_names is None else table.class_names
+    if repeated := [each for each, times in Counter(declared).items() if times > 1]:
+        message = f'{table.name} declares a category id more than once under "categories": {listed(repeated)}'
+        fix = f"in {table.path}, give each category its own id: {table.terms.framework} keeps the last name only"
+        yield file_fault(table, CATEGORY_INVALID, message, count=len(repeated), fix=fix)
+    if len({isinstance(each, (int, float)) for each in declared}) > 1 or MISSING in declared:
         message = f'the ids under "categories" in {table.name} are missing, or are a mix of numbers and text'
-        yield Fault.of_file(table, CATEGORY_INVALID.finding(message, fix=table.advice("give each an integer id")))
-    names = () if table.class_names is None else table.class_names
-    not_text = [repr(name) for name in names if not isinstance(name, str)]
-    if not_text:
-        finding = CATEGORY_INVALID.finding(
-            f"{table.name} has class names that are not text: {listed(not_text)}",
-            count=len(not_text),
-            fix='make every name in thing_classes, or under "categories" in a COCO file, a string',
-        )
-        yield Fault.of_file(table, finding)
+        yield file_fault(table, CATEGORY_INVALID, message, fix=table.advice("give each an integer id"))
+    if not_text := [repr(name) for name in names if not isinstance(name, str)]:
+        message = f"{table.name} has class names that are not text: {listed(not_text)}"
+        fix = f'make every name in {table.terms.class_list}, or under "categories" in a COCO file, a string'
+        yield file_fault(table, CATEGORY_INVALID, message, count=len(not_text), fix=fix)
 
 
 def _needed(table: Table, valid: Mask) -> int:
@@ -177,24 +155,24 @@ def _too_small(table: Table, valid: Mask, head: Head, needed: int | None) -> Fau
 
 
 def _why_too_small(table: Table, used: Ints, head: Head, needed: int) -> tuple[str, str]:
-    names = [] if table.class_names is None else list(table.class_names)
+    terms, names = table.terms, [] if table.class_names is None else list(table.class_names)
     set_count = f"set {head.key} to {needed}"
     if len(names) > used[-1]:
         if used[0] == 1 and len(names) == head.count + 1:
             return (
-                f'thing_classes counts "{names[0]}" (class 0), which has no objects: an unused parent '
+                f'{terms.class_list} counts "{names[0]}" (class 0), which has no objects: an unused parent '
                 "category, as Roboflow exports have, or a background class",
                 table.advice(f'{set_count}, or remove the category "{names[0]}" from the dataset'),
             )
-        return f"thing_classes has {counted(len(names), 'name')}: {listed(names)}", set_count
-    named = f"; thing_classes has {counted(len(names), 'name')}" if names else ""
+        return f"{terms.class_list} has {counted(len(names), 'name')}: {listed(names)}", set_count
+    named = f"; {terms.class_list} has {counted(len(names), 'name')}" if names else ""
     if names:
-        set_count += " and give thing_classes as many names"
+        set_count += f" and give {terms.class_list} as many names"
     if used[0] == 1 and used[-1] == (len(names) or head.count):
         also = "" if used[-1] == head.count else f" and set {head.key} to {used[-1]}"
         return (
-            f"the ids run from 1 to {used[-1]}, but detectron2 counts from 0{named}",
-            f'subtract 1 from every "category_id"{also} (or {set_count})',
+            f"the ids run from 1 to {used[-1]}, but {terms.framework} counts from 0{named}",
+            f"subtract 1 from every {terms.class_field}{also} (or {set_count})",
         )
     if len(used) <= used[-1]:
         return (
@@ -211,7 +189,7 @@ def _too_large(tables: Sequence[Table], head: Head, needed: int) -> Iterator[Fau
     names = max((table.class_names for table in tables if table.class_names is not None), key=len, default=None)
     evidence = [f"{head.key} is {head.count}" + (", the default" if head.count == _DEFAULT_COUNT else "")]
     if names is not None:
-        evidence.append(f"thing_classes has {counted(len(names), 'name')}: {listed(list(names))}")
+        evidence.append(f"{tables[0].terms.class_list} has {counted(len(names), 'name')}: {listed(list(names))}")
     if head.count == needed + 1:
         evidence.append("the count does not include a background class")
     finding = NUM_CLASSES_TOO_LARGE.finding(

@@ -1,10 +1,12 @@
 """Configs that crash, or that train badly. The adapter gathers the facts, so these need no detectron2."""
 
+import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
+from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import counted, listed
 
 CONFIG_KEY_UNKNOWN = Rule(
@@ -20,8 +22,7 @@ CONFIG_INCONSISTENT = Rule(
     cause="Keys contradict each other: a batch that the ranks cannot share, a milestone at the end of training, "
     "coupled head counts, or half a rotated set-up.",
     unguarded="`Total batch size (3) must be divisible by the number of gpus (2)`, `Milestone must be smaller than "
-    "total "
-    "number of updates`, and assertions with no text.",
+    "total number of updates`, and assertions with no text.",
     remedy="Change the keys that the finding names.",
 )
 LEARNING_RATE_SUSPECT = Rule(
@@ -58,8 +59,7 @@ def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
     for key in (key for key in config if key not in real_keys):
         section, _, name = key.rpartition(".")
         siblings = (each.rpartition(".") for each in real_keys)
-        meant = next((real for parent, _, real in siblings if parent == section and _is_slip(name, real)), None)
-        if meant:
+        if meant := _misspelt(name, [real for parent, _, real in siblings if parent == section]):
             meant = f"{section}.{meant}".lstrip(".")
             yield CONFIG_KEY_UNKNOWN.finding(
                 f"{key} is set to {config[key]!r}, but detectron2 has no such key",
@@ -69,26 +69,22 @@ def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
             )
 
 
-def _is_slip(name: str, real: str) -> bool:
-    """Another case, or one or two letters added, dropped, changed or swapped. RES4 for RES5 is no slip."""
-    name, letters = name.upper(), str.maketrans("", "", "0123456789")
-    if name == real or name.translate(letters) == real.translate(letters):
-        return name == real
-    previous = list(range(len(real) + 1))
-    for row, letter in enumerate(name, 1):
-        current = [row]
-        for column, other in enumerate(real, 1):
-            current.append(min(previous[column] + 1, current[-1] + 1, previous[column - 1] + (letter != other)))
-        previous = current
-    is_suffixed = name.startswith(real + "_")
-    return not is_suffixed and previous[-1] <= (2 if len(real) >= 8 or sorted(name) == sorted(real) else 1)
+def _misspelt(name: str, real_names: Sequence[str]) -> str | None:
+    """The one that differs in case, or by a letter or two. RES4 for RES5 is no slip, and nor is a suffix."""
+    name, no_digits = name.upper(), str.maketrans("", "", "0123456789")
+    alike = {real.upper(): real for real in real_names if abs(len(real) - len(name)) <= 2}
+    # One slip costs a short name more of its likeness, and a long name of the user's own may keep most of it.
+    cutoff = max(0.85, 0.99 - 2 / len(name)) if len(name) >= 8 else 0.75
+    for real in difflib.get_close_matches(name, alike, cutoff=cutoff):
+        if name == real or not (name.translate(no_digits) == real.translate(no_digits) or name.startswith(f"{real}_")):
+            return alike[real]
+    return None
 
 
-def check_batch(config: Config, ranks: int) -> Iterator[Finding]:
-    batch = config["SOLVER.IMS_PER_BATCH"]
+def check_batch(batch: int, ranks: int, terms: Terms) -> Iterator[Finding]:
     if batch <= 0 or batch % ranks:
         yield CONFIG_INCONSISTENT.finding(
-            f"SOLVER.IMS_PER_BATCH is {batch}, which {counted(ranks, 'rank')} cannot share evenly",
+            f"{terms.batch_size} is {batch}, which {counted(ranks, 'rank')} cannot share evenly",
             fix=f"it counts the images of all ranks together: set it to {max(1, -(-batch // ranks)) * ranks}",
         )
 
@@ -135,27 +131,27 @@ def inconsistent(what: str, config: Config, keys: Sequence[str], fix: str, stack
     return CONFIG_INCONSISTENT.finding(what, evidence=evidence, fix=fix, stack=stack)
 
 
-def check_learning_rate(config: Config) -> Iterator[Finding]:
-    zoo_rate = 0.01 if config["MODEL.META_ARCHITECTURE"] == "RetinaNet" else 0.02
-    rate, batch = config["SOLVER.BASE_LR"], config["SOLVER.IMS_PER_BATCH"]
+def check_learning_rate(architecture: str, rate: float, batch: int, terms: Terms) -> Iterator[Finding]:
+    zoo_rate = 0.01 if architecture == "RetinaNet" else 0.02
     if rate == zoo_rate and 0 < batch <= _SMALL_BATCH:
         yield LEARNING_RATE_SUSPECT.finding(
-            f"SOLVER.BASE_LR is {rate}, the model zoo's rate for {_ZOO_BATCH} images a step, but "
-            f"SOLVER.IMS_PER_BATCH is {batch}",
-            fix=f"set SOLVER.BASE_LR to {rate * batch / _ZOO_BATCH:g}",
+            f"{terms.learning_rate} is {rate}, the model zoo's rate for {_ZOO_BATCH} images a step, but "
+            f"{terms.batch_size} is {batch}",
+            fix=f"set {terms.learning_rate} to {rate * batch / _ZOO_BATCH:g}",
         )
 
 
-def frozen_without_weights(layers: Sequence[str], weights: str) -> Finding:
-    scratch = "to train from scratch, set MODEL.BACKBONE.FREEZE_AT 0 and MODEL.RESNETS.NORM to BN, SyncBN or GN"
+def frozen_without_weights(layers: Sequence[str], weights: str | None, terms: Terms) -> Finding:
+    """`weights` is None where no config names any."""
+    scratch = f"to train from scratch, set {terms.nothing_frozen} and {terms.norm} to BN, SyncBN or GN"
     load = (
-        "call trainer.resume_or_load() first, and see that the file fits this model" if weights else "set MODEL.WEIGHTS"
+        f"call {terms.load_weights} first, and see that the file fits this model" if weights else f"set {terms.weights}"
     )
     return WEIGHTS_NOT_LOADED.finding(
         f"{counted(len(layers), 'normalisation layer')} {'is' if len(layers) == 1 else 'are'} frozen with no "
         "pretrained values",
         count=len(layers),
-        evidence=[f"MODEL.WEIGHTS is {weights!r}"],
+        evidence=[] if weights is None else [f"{terms.weights} is {weights!r}"],
         examples=[{"module": layers[0]}],
         fix=f"{load}; {scratch}",
     )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.core.words import listed
 
 ANCHORS_INVALID = Rule(
@@ -25,14 +26,20 @@ PROPOSALS_INVALID = Rule(
     remedy="Filter, clip and order the generator's boxes, as detectron2's RPN does.",
 )
 
-_CONFIG_FIX = (
-    "give MODEL.ANCHOR_GENERATOR.SIZES and ASPECT_RATIOS positive numbers, as one list for all feature "
-    "levels or as one equally long list for each level"
-)
 _CORRUPTION_FIX = (
     "anchors never depend on the data or the labels, so something overwrote them: look for an in-place edit "
     "of the anchors in your code, then for corrupt memory or transfers between GPUs (try NCCL_P2P_DISABLE=1)"
 )
+
+
+def _check(rule: Rule, groups: Sequence[NDArray[Any]], what: str, group: str, fix: str) -> list[Finding]:
+    """`group` names one of `groups`, with {} for its index."""
+    faulty = [boxes[_faulty(boxes, allow_empty=rule is PROPOSALS_INVALID)] for boxes in groups]
+    if not (count := sum(map(len, faulty))):
+        return []
+    first = {index: listed([f"{each:g}" for each in boxes[0]]) for index, boxes in enumerate(faulty) if len(boxes)}
+    evidence = [f"{group.format(index)}: [{box}]" for index, box in first.items()]
+    return [rule.finding(f"{count:,} of {sum(map(len, groups)):,} {what}", count=count, evidence=evidence, fix=fix)]
 
 
 def _faulty(boxes: NDArray[Any], *, allow_empty: bool) -> NDArray[np.bool_]:
@@ -42,41 +49,29 @@ def _faulty(boxes: NDArray[Any], *, allow_empty: bool) -> NDArray[np.bool_]:
     return np.asarray(too_small.any(axis=1) | ~np.isfinite(boxes).all(axis=1))
 
 
-def _describe(groups: Sequence[NDArray[Any]], *, allow_empty: bool) -> tuple[int, int, dict[int, str]]:
-    """How many boxes are faulty, of how many, and the first faulty box of each group."""
-    faulty = [boxes[_faulty(boxes, allow_empty=allow_empty)] for boxes in groups]
-    first = {index: listed([f"{each:g}" for each in boxes[0]]) for index, boxes in enumerate(faulty) if len(boxes)}
-    return sum(map(len, faulty)), sum(map(len, groups)), first
+def _config_fix(terms: Terms) -> str:
+    return (
+        f"give {terms.anchor_sizes} and {terms.anchor_ratios} positive numbers, as one list for all feature "
+        "levels or as one equally long list for each level"
+    )
 
 
-def check_anchors(module: str, levels: Sequence[NDArray[Any]], *, were_valid: bool) -> list[Finding]:
-    count, total, first = _describe(levels, allow_empty=False)
-    if not count:
-        return []
-    return [
-        ANCHORS_INVALID.finding(
-            f"{count:,} of {total:,} anchors from {module} are not finite or have no area",
-            count=count,
-            evidence=[f"feature level {level}: [{box}]" for level, box in first.items()],
-            fix=_CORRUPTION_FIX if were_valid else _CONFIG_FIX,
-        )
-    ]
+def check_anchors(
+    module: str, levels: Sequence[NDArray[Any]], *, were_valid: bool, terms: Terms = YACS
+) -> list[Finding]:
+    what = f"anchors from {module} are not finite or have no area"
+    fix = _CORRUPTION_FIX if were_valid else _config_fix(terms)
+    return _check(ANCHORS_INVALID, levels, what, "feature level {}", fix)
 
 
 def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
-    return ANCHORS_INVALID.finding(f"the anchors cannot be built: {reason}", evidence=settings, fix=_CONFIG_FIX)
+    return ANCHORS_INVALID.finding(f"the anchors cannot be built: {reason}", evidence=settings, fix=_config_fix(YACS))
 
 
 def check_proposals(module: str, images: Sequence[NDArray[Any]]) -> list[Finding]:
-    count, total, first = _describe(images, allow_empty=True)
-    if not count:
-        return []
-    return [
-        PROPOSALS_INVALID.finding(
-            f"{count:,} of {total:,} proposals from {module} are not finite or are inverted",
-            count=count,
-            evidence=[f"image {image} of the batch: [{box}]" for image, box in first.items()],
-            fix=f"make {module} give XYXY boxes with x0 <= x1 and y0 <= y1; keep only the finite ones, "
-            "then use Boxes.clip and Boxes.nonempty, as detectron2's RPN does",
-        )
-    ]
+    what = f"proposals from {module} are not finite or are inverted"
+    fix = (
+        f"make {module} give XYXY boxes with x0 <= x1 and y0 <= y1; keep only the finite ones, "
+        "then use Boxes.clip and Boxes.nonempty, as detectron2's RPN does"
+    )
+    return _check(PROPOSALS_INVALID, images, what, "image {} of the batch", fix)

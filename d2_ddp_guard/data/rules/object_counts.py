@@ -1,0 +1,105 @@
+"""The objects in a dataset, those that detectron2 will train on, and why the rest are lost."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from d2_ddp_guard.core.catalogue import Rule
+from d2_ddp_guard.data import geometry
+from d2_ddp_guard.data.fault import Fault, fault_in
+from d2_ddp_guard.data.geometry import XYWHA, Mask
+from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.data.table import Table
+
+OBJECTS_DROPPED = Rule(
+    "objects-dropped",
+    "warning",
+    cause="Faults keep objects from being trained on: a warning from 1% of them, and an error from 20%. Crowds, and "
+    "filters that the config asks for, are listed but never counted.",
+    unguarded="At most one count in the log. The model learns the lost objects as background.",
+    remedy="Correct the faults that the finding lists.",
+)
+MOSTLY_CROWD = Rule(
+    "mostly-crowd",
+    "warning",
+    cause="Over half the objects are flagged `iscrowd`. An error if all are.",
+    unguarded="They are skipped, and with all of them: `No valid data found in ...`.",
+    remedy="Set `iscrowd` to 0 on single objects, also on those whose mask is an RLE.",
+)
+
+_WARNING_SHARE, _ERROR_SHARE = 0.01, 0.2
+
+
+class ObjectCounts:
+    """Each object counts under the first reason for which it is left out."""
+
+    def __init__(self, table: Table) -> None:
+        self.total = len(table) + len(table.strays)
+        self.trained = ~table.no_rows()
+        self.faults = {"belong to no image": len(table.strays)} if table.strays else {}
+        """How many objects are lost, by reason."""
+        self.meant: dict[str, int] = {}
+        """The same for those that are left out on purpose."""
+        self.reach_the_mapper = table.no_rows()
+
+    def leave_out(self, rows: Mask, reason: str, *, meant: bool = False) -> None:
+        if count := int((rows & self.trained).sum()):
+            (self.meant if meant else self.faults)[reason] = count
+            self.trained = self.trained & ~rows
+
+
+def count_objects(table: Table, requirements: Requirements) -> ObjectCounts:
+    """Follows detectron2's own loader and mapper, without crops."""
+    counts = ObjectCounts(table)
+    counts.leave_out(table.is_odd("iscrowd"), 'have an "iscrowd" that is misread')
+    counts.leave_out(table.crowd, "are crowds", meant=True)
+    counts.leave_out(table.unloaded, "have no valid polygon")
+    if requirements.fewest_keypoints and table.keypoints_visible is not None:
+        visible = np.bincount(table.image, table.keypoints_visible * ~table.unloaded, len(table.file_names))
+        too_few = visible[table.image] < requirements.fewest_keypoints
+        counts.leave_out(too_few, "are in images with too few keypoints", meant=True)
+    counts.reach_the_mapper = counts.trained
+    unreadable = table.is_odd("bbox") | (table.modes < 0) | np.isnan(table.categories)
+    counts.leave_out(unreadable, "have no readable box or class")
+    counts.leave_out(~_keep_an_area(table), "have a box that is empty, NaN or wholly outside the image")
+    if requirements.masks and table.masks is not None:
+        counts.leave_out(table.masks.is_rle & (geometry.sides(table.masks.extents)[:, 0] == 0), "have an empty mask")
+    return counts
+
+
+def _keep_an_area(table: Table) -> Mask:
+    """detectron2 flips an inverted box, clips it to the image, and drops it if nothing is left."""
+    starts, ends = table.corners[:, :2] - (table.kind == "voc"), table.corners[:, 2:]  # VOC counts pixels from 1
+    limits = np.nan_to_num(table.object_sizes, nan=np.inf)
+    with np.errstate(invalid="ignore"):
+        sides = np.abs(ends.clip(0, limits) - starts.clip(0, limits))
+    rotated_and_sound = (table.modes == XYWHA) & (table.boxes[:, 2] > 0) & (table.boxes[:, 3] > 0)
+    return np.asarray(geometry.across(np.logical_and, sides > 1e-5) | rotated_and_sound)
+
+
+def check_lost_objects(table: Table, counts: ObjectCounts) -> Iterator[Fault]:
+    lost = sum(counts.faults.values())
+    share = lost / max(counts.total - sum(counts.meant.values()), 1)
+    if share < _WARNING_SHARE:
+        return
+    evidence = [f"{count:,} {reason}" for reason, count in counts.faults.items()]
+    evidence += [f"{count:,} {reason}, which is no fault" for reason, count in counts.meant.items()]
+    finding = OBJECTS_DROPPED.finding(
+        f"{table.terms.framework} will train on {counts.trained.sum():,} of the {counts.total:,} objects in "
+        f"{table.name}: {share:.0%} are lost to faults",
+        severity="error" if share >= _ERROR_SHARE else "warning",
+        count=lost,
+        evidence=evidence,
+        fix="correct the faults behind these counts: objects that are lost are learned as background",
+    )
+    # A custom mapper can save only the objects that reach it.
+    mendable = counts.reach_the_mapper & ~counts.trained
+    yield Fault(finding, mendable if mendable.sum() > lost / 2 else table.no_rows(), table)
+
+
+def check_crowds(table: Table) -> Iterator[Fault]:
+    rows = table.crowd & ~table.is_odd("iscrowd")
+    if 2 * rows.sum() > len(table):
+        severity = "error" if rows.all() else "warning"
+        fix = 'set "iscrowd" to 0 on single objects, also on those whose mask is an RLE'
+        yield fault_in(table, rows, MOSTLY_CROWD, '"iscrowd" set, so detectron2 skips them', severity=severity, fix=fix)
