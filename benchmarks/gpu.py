@@ -116,7 +116,7 @@ def _torchvision(plan: Plan, amp: bool, guarded: bool) -> Iterator[Step]:
         with torch.autocast("cuda", enabled=amp):
             losses = model(images, targets)
         optimizer.zero_grad()
-        scaler.scale(sum(losses.values())).backward()
+        scaler.scale(torch.stack(list(losses.values())).sum()).backward()
         if guard:
             guard.after_backward(losses)
         scaler.step(optimizer)

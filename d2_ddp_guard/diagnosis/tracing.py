@@ -114,7 +114,7 @@ class Tracer(TorchFunctionMode):
 
     def _tag(self, tensors: list[torch.Tensor], here: Origin | None = None) -> None:
         """Notes where the graph's new nodes were made. Those of no operation are custom functions, or scripted."""
-        nodes = [each.grad_fn for each in tensors] if self._stack else []
+        nodes: list[Any] = [each.grad_fn for each in tensors] if self._stack else []
         while nodes:
             node = nodes.pop()
             if node is not None and not hasattr(node, "variable") and _TAGGED not in node.metadata:
