@@ -55,15 +55,15 @@ def main() -> None:
     logging.disable(logging.WARNING)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {_IMAGES} images a step at {plan.pixels} pixels")
     precisions = {"float32": False, "AMP": True}
-    if importlib.util.find_spec("detectron2"):
-        for name, amp in precisions.items():
-            _compare(f"detectron2, {name}", plan, *(_detectron2(plan, amp, guarded) for guarded in (False, True)))
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     for name, amp in precisions.items():
         _compare(f"torchvision, {name}", plan, *(_torchvision(plan, amp, guarded) for guarded in (False, True)))
     _compare("torchvision, AMP, stock against stock", plan, *(_torchvision(plan, True, False) for _ in range(2)))
     dist.destroy_process_group()
+    if importlib.util.find_spec("detectron2"):
+        for name, amp in precisions.items():
+            _compare(f"detectron2, {name}", plan, *(_detectron2(plan, amp, guarded) for guarded in (False, True)))
 
 
 def _compare(title: str, plan: Plan, first: AbstractContextManager[Step], second: AbstractContextManager[Step]) -> None:
