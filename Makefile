@@ -5,7 +5,7 @@ COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
-.PHONY: demo test test-slow test-compat test-install test-gpu lint docs bench bench-faults bench-check bench-stop env
+.PHONY: demo test test-slow test-differential test-compat test-install test-gpu lint docs bench bench-faults bench-check bench-stop env
 
 demo: env
 	$(PY) tools/demo.py
@@ -15,6 +15,9 @@ test: env
 
 test-slow: env
 	$(PY) -m pytest -m slow
+
+test-differential: env
+	$(PY) -m testing.differential $(SEEDS)
 
 test-compat:
 	@mkdir -p .make

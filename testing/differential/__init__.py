@@ -1,0 +1,1 @@
+"""Composes valid training programs from seeds, and runs each with and without the guard."""
