@@ -157,6 +157,7 @@ def _detectron2(plan: Plan, amp: bool, guarded: bool) -> Iterator[Step]:
     from detectron2.data.datasets import register_coco_instances
 
     from benchmarks.overhead import runs
+    from testing.stepping import stepping
 
     file, overrides = runs.R50_REAL
     on_gpu = {"MODEL.DEVICE": "cuda", "INPUT.MIN_SIZE_TRAIN": [plan.pixels], "SOLVER.AMP.ENABLED": amp}
@@ -165,7 +166,7 @@ def _detectron2(plan: Plan, amp: bool, guarded: bool) -> Iterator[Step]:
         data = runpy.run_path(str(ROOT / "datasets" / "shapes.py"))["generate"](Path(folder))
         register_coco_instances(str(data), {}, str(data), str(data.parent / "images"))
         trainer = runs.build(str(data), (file, {**overrides, **on_gpu}), guarded=guarded)
-        with runs.stepping(trainer) as step:
+        with stepping(trainer) as step:
             yield step
 
 

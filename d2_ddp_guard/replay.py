@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -12,11 +12,11 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from d2_ddp_guard.core.catalogue import tags_of
 from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.error import GuardError, UsageError
+from d2_ddp_guard.core.finding import Finding, Tag, errors_in
 from d2_ddp_guard.core.words import command, listed
-from d2_ddp_guard.ddp.graph import tensors_in
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.debugging import debug
 from d2_ddp_guard.diagnosis.incident.reading import read_batch, restore_model
@@ -24,9 +24,10 @@ from d2_ddp_guard.diagnosis.rerun import losses_in
 from d2_ddp_guard.dist.rules.failures import RANK_FAILED
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.pytorch.finite import is_finite
-from d2_ddp_guard.step.rules.losses import is_about_non_finite_values, predictions_not_finite
-from d2_ddp_guard.step.rules.wording import IN_KEYWORDS
-from d2_ddp_guard.step.state import Forward
+from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.step.calls import Forward
+from d2_ddp_guard.step.rules.losses import predictions_not_finite
+from d2_ddp_guard.step.state import Setup
 from d2_ddp_guard.stored.incidents import Incident
 
 
@@ -48,18 +49,42 @@ class Replay:
     """Empty if the step passes."""
     losses: dict[str, float] = field(default_factory=dict)
     debug: Callable[[], None] = lambda: None
+    could_not_run: bool = False
+    """It raised something that the run did not, as a model that needs a GPU does."""
 
-    @property
-    def could_not_run(self) -> bool:
-        """It raised something that the run did not, as a model that needs a GPU does."""
-        if not self.findings or self.findings[0].rule != RANK_FAILED.id:
-            return False
-        cause = self.incident.causes()[0]
-        # A CPU and a GPU word the same fault differently.
-        is_alike = (
-            self.findings[0].message.split(": ")[1:2] == cause.message.split(": ")[1:2] or "CUDA" in cause.message
-        )
-        return not (cause.rule == RANK_FAILED.id and is_alike)
+
+class _ReplayGuard(Guard):
+    """One that has the past of the run, no time limit and no summary."""
+
+    def __init__(self, incident: Incident) -> None:
+        kept: dict[str, Any] = {key: incident.settings.get(key, ()) for key in ("ignore", "warn", "stop")}
+        on_bad_sample = "drop" if Tag.NOT_FINITE in tags_of(incident.causes()[0].rule) else "stop"
+        super().__init__(on_bad_sample=on_bad_sample, report_after=0, abort_after=0, **kept)
+        self._job.on_end, self._step.diagnoser.seconds = lambda how: None, math.inf
+        self.history.steps.extend(each for each in incident.history if each.iteration != incident.iteration)
+        self.history.first_loss, self.history.first_weight_norm = incident.first_loss, incident.first_weight_norm
+
+    def run_step(self, model: torch.nn.Module, forwards: list[Forward], iteration: int | None) -> dict[str, float]:
+        losses: dict[str, torch.Tensor] = {}
+        self.begin_step(iteration)
+        for forward in forwards:
+            given, context = parts.fresh(forward, None), self._run.adapter.forward_context(iteration or 0)
+            forward.random.restore()
+            with context, torch.autocast("cpu", forward.autocast, bool(forward.autocast)):
+                output = model(*given.arguments, **given.keywords)
+            if terms := losses_in(output):
+                torch.stack(list(terms.values())).sum().backward()
+                losses |= {name: losses.get(name, 0) + term.detach() for name, term in terms.items()}
+            elif not all(map(is_finite, tensors_in(output))):
+                self._step.state.probes.add_finding(predictions_not_finite("the model's output"))
+        self.after_backward(losses)
+        self._step.before_update(torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0))
+        return {name: float(loss) for name, loss in losses.items()}
+
+    def debug(self, incident: Incident, forwards: list[Forward]) -> None:
+        diagnoser = self._step.diagnoser
+        with _as_its_rank(incident):
+            debug(diagnoser.rerunner(), forwards[diagnoser.found.forward], diagnoser.found.origin)
 
 
 def replay(folder: Path, incident: Incident, source: Source) -> Replay:
@@ -72,38 +97,38 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     result = Replay(incident, restore_model(model, folder, incident.step))
     forwards, remarks = read_batch(folder, incident.step, source.modules)
     result.remarks += remarks
-    kept = {key: incident.settings.get(key, ()) for key in ("ignore", "warn", "stop")}
-    on_bad_sample = "drop" if is_about_non_finite_values(incident.causes()[0]) else "stop"
-    guard = Guard(on_bad_sample=on_bad_sample, report_after=0, abort_after=0, **kept)  # type: ignore[arg-type]
-    guard.job.on_end, guard.investigator.seconds = lambda finished: None, math.inf
-    hook_this_step = (framework.fit if framework else _fit_plain_loop)(guard, model, cfg)
-    guard.history.steps.extend(each for each in incident.history if each.iteration != incident.iteration)
+    guard = _ReplayGuard(incident)
+    guard.attach(model, framework and framework.adapter_for(model, cfg))
+    guard.start(Setup(is_trainer=True, raises_on_bad_loss=True))
     with _as_its_rank(incident):
         try:
-            guard.begin_step(incident.iteration)
-            guard.history.first_loss, guard.history.first_weight_norm = incident.first_loss, incident.first_weight_norm
-            hook_this_step()
-            result.losses = _run_step(guard, model, forwards, incident.iteration or 0)
+            result.losses = guard.run_step(model, forwards, incident.iteration)
             guard.close()
         except Exception as error:
-            guard.fail(error, explained_by=guard.adapter.explain(error))
+            result.could_not_run = guard.fail(error) is error and not _is_the_runs(error, incident)
     result.findings = [replace(each, rank=incident.rank) for each in errors_in(guard.findings)]
-
-    def open_debugger() -> None:
-        found = guard.investigator.found
-        with _as_its_rank(incident):
-            debug(guard.investigator.bench(), forwards[found.forward], found.origin)
-
-    result.debug = open_debugger
+    result.debug = partial(guard.debug, incident, forwards)
     return result
 
 
+def _is_the_runs(error: Exception, incident: Incident) -> bool:
+    """A CPU and a GPU raise different types for one fault. An incident may not say which it was."""
+    is_alike = incident.raised in (None, type(error).__name__) or "cuda" in incident.versions
+    return isinstance(error, GuardError) or (incident.causes()[0].rule == RANK_FAILED.id and is_alike)
+
+
 def _framework(adapter: str) -> Any:
-    """The module that builds and guards its models. None for a plain loop."""
+    """The module that builds its models and their adapter. None for a plain loop."""
     with hint_if_missing("this incident"):
         if adapter.startswith("detectron2"):
-            return import_module("d2_ddp_guard.integrations.d2.replaying")
-        return import_module("d2_ddp_guard.integrations.mm.replaying") if adapter == "mmdet" else None
+            from d2_ddp_guard.integrations.d2 import replaying as d2
+
+            return d2
+        if adapter == "mmdet":
+            from d2_ddp_guard.integrations.mm import replaying as mm
+
+            return mm
+    return None
 
 
 def _build(folder: Path, incident: Incident, source: Source, framework: Any) -> tuple[Any, torch.nn.Module]:
@@ -119,29 +144,6 @@ def _build(folder: Path, incident: Incident, source: Source, framework: Any) -> 
         if source.modules or not incident.step.code:
             raise
         raise UsageError(f"{refusal}\nits classes came from {listed(incident.step.code)}: pass --import") from None
-
-
-def _fit_plain_loop(guard: Guard, model: torch.nn.Module, _: Any) -> Callable[[], None]:
-    guard.job.reporter.reword = IN_KEYWORDS
-    guard.attach(model)
-    return lambda: None
-
-
-def _run_step(guard: Guard, model: torch.nn.Module, forwards: list[Forward], iteration: int) -> dict[str, float]:
-    losses: dict[str, torch.Tensor] = {}
-    for forward in forwards:
-        given = parts.fresh(forward, None)
-        forward.random.restore()
-        with guard.adapter.around_forward(iteration), torch.autocast("cpu", forward.autocast, bool(forward.autocast)):
-            output = model(*given.arguments, **given.keywords)
-        if terms := losses_in(output):
-            torch.stack(list(terms.values())).sum().backward()
-            losses |= {name: losses.get(name, 0) + term.detach() for name, term in terms.items()}
-        elif not all(map(is_finite, tensors_in(output))):
-            guard.probes.add_finding(predictions_not_finite("the model's output"))
-    guard.after_backward(losses)
-    guard.updates.before_update(torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0))
-    return {name: float(loss) for name, loss in losses.items()}
 
 
 @contextmanager

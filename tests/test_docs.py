@@ -50,7 +50,7 @@ def project(shapes, tmp_path):
     shutil.copytree(ROOT / "tests" / "step" / "schema1", tmp_path / "output")
     (tmp_path / "my.yaml").write_text(MY_CONFIG)
     (tmp_path / "my_datasets.py").write_text(MY_DATASETS)
-    shutil.copy(ROOT / "tests" / "support" / "numerics.py", tmp_path / "model.py")
+    shutil.copy(ROOT / "testing" / "numerics.py", tmp_path / "model.py")
     (tmp_path / "bin").mkdir()
     for name, words in {"python3": "", "d2-guard": "-m d2_ddp_guard", "torchrun": "-m torch.distributed.run"}.items():
         (tmp_path / "bin" / name).write_text(f'#!/bin/sh\nexec "{sys.executable}" {words} "$@"\n')

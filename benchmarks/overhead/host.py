@@ -20,17 +20,18 @@ from detectron2.utils import comm
 from benchmarks.overhead import runs
 from d2_ddp_guard.ddp.backward import BackwardWatch
 from d2_ddp_guard.ddp.controller import ReducerController
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.runner import Runner
+from d2_ddp_guard.engine.step import StepOrder
 from d2_ddp_guard.integrations.d2.driver import Driver
-from d2_ddp_guard.integrations.d2.step.regions import RegionWatch
 from d2_ddp_guard.step.checks import drift, gradients
 from d2_ddp_guard.step.probes import Probes
+from testing.stepping import stepping
 
 _WARM_UP = 2
 _OURS = {
     Driver: ("_run_step", "_run_hooks", "_after_backward"),
-    Guard: ("_before_forward", "_after_forward", "_before_update"),
-    RegionWatch: ("_on_anchors", "_on_proposals"),
+    StepOrder: ("before_forward", "after_forward", "before_update"),
+    Runner: ("_after_module",),
     ReducerController: ("before_forward", "after_forward", "_on_pass_end"),
     BackwardWatch: ("_on_output", "_on_accumulator", "_end"),
 }
@@ -104,7 +105,7 @@ def _measure(data: str, title: str, model: runs.Model, count: int, kind: str) ->
         if kind == "host":
             _leave_out_arithmetic(watch, undo)
         prepare = partial(runs.add_unused_layer, flag=False) if kind == "unused" else lambda _: None
-        step = undo.enter_context(runs.stepping(runs.build(data, model, guarded=True, prepare=prepare)))
+        step = undo.enter_context(stepping(runs.build(data, model, guarded=True, prepare=prepare)))
         for _ in range(_WARM_UP + count):
             watch.seconds.clear()
             start = time.perf_counter()

@@ -11,6 +11,7 @@ from PIL import Image
 from benchmarks.overhead import runs
 from benchmarks.spread import ratio
 from d2_ddp_guard.integrations.d2 import private
+from testing.stepping import stepping
 
 
 def main() -> None:
@@ -27,7 +28,7 @@ def _like_coco(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _measure(data: str, title: str, model: runs.Model, like_coco: bool) -> None:
     trainer = runs.build(data, model, guarded=True)
-    with runs.stepping(trainer):
+    with stepping(trainer):
         parts = private.take_apart(trainer.data_loader)
         ours: Any = parts.mappers[0]
         records = [_like_coco(parts.records[0], Path(data).parent)] if like_coco else list(parts.records)

@@ -1,24 +1,12 @@
 """Counts the calls by which the guard would wait for a GPU: those that bring a tensor's values to the host."""
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
-import torch
 from detectron2.utils import comm
 
-import d2_ddp_guard
 from benchmarks.overhead import runs
-from d2_ddp_guard.ddp.graph import tensors_in
-
-_READS = ("item", "tolist", "numpy", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__", "__array__")
-# Votes, and the extents of the batch's own masks.
-_ON_HOST = ("ranks.py", "first_samples.py")
-_PACKAGE = str(Path(d2_ddp_guard.__file__).parent)
+from testing.reads import reads_in_steps
+from testing.stepping import stepping
 
 
 def main() -> None:
@@ -26,49 +14,9 @@ def main() -> None:
         runs.on_ranks(ranks, _measure)
 
 
-def reads_in_steps(step: Callable[[], None], model: torch.nn.Module, steps: int) -> list[int]:
-    """The batch, and the guard's messages between ranks, are on the host already, and do not count."""
-    counts: list[int] = []
-    on_host: set[int] = set()
-
-    def note_batch(_: Any, arguments: Any) -> None:
-        on_host.update(each.data_ptr() for each in tensors_in(arguments))
-
-    def read(tensor: torch.Tensor, file: str) -> None:
-        if file.startswith(_PACKAGE) and not file.endswith(_ON_HOST) and tensor.data_ptr() not in on_host:
-            counts[-1] += 1
-
-    with (
-        _watching_reads(read),
-        torch.nn.modules.module.register_module_forward_pre_hook(
-            lambda module, arguments: note_batch(module, arguments) if module is model else None
-        ),
-    ):
-        for _ in range(steps):
-            counts.append(0)
-            on_host.clear()
-            step()
-    return counts
-
-
-@contextmanager
-def _watching_reads(read: Callable[[torch.Tensor, str], None]) -> Iterator[None]:
-    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-            read(tensor, sys._getframe(1).f_code.co_filename)
-            return method(tensor, *arguments, **keywords)
-
-        return call
-
-    with ExitStack() as undo:
-        for name in _READS:
-            undo.enter_context(patch.object(torch.Tensor, name, watched(getattr(torch.Tensor, name))))
-        yield
-
-
 def _measure(data: str) -> None:
     trainer = runs.build(data, runs.TINY, guarded=True)
-    with runs.stepping(trainer) as step:
+    with stepping(trainer) as step:
         counts = Counter(reads_in_steps(step, trainer.model, 60))
     told = ", ".join(f"{reads} in {steps} steps" for reads, steps in sorted(counts.items()))
     runs.say(f"device-to-host reads, {comm.get_world_size()} rank(s): {told}")

@@ -4,8 +4,7 @@ import logging
 import runpy
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 from detectron2.utils.env import seed_all_rng
-from detectron2.utils.events import EventStorage
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import GuardHook, launch
@@ -73,26 +71,6 @@ def add_unused_layer(trainer: Any, *, flag: bool) -> None:
     model = trainer.model.module
     model.spare = torch.nn.Linear(8, 8)
     trainer.model = DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=flag)
-
-
-@contextmanager
-def stepping(trainer: Any) -> Iterator[Callable[[], None]]:
-    """What `train` does, but the caller takes each step, so that two trainers can take turns."""
-    trainer.storage = storage = EventStorage()
-
-    def step() -> None:
-        seed_all_rng(1000 * comm.get_rank() + trainer.iter)
-        with storage:
-            trainer.before_step()
-            trainer.run_step()
-            trainer.after_step()
-        trainer.iter += 1
-
-    with storage:
-        trainer.before_train()
-    yield step
-    with storage:
-        trainer.after_train()
 
 
 def say(line: str) -> None:

@@ -11,6 +11,7 @@ from PIL import Image
 from benchmarks import check
 from benchmarks.overhead import runs
 from d2_ddp_guard.integrations.d2.driver import Driver
+from testing.stepping import stepping
 
 _LINKS_TO_A_FILE = 30_000
 
@@ -47,6 +48,6 @@ def _measure(data: str) -> None:
     timed(runs.Trainer, "build_train_loader")
     timed(Driver, "start")
     file, overrides = runs.R50_REAL
-    with runs.stepping(runs.build(name, (file, {**overrides, "MODEL.ROI_HEADS.NUM_CLASSES": 80}), guarded=True)):
+    with stepping(runs.build(name, (file, {**overrides, "MODEL.ROI_HEADS.NUM_CLASSES": 80}), guarded=True)):
         ours, stock = seconds["start"], seconds["build_train_loader"]
     runs.say(f"start-up checks: {ours:.1f} s, {ours / stock:.2f} of the {stock:.1f} s that stock takes to load the set")

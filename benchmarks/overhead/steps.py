@@ -8,6 +8,7 @@ from detectron2.utils import comm
 
 from benchmarks.overhead import runs
 from benchmarks.spread import ratio
+from testing.stepping import stepping
 
 _WARM_UP = 3
 
@@ -35,7 +36,7 @@ def _measure(
         prepare = partial(runs.add_unused_layer, flag=not guarded) if unused else lambda _: None
         trainers.append(runs.build(data, model, guarded=guarded, prepare=prepare))
     times: list[list[float]] = [[], []]
-    with runs.stepping(trainers[0]) as stock, runs.stepping(trainers[1]) as ours:
+    with stepping(trainers[0]) as stock, stepping(trainers[1]) as ours:
         for pair in range(_WARM_UP + pairs):
             for which in (0, 1) if pair % 2 else (1, 0):
                 comm.synchronize()

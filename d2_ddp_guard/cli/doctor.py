@@ -6,9 +6,9 @@ import platform
 import socket
 from importlib import import_module, metadata
 
-from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.dependencies import hint_if_missing
 from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.dist import process
 
 HELP = "print versions and devices, try detectron2's compiled ops, and test the links between ranks"
 _PACKAGES = ("torch", "torchvision", "detectron2", "numpy", "cv2", "PIL")
@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
         print("skipped broadcast and all-reduce: there is only one rank")
         return 0 if healthy else 1
     try:
-        launch.run_on_ranks(link_test.rehearse, ranks, timeout=link_test.TIMEOUT, backend=args.backend)
+        launch.run_on_ranks(link_test.test_links, ranks, timeout=link_test.TIMEOUT, backend=args.backend)
     except GuardError as stop:
-        terminal.say_last_words(stop)
+        process.tell_of_uncaught(stop)
         return 1
     return 0 if healthy else 1
 

@@ -10,6 +10,7 @@ from typing import Any
 from d2_ddp_guard.cli.usage import UsageError, add_import_flag, import_code
 from d2_ddp_guard.core import text
 from d2_ddp_guard.core.dependencies import hint_if_missing
+from d2_ddp_guard.core.finding import Tag
 from d2_ddp_guard.core.stacks import format_error
 from d2_ddp_guard.core.terminal import has_colour
 from d2_ddp_guard.core.words import listed, near
@@ -66,8 +67,6 @@ def _say(line: str) -> None:
 
 
 def _verdict(result: Any) -> str:
-    from d2_ddp_guard.diagnosis.causes import blames_the_rate
-
     cause = result.incident.causes()[0]
     if result.could_not_run:
         return "Cannot tell: here the step raises an error that the run did not. It must be able to run on a CPU."
@@ -76,12 +75,12 @@ def _verdict(result: Any) -> str:
     if not result.findings:
         losses = listed([f"{name} {value:.4g}" for name, value in result.losses.items()], 10)
         passed = f"The step passes: its gradients and losses are finite ({losses})."
-        if any("did not reproduce" in line for line in cause.evidence):
+        if result.incident.failed_again is False:
             return f"{passed} It passed when the run tried it again too, so this proves no fix."
         return f"{passed} Either it is fixed, or the cause lies outside the model, its weights and this batch."
     if result.findings[0].rule != cause.rule:
         return f"The step still fails, but now with {result.findings[0].rule}."
-    if blames_the_rate(result.findings[0]):
+    if Tag.BLAMES_THE_RATE in result.findings[0].tags:
         return "The step still fails. These weights have diverged already, so only a new run can try a lower rate."
     return "The step still fails. The batch was stored after your mapper, so only a change to the model can show here."
 

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from d2_ddp_guard.core.finding import Finding, Severity
+from d2_ddp_guard.core.finding import Finding, Severity, Tag
 
 _PACKAGE = Path(__file__).parents[1]
 _RULES: dict[str, "Rule"] = {}
@@ -22,6 +22,7 @@ class Rule:
     unguarded: str
     """What happens without the guard, with the stock error text that people search for."""
     remedy: str
+    tags: Tag = Tag.NONE
 
     def __post_init__(self) -> None:
         if _RULES.setdefault(self.id, self) != self:
@@ -33,7 +34,7 @@ class Rule:
         return [each for each in self.unguarded.split("`")[1::2] if " " in each or each == "FileNotFoundError"]
 
     def finding(self, message: str, *, severity: Severity | None = None, **details: Any) -> Finding:
-        return Finding(self.id, severity or self.severity, message, **details)
+        return Finding(self.id, severity or self.severity, message, **{"tags": self.tags, **details})
 
 
 @cache
@@ -42,3 +43,8 @@ def all_rules() -> dict[str, Rule]:
     for path in sorted(_PACKAGE.glob("*/rules/[!_]*.py")):
         import_module(".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts))
     return dict(sorted(_RULES.items()))
+
+
+def tags_of(rule: str) -> Tag:
+    """For a finding that was stored, or came from another rank."""
+    return all_rules()[rule].tags if rule in all_rules() else Tag.NONE

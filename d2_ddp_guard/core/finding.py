@@ -3,7 +3,8 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
 from typing import Any, Literal
 
 SCHEMA = 1
@@ -11,6 +12,17 @@ MAX_EXAMPLES = 5
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+class Tag(Flag):
+    """What code needs to know of a finding, so that it never reads the text. A finding gets those of its rule."""
+
+    NONE = 0
+    NOT_FINITE = auto()
+    """Its step can be skipped, and can be diagnosed by running it again."""
+    NEEDS_PEERS = auto()
+    """No rank can show it alone, so there is nothing to replay."""
+    BLAMES_THE_RATE = auto()
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,8 @@ class Finding:
     stack: str = ""
     replay: str = ""
     """The command that runs the failed step again."""
+    tags: Tag = field(default=Tag.NONE, compare=False, repr=False)
+    """Not stored."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", int(self.count))
@@ -38,13 +52,16 @@ class Finding:
         object.__setattr__(self, "evidence", tuple(self.evidence))
 
     def to_json(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **plain(asdict(self))}
+        return {"schema": SCHEMA, **plain({name: getattr(self, name) for name in _STORED})}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Finding":
         if stored.get("schema") != SCHEMA:
             raise ValueError(f"a finding of schema {stored.get('schema')!r}; this release reads {SCHEMA}")
-        return cls(**{field.name: stored[field.name] for field in fields(cls) if field.name in stored})
+        return cls(**{name: stored[name] for name in _STORED if name in stored})
+
+
+_STORED = [each.name for each in fields(Finding) if each.compare]
 
 
 def errors_in(findings: Sequence[Finding]) -> list[Finding]:

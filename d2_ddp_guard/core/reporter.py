@@ -2,13 +2,13 @@
 
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from d2_ddp_guard.core import log, terminal
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import PLAIN_LOOP
 from d2_ddp_guard.core.unchecked import not_checked
 
 
@@ -24,24 +24,24 @@ class _Recurrence:
 class Reporter:
     """One rank's output. Called from the main thread and from the watchdog."""
 
-    def __init__(self, output_dir: str | os.PathLike[str] | None = None, rank: int = 0) -> None:
+    def __init__(self, output_dir: str | os.PathLike[str] | None = None, rank: int = 0, first_rank: int = 0) -> None:
         self.findings: list[Finding] = []
-        self.reword: Callable[[Finding], Finding] = lambda finding: finding
-        """An adapter whose config has other keys than the rules name puts its own in."""
-        self._rank = rank
+        self.terms = PLAIN_LOOP
+        """For the rules about ranks and steps."""
+        self._speaks_for_all = rank == first_rank
         self.output_dir = Path(output_dir).absolute() if output_dir and "://" not in os.fspath(output_dir) else None
         self._path = log.log_path(self.output_dir, rank) if self.output_dir else None
-        self._pencilled_from: int | None = None
+        self.provisional: list[Finding] = []
+        self._size_without_provisional = 0
         self._recurrences: dict[Hashable, _Recurrence] = {}
         self._lock = threading.RLock()
 
     def report(self, finding: Finding, *, on_every_rank: bool = False) -> None:
-        """Log and print `finding`. One that every rank reports is printed by rank 0 alone."""
-        finding = self.reword(finding)
+        """Log and print `finding`. One that every rank reports is printed by the first alone."""
         if finding in self.findings:
             return
         self.record([finding])
-        if self._rank == 0 or not on_every_rank:
+        if self._speaks_for_all or not on_every_rank:
             terminal.show([finding])
 
     def report_recurring(self, finding: Finding, key: Hashable = None, *, on_every_rank: bool = False) -> None:
@@ -58,30 +58,36 @@ class Reporter:
                 if seen.times > seen.times_when_reported:
                     self._report_total(seen)
 
-    def pencil_in(self, findings: Sequence[Finding]) -> None:
-        """Log `findings` until the next ones take their place, in case the process dies first."""
-        with self._lock, suppress(OSError):
-            if self._path:
-                self._pencilled_from = self._path.stat().st_size if self._path.exists() else 0
-                for finding in findings:
-                    log.append(self._path, finding)
+    def record_provisional(self, findings: Sequence[Finding]) -> None:
+        """Log `findings` until the cause takes their place, in case the process dies first."""
+        self._log([], findings)
+
+    def record_cause(self, findings: Sequence[Finding]) -> None:
+        """With none, the provisional ones stay."""
+        self._log(findings or self.provisional, [])
 
     def record(self, findings: Sequence[Finding]) -> None:
-        """Log without printing. A log that cannot be written never hides a finding."""
+        """Log without printing."""
+        self._log(findings, self.provisional)
+
+    def _log(self, lasting: Sequence[Finding], provisional: Sequence[Finding]) -> None:
+        """A log that cannot be written never hides a finding."""
         with self._lock:
-            self.findings += findings
-            size, self._pencilled_from = self._pencilled_from, None
-            if self._path and size is not None:
-                with suppress(OSError):
-                    os.truncate(self._path, size)
-            for finding in findings:
-                if self._path is None:
-                    return
-                try:
+            had_provisional, self.provisional = bool(self.provisional), list(provisional)
+            self.findings += lasting
+            if self._path is None:
+                return
+            try:
+                if had_provisional:
+                    os.truncate(self._path, self._size_without_provisional)
+                for finding in lasting:
                     log.append(self._path, finding)
-                except OSError as error:
-                    terminal.show([not_checked("the findings log", f"cannot write {self._path}: {error}")])
-                    self._path = None
+                self._size_without_provisional = self._path.stat().st_size if self._path.exists() else 0
+                for finding in provisional:
+                    log.append(self._path, finding)
+            except OSError as error:
+                terminal.show([not_checked("the findings log", f"cannot write {self._path}: {error}")])
+                self._path = None
 
     def _report_total(self, seen: _Recurrence) -> None:
         seen.times_when_reported = seen.times

@@ -1,8 +1,8 @@
 """The settings and their defaults, for yacs configs, keyword arguments and plain loops alike."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field, fields, replace
 from typing import Any
 
 from d2_ddp_guard.core.catalogue import all_rules
@@ -39,9 +39,12 @@ class Settings:
     abort_after: float = _setting(1200.0, "WATCHDOG.ABORT_AFTER")
     """Seconds without progress before a stall ends the job. 0 turns either limit off."""
 
-    def __post_init__(self) -> None:
+    spell: InitVar[Callable[[str], str]] = str
+    """How an error writes a key."""
+
+    def __post_init__(self, spell: Callable[[str], str]) -> None:
         for setting in fields(self):
-            key, choices = f"GUARD.{setting.metadata['key']}", setting.metadata["choices"]
+            key, choices = spell(f"GUARD.{setting.metadata['key']}"), setting.metadata["choices"]
             value = getattr(self, setting.name)
             if choices and value not in choices:
                 raise SettingsError(f"{key} is {value!r}; it takes {' or '.join(map(repr, choices))}")
@@ -54,9 +57,9 @@ class Settings:
         named = [*self.ignore, *self.warn, *self.stop]
         for rule in named:
             if named.count(rule) > 1:
-                raise SettingsError(f"{rule} is in more than one of GUARD.IGNORE, GUARD.WARN and GUARD.STOP")
+                raise SettingsError(f"{rule} is in more than one of {spell('GUARD.IGNORE, GUARD.WARN and GUARD.STOP')}")
 
-    def updated(self, values: Mapping[str, Any]) -> "Settings":
+    def updated(self, values: Mapping[str, Any], spell: Callable[[str], str] = str) -> "Settings":
         """A copy with `values`: keyword names, or a config node such as {"DDP": {"FIND_UNUSED": ...}}."""
         names = {setting.name: setting.name for setting in fields(self)}
         names |= {setting.metadata["key"].lower(): setting.name for setting in fields(self)}
@@ -65,7 +68,7 @@ class Settings:
             if key.lower() not in names:
                 raise SettingsError(f"the guard has no setting {key}{did_you_mean(key.lower(), names)}")
             changes[names[key.lower()]] = value
-        return replace(self, **changes)
+        return replace(self, spell=spell, **changes)
 
     def as_node(self) -> dict[str, Any]:
         """The nested form of the GUARD config node."""

@@ -17,6 +17,10 @@ def render(findings: Sequence[Finding], *, colour: bool = False) -> str:
     return "\n\n".join(_render_one(finding, colour) for finding in findings)
 
 
+def headline(finding: Finding) -> str:
+    return f"{finding.severity}[{finding.rule}]: {printable(finding.message)}"
+
+
 def headlines_in(text: str) -> list[Finding]:
     """The rule, severity and message of each finding rendered in `text`."""
     return [Finding(rule, severity, message) for severity, rule, message in _HEADLINE.findall(text)]

@@ -14,6 +14,13 @@ NOT_CHECKED = Rule(
 )
 
 
+class NotChecked(Exception):
+    """Raised by a check or an adapter that cannot read its input. It stays on."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+
 def not_checked(what: str, why: str, fix: str = "") -> Finding:
     return NOT_CHECKED.finding(f"{what}: {why}", fix=fix)
 

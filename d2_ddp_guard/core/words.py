@@ -20,6 +20,11 @@ def ranks_named(ranks: Sequence[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(ranks, 8)}"
 
 
+def first_line(error: BaseException) -> str:
+    """With the exception's type."""
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}".rstrip(": ")
+
+
 def near(path: str | os.PathLike[str]) -> str:
     """Relative, if it is below the working directory."""
     absolute, here = os.path.abspath(path), os.path.join(os.getcwd(), "")

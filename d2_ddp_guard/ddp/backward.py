@@ -18,6 +18,7 @@ import torch
 
 from d2_ddp_guard.ddp import graph
 from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.pytorch.walk import tensors_in
 
 _in_a_pass: "weakref.WeakSet[BackwardWatch]" = weakref.WeakSet()
 
@@ -110,7 +111,7 @@ class BackwardWatch:
         if not syncing:
             return
         self._armed = True
-        for tensor in graph.tensors_in(output):
+        for tensor in tensors_in(output):
             # Editing a view in place discards the view's node, and the hook with it.
             for each in (tensor, torch_private.view_base(tensor)):
                 if each is not None and each.grad_fn is not None:

@@ -12,8 +12,6 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.reporter import Reporter
 from d2_ddp_guard.core.settings import Settings
@@ -21,6 +19,7 @@ from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
 from d2_ddp_guard.ddp.flag import flag_works
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.ddp.usage import Skips, Usage
+from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.rules.agreement import compare, trainable_on_some_ranks
@@ -30,17 +29,16 @@ STEPS_BEFORE_MOSTLY_UNUSED = 3
 
 
 class ReducerController:
-    """One for each wrapper. Alone, it votes after each pass; under a `Job`, it rides in the step's vote."""
+    """One for each wrapper. Alone, it votes after each pass; under a `Job`, its ballot joins the step's vote."""
 
     def __init__(self, ddp: DistributedDataParallel, mode: str, *, is_copy: bool = False) -> None:
         """Collective, except for a copy, which one rank may hold alone."""
         if not is_copy:
-            self.ranks = Comm.of(ddp.process_group)
+            self.comm = Comm.of(ddp.process_group)
         self.mode = mode
         self.reporter = Reporter(rank=dist.get_rank())
-        self.on_own_gradients: Callable[[], None] = lambda: None
-        self.on_reduced: Callable[[], None] = lambda: None
-        """Called in a guarded step, before and after the reducer replaces this rank's gradients with the mean."""
+        self.on_reduction: Callable[..., None] | None = None
+        """Set in a guarded step. Called before and after the reducer replaces this rank's gradients with the mean."""
         self._ddp: Any = weakref.proxy(ddp)
         self._job: Job | None = None
         self._tally: NDArray[np.int64] | None = None
@@ -56,29 +54,29 @@ class ReducerController:
         self._set_flag()
 
     @cached_property
-    def ranks(self) -> Comm:
+    def comm(self) -> Comm:
         return Comm.of(self._ddp.process_group)
 
     def serve(self, job: Job) -> None:
         """Collective."""
         self._job, self.reporter = job, job.reporter
-        if job.ranks is not self.ranks and job.ranks.members == self.ranks.members:  # ours was retired
-            self.ranks = job.ranks
+        if job.comm is not self.comm and job.comm.members == self.comm.members:  # ours was retired
+            self.comm = job.comm
         if job.settings.find_unused != Settings.find_unused:
             self.mode = job.settings.find_unused
         self._want_flag = self._want_flag or self.mode == "always"
         self._set_flag()
 
     @property
-    def _rides_along(self) -> bool:
-        job = self._job
-        return job is not None and not job.closed and job.ranks is self.ranks and job.progress.in_step
+    def own_gradients_at(self) -> float:
+        """What follows in a step is waiting for the other ranks' gradients."""
+        return self.watch.own_gradients_at
 
     def before_forward(self) -> None:
         """For a forward that records a graph. One rank may run such a forward alone, say to log a loss."""
         self.watch.before_forward()
         if self.usage.open:
-            self.settle(self.ranks.vote(self.usage.ballot()).result() if self._tally is None else self._tally)
+            self.settle(self.comm.vote(self.usage.ballot()) if self._tally is None else self._tally)
         trainable = [each.requires_grad for each in self._named.values()]
         # With all of it frozen, as a GAN's discriminator is in turn, there is nothing to reduce.
         self._passive = not any(trainable)
@@ -93,33 +91,32 @@ class ReducerController:
     def ballot(self) -> NDArray[np.int64]:
         return self.usage.ballot()
 
-    def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
+    def settle(self, tally: NDArray[np.int64]) -> None:
         """Collective, with the tally of every rank's ballot. It reports by itself, since it may have no job."""
         self._tally = None
         if self.usage.open:
             self.watch.release_graph()
         steps_before = self.usage.steps
-        if skips := self.usage.settle(tally, self.ranks):
+        if skips := self.usage.settle(tally, self.comm):
             self._report([self._explain(skips)])
         if steps_before < self.usage.steps == STEPS_BEFORE_MOSTLY_UNUSED:
             sizes = {name: each.numel() for name, each in self.usage.parameters.items()}
             self._report(rules.mostly_unused(sizes, self.usage.never_used(), self.usage.steps))
-        return []
 
     def _on_own_gradients(self) -> None:
-        if self._rides_along and torch_private.reduces_plainly(self._ddp):
-            self.on_own_gradients()
+        if self.on_reduction and torch_private.reduces_plainly(self._ddp):
+            self.on_reduction(is_done=False)
 
     def _on_pass_end(self, finished: Pass) -> None:
         self.usage.add(finished)
-        if self._rides_along:
-            self.on_reduced()
+        if self.on_reduction:
+            self.on_reduction(is_done=True)
         else:
             # All that is collective happens here, where every rank comes. Another pass may yet use what this one
             # skipped, so the report waits for the next forward.
-            self._tally = self.ranks.vote(self.usage.ballot()).result()
+            self._tally = self.comm.vote(self.usage.ballot())
             self.usage.clear_placeholders(self._tally)
-            if self.usage.ask_who_skipped(self._tally, self.ranks) and self.mode != "never":
+            if self.usage.ask_who_skipped(self._tally, self.comm) and self.mode != "never":
                 self._can_use_flag()
 
     def _on_twice(self, index: int) -> None:
@@ -143,9 +140,10 @@ class ReducerController:
             skips.ranks,
             never_used=skips.never_used,
             trainable=self.usage.names,
-            world_size=self.ranks.size,
+            world_size=self.comm.size,
             iteration=self._iteration(steps_ago=1),
             action=action,
+            terms=self.reporter.terms,
         )
 
     def _can_use_flag(self) -> bool:
@@ -153,7 +151,7 @@ class ReducerController:
         if self._flag_works is None:
             # Stock DDP cannot combine the flag with reentrant checkpoints, and the guard does not need to.
             unfit = self.watch.saw_nested_backward or not torch_private.can_rebuild_reducer(self._ddp)
-            self._flag_works = not self.ranks.vote([unfit]).result()[0] and flag_works(self._ddp, self.ranks)
+            self._flag_works = not self.comm.vote([unfit])[0] and flag_works(self._ddp, self.comm)
         return self._flag_works
 
     def _set_flag(self) -> None:
@@ -168,17 +166,19 @@ class ReducerController:
             what = "freezing or unfreezing parameters under static_graph, mixed_precision or a built-in comm hook"
             self._refuse(rules.unsupported(what, "wrap the model again after changing requires_grad"))
         after = [name for name, each in self._named.items() if each.requires_grad]
-        change = rules.trainable_set_changed(before, after, list(self._named))
+        change = rules.what_changed(before, after, list(self._named))
         facts = {f"trainable {name}": str(each.requires_grad) for name, each in self._named.items()}
         # A rank that made no change never joins this comparison: it waits for us in backward.
         with self._job.unless_overtaken(partial(self._changed_alone, change)) if self._job else nullcontext():
-            for finding in compare(self.ranks.group_by_value(facts)):
+            for finding in compare(self.comm.group_by_value(facts)):
                 self._refuse(finding)
         self._rebuild()
-        self._report([replace(change, iteration=self._iteration())], recurring=True)
+        self._report(
+            [replace(rules.trainable_set_changed(change, before, after), iteration=self._iteration())], recurring=True
+        )
 
-    def _changed_alone(self, change: Finding, others: list[int]) -> None:
-        self._refuse(trainable_on_some_ranks(change, self.ranks.rank, others))
+    def _changed_alone(self, change: str, others: list[int]) -> None:
+        self._refuse(trainable_on_some_ranks(change, self.comm.rank, others))
 
     def _rebuild(self) -> None:
         history = self.usage
@@ -210,17 +210,13 @@ class ReducerController:
 
     def _refuse(self, finding: Finding) -> None:
         """No policy applies: going on would give wrong gradients."""
-        terminal.install_excepthook()
-        raise GuardError([replace(finding, rank=self.ranks.rank, iteration=self._iteration())])
+        raise process.guard_error([replace(finding, rank=self.comm.rank, iteration=self._iteration())])
 
     def _report(self, findings: Sequence[Finding], *, recurring: bool = False) -> None:
-        if self._job and not self._job.closed:
-            findings = self._job.settings.apply_policy(findings)
+        if self._job and self._job.life.is_open:
+            return self._job.report(findings, on_every_rank=True, recurring=recurring)
         if errors := errors_in(findings):
-            if self._job and not self._job.closed:
-                self._job.stop(errors)
-            terminal.install_excepthook()
-            raise GuardError(errors)
+            raise process.guard_error(errors)
         for finding in findings:
             if recurring:
                 self.reporter.report_recurring(finding, on_every_rank=True)

@@ -17,7 +17,7 @@ class _HalfUsed(torch.nn.Module):
         return self.used.sum()
 
 
-def flag_works(like: DistributedDataParallel, ranks: Comm) -> bool:
+def flag_works(like: DistributedDataParallel, comm: Comm) -> bool:
     """Collective. Tries the flag on a toy, where a failure harms nothing."""
     try:
         with torch.enable_grad():
@@ -29,4 +29,4 @@ def flag_works(like: DistributedDataParallel, ranks: Comm) -> bool:
         failed = toy.module.spare.grad is not None
     except (RuntimeError, AssertionError, NotImplementedError, TypeError, ValueError):
         failed = True
-    return not ranks.vote([failed]).result()[0]
+    return not comm.vote([failed])[0]

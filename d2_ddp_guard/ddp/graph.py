@@ -1,8 +1,7 @@
-"""Looks at a model's outputs and at the autograd graph behind them. Nothing here changes a gradient."""
+"""Looks at the autograd graph behind a model's outputs. Nothing here changes a gradient."""
 
-import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -12,26 +11,6 @@ from d2_ddp_guard.pytorch import torch_private
 
 _REENTRANT = re.compile(r"checkpoint|reversible|\bbackward(_pass)?\b", re.IGNORECASE)
 _COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|broadcast", re.IGNORECASE)
-_MOST_LEVELS = 8
-
-
-def tensors_in(value: Any, levels: int = _MOST_LEVELS) -> Iterator[torch.Tensor]:
-    """Through dicts, sequences, dataclasses and plain objects such as `Instances` and `Boxes`."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif levels and not isinstance(value, (torch.nn.Module, type)) and not callable(value):
-        for part in _parts(value):
-            yield from tensors_in(part, levels - 1)
-
-
-def _parts(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, (list, tuple, set)):
-        return value
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return getattr(value, "__dict__", {}).values()
 
 
 def accumulator_of(parameter: torch.Tensor) -> Any:

@@ -59,21 +59,21 @@ class Usage:
                 self._parameters[index].grad = None
         self._empty = set()
 
-    def ask_who_skipped(self, tally: NDArray[np.int64], ranks: Comm) -> dict[str, list[int]]:
+    def ask_who_skipped(self, tally: NDArray[np.int64], comm: Comm) -> dict[str, list[int]]:
         """The ranks, for each parameter that is skipped for the first time. Collective if they are not known yet."""
         new = np.flatnonzero(tally.reshape(3, -1)[_SKIPPED].astype(bool) & ~self._ever_skipped).tolist()
         if not self._skipped_on.keys() >= set(new):
-            skipped_by = [set(each) for each in ranks.gather(sorted(self._unused.intersection(new)))]
+            skipped_by = [set(each) for each in comm.gather(sorted(self._unused.intersection(new)))]
             for index in new:
                 self._skipped_on[index] = [
-                    rank for rank, each in zip(ranks.members, skipped_by, strict=True) if index in each
+                    rank for rank, each in zip(comm.members, skipped_by, strict=True) if index in each
                 ]
         return {self.names[index]: self._skipped_on[index] for index in new}
 
-    def settle(self, tally: NDArray[np.int64], ranks: Comm) -> Skips | None:
+    def settle(self, tally: NDArray[np.int64], comm: Comm) -> Skips | None:
         """Enter `tally` in the history."""
         self.clear_placeholders(tally)
-        new = self.ask_who_skipped(tally, ranks)
+        new = self.ask_who_skipped(tally, comm)
         skipped, used, _ = tally.reshape(3, -1).astype(bool)
         self.steps += bool(skipped.any() or used.any())
         self._ever_used |= used

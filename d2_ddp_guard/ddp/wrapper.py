@@ -8,13 +8,13 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.ddp import graph, neighbours
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.rules.parameters import unsupported
+from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.replicas import check_replicas
 from d2_ddp_guard.pytorch import torch_private
 
@@ -45,8 +45,7 @@ class GuardedDDP(DistributedDataParallel):
         group = given.get("process_group") if mesh is None else mesh.get_group(mesh_dim=0)
         # Before the stock constructor, which would crash or hang on these faults.
         if errors := check_replicas(module, given.get("device_ids"), group):
-            terminal.install_excepthook()
-            raise GuardError(errors)
+            raise process.guard_error(errors)
         super().__init__(module, *args, **kwargs)
         self._start_keeping(mode)
 

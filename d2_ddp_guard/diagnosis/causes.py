@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
+from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding, Tag
+from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.step.rules.losses import TRAINING_DIVERGED
 from d2_ddp_guard.stored.runs import Step
@@ -15,8 +16,6 @@ _STEPS_SHOWN = 5
 _RISE, _STEEP_RISE = 10, 100
 # A sound update moves the weights by well under a hundredth of their norm.
 _WILD_UPDATE = 0.3
-_RATE = "training diverged, most likely because the learning rate is too high"
-_SKIP = 'to train through such steps if they are rare, set GUARD.ON_BAD_STEP to "skip"'
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ class Origin:
 class Diagnosis:
     """Filled in as far as time allows."""
 
-    fails_again: bool = False
+    fails_again: bool | None = None
+    """None if running it again could not tell."""
     forward: int = 0
     """Which of the step's forward passes."""
     remark: str = ""
@@ -131,7 +131,7 @@ def _rise(values: Sequence[float], first: float | None) -> float:
 
 
 def with_cause(
-    finding: Finding, found: Diagnosis, trend: Trend, culprits: Sequence[Mapping[str, Any]], rate_key: str
+    finding: Finding, found: Diagnosis, trend: Trend, culprits: Sequence[Mapping[str, Any]], terms: Terms
 ) -> Finding:
     """`culprits` describes `found.guilty`: an example for each object, or else for each image."""
     evidence = [*finding.evidence, *_what_was_seen(found), *trend.in_words()]
@@ -140,10 +140,11 @@ def with_cause(
         return replace(
             finding,
             rule=TRAINING_DIVERGED.id,
-            message=f"{_RATE}: {finding.message}",
+            tags=TRAINING_DIVERGED.tags | Tag.BLAMES_THE_RATE,
+            message=f"training diverged, most likely because the learning rate is too high: {finding.message}",
             evidence=[*evidence, *_why_not_a_sample(trend, found, rate)],
             examples=culprits[:MAX_EXAMPLES] if found.passes_without_them else finding.examples,
-            fix=f"lower {rate_key} at least tenfold, lengthen the warm-up or clip the gradients; "
+            fix=f"lower {terms.learning_rate} at least tenfold, lengthen the warm-up or clip the gradients; "
             "then resume from a checkpoint from before the loss rose",
         )
     names_a_sample = bool(found.at_fault)
@@ -151,12 +152,8 @@ def with_cause(
         finding,
         evidence=evidence,
         examples=culprits[:MAX_EXAMPLES] if names_a_sample else finding.examples,
-        fix=_advice(found, finding.fix, names_a_sample, was_calm=len(trend.steps) > 1),
+        fix=_advice(found, finding.fix, names_a_sample, terms, was_calm=len(trend.steps) > 1),
     )
-
-
-def blames_the_rate(finding: Finding) -> bool:
-    return finding.message.startswith(_RATE)
 
 
 def _why_not_a_sample(trend: Trend, found: Diagnosis, rate: float | None) -> list[str]:
@@ -203,18 +200,19 @@ def _images_in_words(guilty: Mapping[int, Sequence[int]], images: int) -> str:
     return f"run one by one, {len(guilty)} of the {images} images fail{'s' if len(guilty) == 1 else ''}: see below"
 
 
-def _advice(found: Diagnosis, general: str, names_a_sample: bool, *, was_calm: bool) -> str:
+def _advice(found: Diagnosis, general: str, names_a_sample: bool, terms: Terms, *, was_calm: bool) -> str:
     origin = found.origin
+    skip = f"to train through such steps if they are rare, set {terms.setting('on_bad_step', 'skip')}"
     if found.spoilt_weights:
         return "load sound weights; if they turned bad during this run, look at the optimizer and at what edits them"
     if not found.fails_again:
         return general
     if origin and origin.module is None:
-        return f"correct the image, or the mapper or transform that makes NaN or Infinity of it; {_SKIP}"
+        return f"correct the image, or the {terms.mapper} or transform that makes NaN or Infinity of it; {skip}"
     if found.guilty and any(found.guilty.values()):
         return (
-            "remove or correct this annotation; if the file has it right, your mapper or transforms spoil it: "
-            f"filter out empty boxes after cropping; {_SKIP}"
+            f"remove or correct this annotation; if the file has it right, your {terms.mapper} or transforms spoil it: "
+            f"filter out empty boxes after cropping; {skip}"
         )
     where = origin.place if origin else "the model"
     if origin and origin.in_backward:
@@ -223,4 +221,4 @@ def _advice(found: Diagnosis, general: str, names_a_sample: bool, *, was_calm: b
     else:
         remedy = f"keep {where} in range: clamp its input, add an epsilon, or compute it in float32"
     calm = "the steps before were calm, so the learning rate is not the cause: " if was_calm else ""
-    return f"{calm}look at this image, and {remedy}; {_SKIP}" if names_a_sample else f"{calm}{remedy}"
+    return f"{calm}look at this image, and {remedy}; {skip}" if names_a_sample else f"{calm}{remedy}"

@@ -6,16 +6,16 @@ from types import TracebackType
 from d2_ddp_guard.diagnosis.causes import Origin
 from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.diagnosis.tracing import Tracer, is_users
-from d2_ddp_guard.step.state import Forward
+from d2_ddp_guard.step.calls import Forward
 
 
-def debug(bench: Rerunner, forward: Forward, origin: Origin | None) -> None:
+def debug(rerunner: Rerunner, forward: Forward, origin: Origin | None) -> None:
     """At the line of `origin`, or else where the step raises, or else beside the model and its arguments."""
-    error = bench.run(forward, Tracer(bench.model, stop_at=origin.moment) if origin else None).error
+    error = rerunner.run(forward, Tracer(rerunner.model, stop_at=origin.moment) if origin else None).error
     trace = _down_to_users_code(error.__traceback__ if error else None)
     if trace is None:
         try:
-            _look_around(bench.model, forward.arguments, forward.keywords)
+            _look_around(rerunner.model, forward.arguments, forward.keywords)
         except RuntimeError as here:
             trace = here.__traceback__
     pdb.post_mortem(trace)

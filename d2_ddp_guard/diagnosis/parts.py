@@ -7,36 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from d2_ddp_guard.pytorch.walk import GO_DEEPER, is_plain_object, rebuilt
+from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.step.plain import forms
-from d2_ddp_guard.step.state import Forward
 
-_MOST_LEVELS = 12
-_GO_DEEPER = object()
 # detectron2's Instances, MMEngine's InstanceData, and BoxList.
 _BOX_FIELDS = ("gt_boxes", "bboxes", "bbox")
-
-
-def is_plain_object(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, (torch.Tensor, np.ndarray, int)))
-
-
-def rebuilt(value: Any, change: Callable[[Any], Any], levels: int = _MOST_LEVELS) -> Any:
-    """A copy of the structure. `change` returns what stands for a value, or `_GO_DEEPER`."""
-    changed = change(value)
-    if changed is not _GO_DEEPER or not levels:
-        return value if changed is _GO_DEEPER else changed
-    if isinstance(value, dict):
-        copy = value.copy()
-        copy.update({key: rebuilt(item, change, levels - 1) for key, item in value.items()})
-        return copy
-    if isinstance(value, (list, tuple)):
-        items = [rebuilt(item, change, levels - 1) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if is_plain_object(value) and type(value).__new__ is object.__new__:
-        copy = object.__new__(type(value))
-        vars(copy).update(rebuilt(vars(value), change, levels - 1))
-        return copy
-    return value
 
 
 def _changed(forward: Forward, change: Callable[[Any], Any]) -> Forward:
@@ -53,10 +29,10 @@ def fresh(forward: Forward, device: torch.device | None) -> Forward:
     def clone(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value.detach().clone().requires_grad_(value.requires_grad)
-        return value.copy() if isinstance(value, np.ndarray) else _GO_DEEPER
+        return value.copy() if isinstance(value, np.ndarray) else GO_DEEPER
 
     def move(value: Any) -> Any:
-        return value.to(device) if isinstance(value, torch.Tensor) else value if is_plain_object(value) else _GO_DEEPER
+        return value.to(device) if isinstance(value, torch.Tensor) else value if is_plain_object(value) else GO_DEEPER
 
     return _changed(_changed(forward, clone), move) if device else _changed(forward, clone)
 
@@ -71,7 +47,7 @@ def with_images(forward: Forward, rows: Sequence[int]) -> Forward:
 
     def select(value: Any) -> Any:
         if _length(value) != count:
-            return _GO_DEEPER
+            return GO_DEEPER
         return [value[row] for row in rows] if isinstance(value, (list, tuple)) else value[list(rows)]
 
     return _changed(forward, select)
@@ -88,7 +64,7 @@ def with_objects(forward: Forward, rows: Sequence[int]) -> Forward:
 
     def select(value: Any) -> Any:
         if _objects_in(value) != count:
-            return _GO_DEEPER
+            return GO_DEEPER
         return forms.with_only(value, keep) if isinstance(value, Mapping) else value[torch.from_numpy(keep)]
 
     return _changed(forward, select)
@@ -100,7 +76,7 @@ def _first_count(forward: Forward, count_in: Callable[[Any], int]) -> int:
     def look(value: Any) -> Any:
         if count := count_in(value):
             counts.append(count)
-        return value if count else _GO_DEEPER
+        return value if count else GO_DEEPER
 
     _changed(forward, look)
     return counts[0] if counts else 0

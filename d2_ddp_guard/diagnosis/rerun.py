@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.ddp.graph import tensors_in
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.alone import alone
 from d2_ddp_guard.diagnosis.tracing import Tracer
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import is_finite, not_finite
-from d2_ddp_guard.pytorch.randomness import RandomState
-from d2_ddp_guard.step.state import Adapter, Forward
+from d2_ddp_guard.pytorch.randomness import random_state_kept
+from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.step.adapter import Adapter, loss_terms
+from d2_ddp_guard.step.calls import Forward
 
 
 class OutOfTime(BaseException):
@@ -47,16 +48,9 @@ class Outcome:
 
 
 def losses_in(output: Any) -> dict[str, torch.Tensor]:
-    """Scalars with a graph, and whatever has a graph and is called a loss."""
-    if isinstance(output, (list, tuple)):
-        found = [losses_in(part) for part in output]
-        return {name + "'" * at: loss for at, each in enumerate(filter(None, found)) for name, loss in each.items()}
-    losses = {}
-    for name, value in (output if isinstance(output, Mapping) else {"": output}).items():
-        terms = [each for each in tensors_in(value) if each.requires_grad]
-        if terms and ("loss" in str(name) or all(each.numel() == 1 for each in terms)):
-            losses[str(name) or "loss"] = torch.stack([each.float().mean() for each in terms]).sum()
-    return losses
+    return {
+        name: torch.stack([term.float().mean() for term in each]).sum() for name, each in loss_terms(output).items()
+    }
 
 
 @dataclass(frozen=True)
@@ -120,11 +114,11 @@ class Rerunner:
     @contextmanager
     def _set_up(self) -> Iterator[None]:
         with ExitStack() as undo:
-            undo.callback(RandomState.now().restore)
+            undo.enter_context(random_state_kept())
             for each in (alone(), torch.enable_grad(), warnings.catch_warnings(), _stand_ins(self.model)):
                 undo.enter_context(each)
             warnings.simplefilter("ignore")
-            undo.enter_context(self.adapter.around_forward(self.iteration))
+            undo.enter_context(self.adapter.forward_context(self.iteration))
             undo.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(self._mind_the_time))
             yield
 

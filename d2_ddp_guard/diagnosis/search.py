@@ -3,70 +3,68 @@
 from collections.abc import Callable, Sequence
 
 from d2_ddp_guard.core.finding import MAX_EXAMPLES
+from d2_ddp_guard.core.words import first_line
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.causes import Diagnosis, Origin
 from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host
 from d2_ddp_guard.diagnosis.tracing import Tracer
 from d2_ddp_guard.pytorch.finite import norm_of, not_finite
-from d2_ddp_guard.step.state import Forward
+from d2_ddp_guard.step.calls import Forward
 
 _NOT_REPRODUCED = "it did not reproduce: run again with the same batch, weights and random state, the step is finite"
 
 
-def diagnose(bench: Rerunner, forwards: Sequence[Forward]) -> Diagnosis:
+def diagnose(rerunner: Rerunner, forwards: Sequence[Forward]) -> Diagnosis:
     """Never raises an `Exception`: what goes wrong is a remark."""
     found = Diagnosis()
     try:
-        with gradients_on_the_host(bench.model):
-            found.spoilt_weights = not_finite(bench.model.named_parameters())
-            found.weight_norm = 0.0 if found.spoilt_weights else norm_of(bench.model.parameters())
+        with gradients_on_the_host(rerunner.model):
+            found.spoilt_weights = not_finite(rerunner.model.named_parameters())
+            found.weight_norm = 0.0 if found.spoilt_weights else norm_of(rerunner.model.parameters())
             for found.forward, forward in enumerate(forwards):
-                whole = _trace(bench, forward, found)
+                whole = _trace(rerunner, forward, found)
                 if found.fails_again:
-                    _narrow_down(bench, forward, whole, found)
+                    _narrow_down(rerunner, forward, whole, found)
                     break
     except OutOfTime:
         found.remark = "the diagnosis ran out of time here; `d2-guard replay` has no limit"
     except Exception as error:
-        found.remark = f"the diagnosis itself failed here: {_headline(error)}"
+        found.remark = f"the diagnosis itself failed here: {first_line(error)}"
     return found
 
 
-def _headline(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-
-
-def _trace(bench: Rerunner, forward: Forward, found: Diagnosis) -> Outcome:
-    tracer = Tracer(bench.model)
-    whole = bench.run(forward, tracer).without_frames()
+def _trace(rerunner: Rerunner, forward: Forward, found: Diagnosis) -> Outcome:
+    tracer = Tracer(rerunner.model)
+    whole = rerunner.run(forward, tracer).without_frames()
     if whole.error or "statistics" in whole.symptoms:
         tracer.fall_back_on_operations()
-    found.fails_again = bool(whole.symptoms or (whole.error and tracer.forward))
+    found.fails_again = bool(whole.symptoms or (whole.error and tracer.forward)) or None
     if found.fails_again:
         found.remark, found.origin = "", tracer.forward
         if whole.bad_gradients:
-            found.origin = tracer.backward or _at_parameter(bench, whole.bad_gradients[-1])
+            found.origin = tracer.backward or _at_parameter(rerunner, whole.bad_gradients[-1])
     elif whole.error:
-        found.remark = f"the step could not be run again on this rank alone: {_headline(whole.error)}"
+        found.remark = f"the step could not be run again on this rank alone: {first_line(whole.error)}"
     elif whole.losses:
+        found.fails_again = False
         found.remark = found.remark or f"{_NOT_REPRODUCED}; suspect code outside the model, or the hardware"
     else:
         found.remark = found.remark or "the model's outputs are finite, so it arises in the loss computed from them"
     return whole
 
 
-def _at_parameter(bench: Rerunner, name: str) -> Origin:
+def _at_parameter(rerunner: Rerunner, name: str) -> Origin:
     owner = name.rpartition(".")[0]
-    kind = type(bench.model.get_submodule(owner)).__name__
+    kind = type(rerunner.model.get_submodule(owner)).__name__
     return Origin(owner, kind, in_backward=True, operation=f"a hook on the gradient of {name}")
 
 
-def _narrow_down(bench: Rerunner, forward: Forward, whole: Outcome, found: Diagnosis) -> None:
+def _narrow_down(rerunner: Rerunner, forward: Forward, whole: Outcome, found: Diagnosis) -> None:
     def fails(part: Forward) -> bool | None:
-        return bench.run(part).without_frames().fails_like(whole)
+        return rerunner.run(part).without_frames().fails_like(whole)
 
     if whole.bad_gradients and len(whole.losses) > 1:
-        terms = [name for name in whole.losses if bench.run(forward, only=name).without_frames().bad_gradients]
+        terms = [name for name in whole.losses if rerunner.run(forward, only=name).without_frames().bad_gradients]
         found.loss_terms = terms if len(terms) < len(whole.losses) else []
     if found.spoilt_weights:
         return

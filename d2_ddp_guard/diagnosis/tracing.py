@@ -14,9 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from d2_ddp_guard.core.words import near
-from d2_ddp_guard.ddp.graph import tensors_in
 from d2_ddp_guard.diagnosis.causes import Origin
 from d2_ddp_guard.pytorch.finite import is_finite, values_of
+from d2_ddp_guard.pytorch.walk import tensors_in
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 # Their results are not computed from their inputs.

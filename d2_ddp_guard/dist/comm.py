@@ -5,7 +5,9 @@ import itertools
 import json
 import os
 import weakref
-from collections import Counter
+import socket
+import uuid
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,17 +17,20 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from d2_ddp_guard.dist.orphans import end_forked_workers_with_their_rank
+from torch.utils.data import get_worker_info
+
+from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.tree import Branch, branches_of
 from d2_ddp_guard.pytorch import torch_private
+
+Ints = NDArray[np.int64]
 
 # The watchdog decides when waiting is hopeless, so the group's own limit is far away.
 _NEVER = timedelta(days=7)
 _WAIT_SLICE = timedelta(seconds=0.1)
 _PROBE_TAG = 0x6432
 
-_open: "weakref.WeakKeyDictionary[Any, Ranks]" = weakref.WeakKeyDictionary()
-_opened_for: Counter[tuple[int, ...]] = Counter()
+_open: "weakref.WeakKeyDictionary[Any, Comm]" = weakref.WeakKeyDictionary()
 # A group with a collective in flight blocks in its destructor.
 _retired: list["Comm"] = []
 
@@ -36,54 +41,42 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "big")
 
 
-class Vote:
-    """An element-wise maximum over all ranks. To see whether x is equal everywhere, vote x and -x."""
-
-    def __init__(self, ranks: "Comm", ballot: Sequence[int] | NDArray[Any], operation: Any) -> None:
-        self._ranks, self._tally = ranks, np.array(ballot, dtype=getattr(ballot, "dtype", np.int64))
-        self._operation, self._is_counted = operation, False
-
-    def result(self) -> NDArray[Any]:
-        if self._ranks.branches and not self._is_counted:
-            self._is_counted, tensor = True, torch.from_numpy(self._tally)
-            for _, group in self._ranks.branches:
-                self._ranks.wait(torch_private.all_reduce(group, tensor, self._operation, _NEVER))
-            for branch, group in reversed(self._ranks.branches):
-                if not branch.is_top:
-                    self._ranks.wait(torch_private.broadcast_from_first(group, tensor, _NEVER))
-        return self._tally
-
-
 class Comm:
     """The ranks of one process group. Methods marked collective are called by all, in the same order."""
 
-    def __init__(self, process_group: Any = None) -> None:
-        self.members: list[int] = [0] if process_group is None else dist.get_process_group_ranks(process_group)
+    def __init__(self, process_group: Any = None, *, rank: int = 0) -> None:
+        """Without a group, `rank` is alone."""
+        self.members: list[int] = [rank] if process_group is None else dist.get_process_group_ranks(process_group)
         """Global ranks, as users know them. Lists of per-rank values are in this order."""
-        self.rank: int = 0 if process_group is None else dist.get_rank()
+        self.rank: int = rank if process_group is None else dist.get_rank()
         self.size = len(self.members)
+        self.is_first = self.rank == self.members[0]
         self.while_waiting: Callable[[], None] = lambda: None
         """Called between slices of a wait; it may raise to give up."""
-        self.branches: list[tuple[Branch, Any]] = []
-        """This rank's groups in the tree that carries a vote."""
-        self._sessions = itertools.count()
+        self.is_in_flight = False
+        self.on_my_terminal = [self.rank]
+        self._branches: list[tuple[Branch, Any]] = []
+        self._corners = itertools.count()
+        self._recent: deque[Any] = deque(maxlen=16)
         if self.size > 1:
-            _opened_for[tuple(self.members)] += 1
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            prefix = f"d2_ddp_guard/{attempt}/{digest(self.members)}/{_opened_for[tuple(self.members)]}"
-            end_forked_workers_with_their_rank()
-            if dist.get_backend(process_group) == "gloo":  # this fails at once if a rank has died; joining would wait
-                dist.barrier(process_group)
-            client = torch_private.own_store_client()
-            self._store = dist.PrefixStore(prefix, client)
-            position = self.members.index(self.rank)
-            self.group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, client.timeout)
-            for branch in branches_of(position, self.size):
-                group, members = self.group, branch.members
-                if len(members) < self.size:
-                    store = dist.PrefixStore(f"branch/{members.start}/{members.step}", self._store)
-                    group = dist.ProcessGroupGloo(store, members.index(position), len(members), client.timeout)
-                self.branches.append((branch, group))
+            self._connect(process_group)
+
+    def _connect(self, process_group: Any) -> None:
+        # A forked loader worker holds copies of its rank's sockets, so no rank would see that one die.
+        process.end_orphans(get_worker_info)
+        if dist.get_backend(process_group) == "gloo":  # this fails at once if a rank has died; joining would wait
+            dist.barrier(process_group)
+        client, position = torch_private.own_store_client(), self.members.index(self.rank)
+        shared = dist.PrefixStore(f"d2_ddp_guard/{digest(self.members)}", client)
+        self._store = dist.PrefixStore(_new_name(shared, position, self.size, client.timeout), shared)
+        self._group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, client.timeout)
+        for branch in branches_of(position, self.size):
+            group, members = self._group, branch.members
+            if len(members) < self.size:
+                store = dist.PrefixStore(f"branch/{members.start}/{members.step}", self._store)
+                group = dist.ProcessGroupGloo(store, members.index(position), len(members), client.timeout)
+            self._branches.append((branch, group))
+        self.on_my_terminal = next(ranks for ranks, _ in self.group_by_value(_terminal_id()) if self.rank in ranks)
 
     @classmethod
     def of(cls, process_group: Any = None) -> "Comm":
@@ -102,20 +95,31 @@ class Comm:
 
     def new_store(self) -> dist.Store:
         """An empty corner of the store, the same on all ranks."""
-        return dist.PrefixStore(str(next(self._sessions)), self._store)
+        return dist.PrefixStore(str(next(self._corners)), self._store)
 
-    def vote(self, ballot: Sequence[int] | NDArray[Any]) -> Vote:
+    def vote(self, ballot: Sequence[int] | NDArray[Any], operation: Any = dist.ReduceOp.MAX) -> NDArray[Any]:
+        """Collective: an element-wise maximum. To see whether x is equal everywhere, vote x and -x."""
+        tally = np.array(ballot, dtype=getattr(ballot, "dtype", np.int64))
+        tensor = torch.from_numpy(tally)
+        for _, group in self._branches:
+            self.wait(torch_private.all_reduce(group, tensor, operation, _NEVER))
+        for branch, group in reversed(self._branches):
+            if not branch.is_top:
+                self.wait(torch_private.broadcast_from_first(group, tensor, _NEVER))
+        return tally
+
+    def any(self, flag: object) -> bool:
         """Collective."""
-        return Vote(self, ballot, dist.ReduceOp.MAX)
+        return bool(self.vote([bool(flag)])[0])
 
     def total(self, counts: Sequence[int]) -> list[int]:
         """Collective: element-wise sums."""
-        return list(Vote(self, counts, dist.ReduceOp.SUM).result().tolist())
+        return list(self.vote(counts, dist.ReduceOp.SUM).tolist())
 
     def all_equal(self, value: Any) -> bool:
         """Collective."""
         mine = digest(value)
-        highest, minus_lowest = self.vote([mine, -mine]).result()
+        highest, minus_lowest = self.vote([mine, -mine])
         return bool(highest == -minus_lowest)
 
     def gather(self, value: Any) -> list[Any]:
@@ -123,10 +127,10 @@ class Comm:
         data = json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(data)]
-        padded = data.ljust(int(self.vote([len(data)]).result()[0]))
+        padded = data.ljust(int(self.vote([len(data)])[0]))
         mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
         everyone = [torch.empty_like(mine) for _ in self.members]
-        self.wait(self.group.allgather([everyone], [mine]))
+        self.wait(self._group.allgather([everyone], [mine]))
         return [json.loads(each.numpy().tobytes()) for each in everyone]
 
     def group_by_value(self, value: Any) -> list[tuple[list[int], Any]]:
@@ -139,26 +143,66 @@ class Comm:
         values = self.gather(value if holders[digest(value)][0] == self.rank else None)
         return [(ranks, values[self.members.index(ranks[0])]) for ranks in holders.values()]
 
+    def keep(self, holder: Any) -> None:
+        """gloo's thread must not be the last to hold a tensor. Freeing one takes the GIL, and a thread that asks for
+        that while Python shuts down is ended inside a destructor, which aborts the process."""
+        self._recent.append(holder)
+
     def wait(self, work: Any) -> None:
         """In slices, so that signals and a stop on another rank get through."""
-        while True:
-            try:
-                work.wait(_WAIT_SLICE)
-                return
-            except RuntimeError:
-                if work.is_completed():
-                    work.wait()
-                    return
+        self.keep(work)
+        self.is_in_flight = True
+        while not _is_over(work):
             self.while_waiting()
+        self.is_in_flight = False
 
     def is_gone(self, rank: int) -> bool:
         """Whether `rank` has closed its connections. A slow, frozen or busy rank has not."""
         try:
             # Posting a receive fails at once on a closed connection. Nobody ever sends under this tag.
-            self.group.recv([torch.empty(1, device="cpu")], self.members.index(rank), _PROBE_TAG)
+            self._group.recv([torch.empty(1, device="cpu")], self.members.index(rank), _PROBE_TAG)
         except RuntimeError:
             return True
         return False
 
     def gone(self) -> list[int]:
         return [rank for rank in self.members if rank != self.rank and self.is_gone(rank)]
+
+
+def _is_over(work: Any) -> bool:
+    try:
+        work.wait(_WAIT_SLICE)
+    except RuntimeError:
+        return bool(work.is_completed() and work.wait() is not False)
+    return True
+
+
+def _new_name(store: dist.Store, position: int, size: int, timeout: timedelta) -> str:
+    """One that all ranks get. The store may hold what ranks wrote before a restart, so each proves itself new."""
+    mine = uuid.uuid4().hex
+    if position:
+        store.set(f"hello/{position}", mine)
+        name = store.get(f"reply/{mine}").decode()
+        store.add(f"joined/{name}", 1)
+        return name
+    answered: dict[int, bytes] = {}
+
+    def all_have_joined() -> bool:
+        for other in range(1, size):
+            hello = store.compare_set(f"hello/{other}", "", "none")
+            if answered.get(other) != hello:
+                answered[other] = hello
+                store.set(f"reply/{hello.decode()}", mine)
+        return store.add(f"joined/{mine}", 0) >= size - 1
+
+    if not process.wait_until(all_have_joined, timeout.total_seconds()):
+        raise RuntimeError("not every rank has built its guard: build it on all ranks of the model's process group")
+    return mine
+
+
+def _terminal_id() -> str:
+    try:
+        stream = os.fstat(2)
+    except OSError:
+        return f"{socket.gethostname()}/{os.getpid()}"
+    return f"{socket.gethostname()}/{stream.st_dev}/{stream.st_ino}"

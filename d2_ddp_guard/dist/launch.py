@@ -9,8 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.rules.devices import check_gpu_count
 from d2_ddp_guard.dist.spawn import spawn
 
@@ -45,7 +44,6 @@ def run_on_ranks(
     backend: str | None = None,
 ) -> None:
     """Call `main` on every rank, inside a process group if there are several. torchrun's counts win over these."""
-    terminal.install_excepthook()
     backend = (backend or ("nccl" if torch.cuda.is_available() else "gloo")).lower()
     per_machine = ranks_on_this_machine(per_machine)
     world_size = int(os.environ["WORLD_SIZE"]) if under_torchrun() else machines * per_machine
@@ -53,7 +51,7 @@ def run_on_ranks(
         main()
         return
     if backend == "nccl" and (errors := check_gpu_count(per_machine, torch.cuda.device_count())):
-        raise GuardError(errors)
+        raise process.guard_error(errors)
     if under_torchrun():
         local_rank = int(os.environ["LOCAL_RANK"])
         first = int(os.environ["RANK"]) - local_rank

@@ -17,21 +17,21 @@ from d2_ddp_guard.dist.selftest import self_test
 
 def check_replicas(module: torch.nn.Module, device_ids: Sequence[Any] | None, process_group: Any) -> list[Finding]:
     """Collective, with the same result on every rank. Each check is only safe once those before it pass."""
-    ranks = Comm.of(process_group)
+    comm = Comm.of(process_group)
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     parameters = {name: each for name, each in module.named_parameters() if name not in ignored}
-    if ranks.size == 1 or any(isinstance(each, torch.nn.UninitializedParameter) for each in parameters.values()):
+    if comm.size == 1 or any(isinstance(each, torch.nn.UninitializedParameter) for each in parameters.values()):
         return []
-    mine = asdict(_placement(parameters, device_ids, process_group, ranks.rank))
+    mine = asdict(_placement(parameters, device_ids, process_group, comm.rank))
     facts = {f"parameter {name}": f"{list(each.shape)} {each.dtype}" for name, each in parameters.items()}
     facts |= {f"trainable {name}": str(each.requires_grad) for name, each in parameters.items()}
     facts |= {f"buffer {name}": "present" for name, _ in module.named_buffers() if name not in ignored}
     device = next((each.device for each in parameters.values()), torch.device("cpu"))
     return (
-        check_placements([Placement(**each) for each in ranks.gather(mine)])
-        or compare(ranks.group_by_value(facts))
-        or compare(ranks.group_by_value({"the order of parameters": list(parameters)}))
-        or self_test(process_group, device, ranks)
+        check_placements([Placement(**each) for each in comm.gather(mine)])
+        or compare(comm.group_by_value(facts))
+        or compare(comm.group_by_value({"the order of parameters": list(parameters)}))
+        or self_test(process_group, device, comm)
     )
 
 

@@ -18,11 +18,13 @@ from d2_ddp_guard.core import terminal
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.dist import exits
 from d2_ddp_guard.dist.rules import failures
-from d2_ddp_guard.dist.signals import Terminated, exception_for, signal_behind
-from d2_ddp_guard.dist.store import StopCause
+from d2_ddp_guard.dist import process
+from d2_ddp_guard.dist.stop import StopCause
 
 # Once a rank has ended badly, guarded ones follow by themselves within this time.
-_SECONDS_TO_FOLLOW = exits.GRACE + 5.0
+_SECONDS_TO_FOLLOW = exits.GRACE + 2.5
+# For a rank that handles SIGTERM. torch's launchers give it as long.
+_SECONDS_TO_SAVE = 30.0
 
 
 @dataclass
@@ -30,7 +32,7 @@ class _Child:
     rank: int
     process: Any
     pipe: Any
-    """Carries its last words. It ends the rank when closed, which also happens if this process is killed."""
+    """Carries its exit message. It ends the rank when closed, which also happens if this process is killed."""
     listening: bool = True
 
 
@@ -38,56 +40,50 @@ def spawn(worker: Callable[..., None], ranks: range, arguments: tuple[Any, ...])
     """Call `worker(local_rank, *arguments)` for each of the global `ranks`, and wait for all."""
     context = multiprocessing.get_context("spawn")
     children: list[_Child] = []
-    words: list[tuple[int, str, str]] = []
-    owns_sigterm = (
-        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    )
-    if owns_sigterm:
-        signal.signal(signal.SIGTERM, _raise_terminated)
-    try:
-        for local_rank, rank in enumerate(ranks):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_run_rank, args=(worker, local_rank, arguments, theirs))
-            process.start()
-            theirs.close()
-            children.append(_Child(rank, process, ours))
-        first_failed = _listen(children, words, until_failure=True)
-        if first_failed:
-            unguarded = any(kind == "raised" for _, kind, _ in words)
-            _listen(children, words, seconds=1.0 if unguarded else _SECONDS_TO_FOLLOW)
-    except (KeyboardInterrupt, Terminated) as interrupt:
-        if isinstance(interrupt, Terminated):  # Ctrl-C reaches the whole process group by itself
-            for child in children:
-                child.process.terminate()
-        _listen(children, words, seconds=_SECONDS_TO_FOLLOW)
-        if not _findings_in(words):
-            terminal.set_last_words(interrupt, lambda: None)
-            raise
-        first_failed = children[0]
-    finally:
-        _end_all(children)
-        if owns_sigterm:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    messages: list[tuple[int, str, str]] = []
+    with process.signals_raised():
+        try:
+            for local_rank, rank in enumerate(ranks):
+                ours, theirs = context.Pipe()
+                child = context.Process(target=_run_rank, args=(worker, local_rank, arguments, theirs))
+                child.start()
+                theirs.close()
+                children.append(_Child(rank, child, ours))
+            if first_failed := _listen(children, messages, until_failure=True):
+                unguarded = any(kind == "raised" for _, kind, _ in messages)
+                _listen(children, messages, seconds=1.0 if unguarded else _SECONDS_TO_FOLLOW)
+                _terminate(children)
+                _listen(children, messages, seconds=_SECONDS_TO_SAVE)
+        except (KeyboardInterrupt, process.Terminated) as interrupt:
+            if isinstance(interrupt, process.Terminated):  # Ctrl-C reaches the whole process group by itself
+                _terminate(children)
+            _listen(children, messages)  # they may save first; a second signal ends the wait
+            if not _findings_in(messages):
+                raise process.silent(interrupt) from None
+            first_failed = children[0]
+        finally:
+            _end_all(children)
     if first_failed:
-        raise _failure(first_failed, children, words) from None
+        raise _failure(first_failed, children, messages) from None
 
 
-def _raise_terminated(*_: object) -> None:
-    raise Terminated
+def _terminate(children: list[_Child]) -> None:
+    for child in children:
+        child.process.terminate()
 
 
 def _listen(
-    children: list[_Child], words: list[Any], *, seconds: float | None = None, until_failure: bool = False
+    children: list[_Child], messages: list[Any], *, seconds: float | None = None, until_failure: bool = False
 ) -> _Child | None:
-    """Collect last words until all children have exited, or time is up. Returns the first that failed."""
+    """Collect exit messages until all children have exited, or time is up. Returns the first that failed."""
     deadline = None if seconds is None else time.monotonic() + seconds
     while True:
         running = [child for child in children if child.process.is_alive()]
         for child in children:
-            _read_words(child, words)
+            _read_messages(child, messages)
         failed = next((child for child in children if child not in running and child.process.exitcode), None)
         # A frozen rank, once named, is not worth waiting for.
-        absent = {rank for _, kind, text in words if kind == "ended" for rank in StopCause.decode(text).absent}
+        absent = {rank for _, kind, text in messages if kind == "ended" for rank in StopCause.decode(text).absent}
         if (failed and until_failure) or all(child.rank in absent for child in running):
             return failed
         if deadline is not None and time.monotonic() >= deadline:
@@ -96,10 +92,10 @@ def _listen(
         wait([child.pipe for child in running if child.listening] + [child.process.sentinel for child in running], 0.2)
 
 
-def _read_words(child: _Child, words: list[Any]) -> None:
+def _read_messages(child: _Child, messages: list[Any]) -> None:
     try:
         while child.listening and child.pipe.poll():
-            words.append((child.rank, *child.pipe.recv()))
+            messages.append((child.rank, *child.pipe.recv()))
     except (EOFError, OSError):
         child.listening = False
 
@@ -107,44 +103,41 @@ def _read_words(child: _Child, words: list[Any]) -> None:
 def _end_all(children: list[_Child]) -> None:
     for child in children:
         child.pipe.close()
-    exits.wait_until(lambda: not any(child.process.is_alive() for child in children), 1.0)
+    process.wait_until(lambda: not any(child.process.is_alive() for child in children), 1.0)
     for child in children:
         child.process.kill()
-        exits.wait_until(lambda: not child.process.is_alive(), 5.0)  # noqa: B023
+        process.wait_until(lambda: not child.process.is_alive(), 5.0)  # noqa: B023
 
 
-def _findings_in(words: list[Any]) -> StopCause | None:
-    endings = (StopCause.decode(text) for _, kind, text in words if kind == "ended")
-    return next((ending for ending in endings if ending.findings), None)
+def _findings_in(messages: list[Any]) -> StopCause | None:
+    causes = (StopCause.decode(text) for _, kind, text in messages if kind == "ended")
+    return next((cause for cause in causes if cause.findings), None)
 
 
-def _failure(first_failed: _Child, children: list[_Child], words: list[Any]) -> BaseException:
-    terminal.install_excepthook()
-    raised = [(rank, text) for rank, kind, text in words if kind == "raised"]
-    ending = _findings_in(words)
+def _failure(first_failed: _Child, children: list[_Child], messages: list[Any]) -> BaseException:
+    raised = [(rank, text) for rank, kind, text in messages if kind == "raised"]
+    cause = _findings_in(messages)
     # A rank that raised outside the guard's care looks dead to the others, but we know better.
-    if ending and not any(rank in ending.absent for rank, _ in raised):
-        finding = ending.findings[0]
-        if finding.rule == failures.RANK_FAILED.id and ending.absent == [first_failed.rank] and not finding.stack:
-            exact = failures.died(ending.absent, finding.iteration, first_failed.process.exitcode)
-            return GuardError([replace(exact, evidence=finding.evidence)])
-        return GuardError(ending.findings)
-    process, index = first_failed.process, children.index(first_failed)
-    if process.exitcode < 0 and -process.exitcode not in (signal.SIGINT, signal.SIGTERM):
-        name = signal.Signals(-process.exitcode).name
+    if cause and not any(rank in cause.absent for rank, _ in raised):
+        finding = cause.findings[0]
+        if finding.rule == failures.RANK_FAILED.id and cause.absent == [first_failed.rank] and not finding.stack:
+            exact = failures.died(cause.absent, finding.iteration, first_failed.process.exitcode)
+            return process.guard_error([replace(exact, evidence=finding.evidence)])
+        return process.guard_error(cause.findings)
+    failed, index = first_failed.process, children.index(first_failed)
+    if failed.exitcode < 0 and -failed.exitcode not in (signal.SIGINT, signal.SIGTERM):
+        name = signal.Signals(-failed.exitcode).name
         return ProcessExitedException(
-            f"rank {first_failed.rank} was killed by {name}", index, process.pid, process.exitcode, name
+            f"rank {first_failed.rank} was killed by {name}", index, failed.pid, failed.exitcode, name
         )
     if raised:
         rank, text = next((each for each in raised if not failures.is_symptom(RuntimeError(each[1]))), raised[0])
-        return ProcessRaisedException(f"\n\n-- Rank {rank} ended with this exception:\n{text}", index, process.pid)
-    numbers = [StopCause.decode(text).signal for _, _, text in words] + [-process.exitcode]
+        return ProcessRaisedException(f"\n\n-- Rank {rank} ended with this exception:\n{text}", index, failed.pid)
+    numbers = [StopCause.decode(text).signal for _, _, text in messages] + [-failed.exitcode]
     if numbers[0] in (signal.SIGINT, signal.SIGTERM):
-        interrupt = exception_for(numbers[0])
-        terminal.set_last_words(interrupt, lambda: None)
-        return interrupt
+        return process.silent(process.exception_for(numbers[0]))
     return ProcessExitedException(
-        f"rank {first_failed.rank} exited with status {process.exitcode}", index, process.pid, process.exitcode
+        f"rank {first_failed.rank} exited with status {failed.exitcode}", index, failed.pid, failed.exitcode
     )
 
 
@@ -156,21 +149,19 @@ def _run_rank(worker: Callable[..., None], local_rank: int, arguments: tuple[Any
     def end_with_parent() -> None:
         with suppress(EOFError, OSError):
             pipe.recv()
-        exits.exit_now(1)
+        process.exit_now(1)
 
-    exits.tell_launcher = lambda ending: tell("ended", ending.encode())
-    threading.Thread(target=end_with_parent, name="d2-guard-lifeline", daemon=True).start()
+    exits.tell_launcher = lambda cause: tell("ended", cause.encode())
+    process.start_thread("lifeline", end_with_parent)
     try:
         worker(local_rank, *arguments)
-    except BaseException as uncaught:
-        error = terminal.explain_uncaught(uncaught)
-        if terminal.has_last_words(error):
-            terminal.say_last_words(error)
-        if isinstance(error, SystemExit) and not signal_behind(error):
+    except BaseException as error:
+        if isinstance(error, SystemExit) and not process.signal_behind(error):
             raise
-        if isinstance(error, GuardError) or signal_behind(error):
-            ending = StopCause(getattr(error, "findings", []), signal_behind(error))
-            tell("ended", ending.encode())
-            exits.exit_now(ending.exit_code)
+        process.end_job_with(error)
+        if isinstance(error, GuardError) or process.signal_behind(error):
+            cause = StopCause(getattr(error, "findings", []), process.signal_behind(error))
+            tell("ended", cause.encode())
+            process.exit_now(cause.exit_code)
         tell("raised", traceback.format_exc())
         sys.exit(1)

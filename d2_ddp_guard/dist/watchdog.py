@@ -1,145 +1,138 @@
-"""The threads that end a rank whose main thread cannot: it may be blocked in a collective for ever."""
+"""Acts for a rank whose main thread cannot: it may be blocked in a collective for ever."""
 
-import threading
+import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.unchecked import check_broke
+from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.exits import GRACE, Exit
 from d2_ddp_guard.dist.progress import Progress
-from d2_ddp_guard.dist.signals import Signals
 from d2_ddp_guard.dist.stalls import StallDetector
-from d2_ddp_guard.dist.stop import Stop
-from d2_ddp_guard.dist.store import ControlStore, StopCause, StoreLost, poll_seconds
+from d2_ddp_guard.dist.stop import Event, State, StopCause
+from d2_ddp_guard.dist.stopper import Stopper
+from d2_ddp_guard.dist.store import ControlStore, StoreLost
 
-_TICK = 0.2
 _PROBE_AFTER = 1.0
+_NEEDS_LEAVER_AFTER = 2.0
 _STORE_SILENT_AFTER = 5.0
 
 
 class Watchdog:
-    """Two threads: one talks to the store, and one keeps time, because the store's host may freeze too."""
+    def __init__(self, comm: Comm, stopper: Stopper, progress: Progress, stalls: StallDetector, exit: Exit) -> None:
+        self._comm, self._stopper, self._progress, self._stalls, self._exit = comm, stopper, progress, stalls, exit
+        self._signal: int | None = None
+        self._listening = stopper.store is not None
+        self._store_silence = self._signal_age = self._last_poll = self._last_probe = 0.0
 
-    def __init__(
-        self,
-        ranks: Comm,
-        board: ControlStore | None,
-        stop: Stop,
-        progress: Progress,
-        roll_call: StallDetector,
-        exit: Exit,
-    ) -> None:
-        self._ranks, self._board, self._stop, self._progress = ranks, board, stop, progress
-        self._roll_call, self._exit = roll_call, exit
-        self._signals = Signals() if board else None
-        self._closing = threading.Event()
-        self._listening = board is not None
-        self._store_silence = self._signal_age = 0.0
-        self._last_tick = self._last_probe = time.monotonic()
-        self._threads = [self._every(_TICK, self._keep_time)]
-        if board:
-            self._threads.append(self._every(poll_seconds(ranks.size), self._listen))
-
-    @property
-    def signal_handled(self) -> int | None:
-        return self._signals.handled if self._signals else None
-
-    def close(self) -> None:
-        self._closing.set()
-        for thread in self._threads:
-            thread.join(GRACE)
-        if self._signals:
-            self._signals.restore()
-        self._hang_up()
-
-    def _every(self, seconds: float, work: Callable[[], None]) -> threading.Thread:
-        def loop() -> None:
-            try:
-                while not self._closing.wait(seconds):
-                    work()
-            except Exception as error:
-                terminal.show([check_broke("the watchdog", error)])
-
-        thread = threading.Thread(target=loop, name="d2-guard-watchdog", daemon=True)
-        thread.start()
-        return thread
-
-    def _keep_time(self) -> None:
-        now = time.monotonic()
-        # Time for which the whole process was suspended does not count.
-        elapsed, self._last_tick = min(now - self._last_tick, 5 * _TICK), now
-        self._progress.observe(elapsed)
+    def keep_time(self, elapsed: float, *, is_active: bool) -> None:
+        """A job that is not active has been followed by another, whose waits are none of its business."""
+        stopper, progress = self._stopper, self._progress
+        progress.observe(elapsed)
         self._store_silence += elapsed
-        if self._stop.ending:
-            # All ranks may be about to raise and catch the same exception, as early stopping does.
-            may_follow = self._stop.may_be_caught and not self._progress.in_step and not self._progress.waiting
-            if not (self._stop.taken or self.signal_handled or may_follow) and self._stop.age >= GRACE:
-                self._exit.now(self._stop.ending)
-        elif self._signals and (number := self._signals.stuck()):
-            self._signal_age += elapsed
-            if self._signal_age >= GRACE:  # the other thread should have passed it on by now
-                self._stop.adopt(self._stop.standing or StopCause(signal=number), confirm=False)
-        elif self._listening and self._store_silence >= _PROBE_AFTER and self._is_gone(self._ranks.members[0]):
-            self._stop.blame_store_host()  # a child that it left behind holds the store's socket open
-        elif self._stop.standing:
-            self._stop.end_overdue_inquest()
-        elif self._progress.overdue(self._roll_call.limit):
-            self._judge_without_store()
+        if time.monotonic() >= stopper.stop.deadline:
+            stopper.feed(Event.DEADLINE)
+        self._watch_signals(elapsed)
+        match stopper.state, stopper.stop.cause:
+            case State.STOPPING, StopCause() as cause if stopper.age >= GRACE:
+                if progress.blocked >= GRACE or progress.in_guard:
+                    stopper.feed(Event.BLOCKED)
+                elif not progress.blocked:
+                    self._exit.speak_early(cause)
+            case State.RAISED, StopCause() as cause if progress.blocked >= GRACE and is_active:
+                if (stopper.stop.is_certain and cause.absent) or self._is_gone(self._next_rank()):
+                    stopper.feed(Event.BLOCKED)
+            case State.RUNNING | State.DIAGNOSING, _ if self._store_host_is_gone():
+                stopper.blame_store_host()
+            case State.RUNNING | State.CATCHABLE, _ if is_active and progress.overdue(self._stalls.limit):
+                self._judge_without_store()
+        if stopper.state is State.KILLED and stopper.stop.cause:
+            self._exit.now(stopper.stop.cause)
+
+    def listen(self, *, is_active: bool) -> None:
+        stopper, now = self._stopper, time.monotonic()
+        if stopper.stop.is_certain or now - self._last_poll < stopper.poll_seconds - process.TICK / 2:
+            return
+        self._last_poll = now
+        if stopper.store and self._listening:
+            try:
+                self._poll(stopper.store, is_active)
+            except StoreLost:
+                self._listening = False
+                stopper.blame_store_host()
+            self._store_silence = 0.0
+        if is_active and self._needs_the_leaver():
+            stopper.stop_for_leaver()
+
+    def hang_up(self, *, for_good: bool = False) -> None:
+        """The store's host stays until all have: its exit must not look like a crash to those still listening."""
+        store, was_listening, self._listening = self._stopper.store, self._listening, False
+        if not store or self._stopper.stop.is_certain:
+            return
+        with suppress(StoreLost):
+            if was_listening:
+                self._stalls.excuse(store)
+                store.count("hung-up", 1)
+            if for_good and self._comm.is_first:
+                store.announce_host_leaves()
+                process.wait_until(lambda: store.count("hung-up") >= self._comm.size, GRACE)
+                store.is_lost = True
+
+    def _poll(self, store: ControlStore, is_active: bool) -> None:
+        news, progress = self._stopper.hear(), self._progress
+        if news.host_left:
+            self.hang_up()
+            store.is_lost = True
+        elif self._stopper.state is State.DIAGNOSING or self._stopper.stop.is_certain or not is_active:
+            if is_active and self._is_gone(self._next_rank()):
+                self._stopper.look_for_the_dead()
+        elif cause := self._stalls.poll(store, news, may_call=self._stopper.state is not State.FINISHING):
+            self._stopper.propose(cause)
+        elif (number := self._fatal_signal(after=GRACE / 2)) and self._stopper.state is State.RUNNING:
+            # A launcher sends SIGTERM when a rank has died, and then that death is the cause.
+            self._stopper.look_for_the_dead() or self._stopper.leave(StopCause(signal=number))
+        elif (progress.in_step or progress.blocked) and self._is_gone(self._next_rank()):
+            self._stopper.look_for_the_dead()
+
+    def _watch_signals(self, elapsed: float) -> None:
+        self._signal = process.stuck_signal()
+        self._signal_age = self._signal_age + elapsed if self._signal else 0.0
+        if number := self._fatal_signal(after=GRACE):
+            self._stopper.feed(Event.FINAL, StopCause(signal=number))
+            self._stopper.feed(Event.BLOCKED)
+
+    def _fatal_signal(self, *, after: float) -> int | None:
+        """Without the guard, SIGTERM would have ended the process at once. Ctrl-C waits for work to return."""
+        is_fatal = self._signal == signal.SIGTERM or self._progress.blocked
+        return self._signal if is_fatal and self._signal_age >= after else None
+
+    def _needs_the_leaver(self) -> bool:
+        stop, progress = self._stopper.stop, self._progress
+        if stop.state is not State.CATCHABLE or not stop.cause or stop.cause.leaver is None:
+            return False
+        is_held_up = progress.blocked >= _NEEDS_LEAVER_AFTER and progress.votes >= stop.cause.votes
+        return is_held_up and (progress.waits_to_train or self._is_gone(stop.cause.leaver))
+
+    def _store_host_is_gone(self) -> bool:
+        """A child that it left behind may hold the store's socket open."""
+        return self._listening and self._store_silence >= _PROBE_AFTER and self._is_gone(self._comm.members[0])
 
     def _judge_without_store(self) -> None:
         if self._listening and self._store_silence < _STORE_SILENT_AFTER:
             return
-        frozen_host = {self._ranks.members[0]: None} if self._listening else {}
-        if ending := self._roll_call.judge({**frozen_host, self._ranks.rank: self._progress.status()}):
-            self._stop.adopt(ending, confirm=False)
+        frozen_host = {self._comm.members[0]: None} if self._listening else {}
+        if cause := self._stalls.judge({**frozen_host, self._comm.rank: self._progress.status()}):
+            self._stopper.feed(Event.FINAL, cause)
 
-    def _listen(self) -> None:
-        self._stop.look_for_uncaught()
-        if self._board and self._listening and not self._stop.ending:
-            try:
-                self._poll(self._board)
-            except StoreLost:
-                self._stop.blame_store_host()
-            self._store_silence = 0.0
-
-    def _poll(self, board: ControlStore) -> None:
-        news = board.news()
-        self._stop.hear(news)
-        if news.ended:
-            self._stop.adopt(board.ending())
-        elif self._signals and self._signal_age > _TICK and (number := self._signals.stuck()):
-            # A launcher sends SIGTERM when a rank has died, and then that death is the cause.
-            self._stop.look() or self._stop.propose(StopCause(signal=number))
-        elif news.left and self._stop.look_for_leaver():
-            return
-        elif news.host_left:
-            self._hang_up()
-            board.disconnect()
-        elif not news.standing and (ending := self._roll_call.poll(board, news)):
-            self._stop.propose(ending)
-        elif not news.left and self._next_rank_is_gone():
-            self._stop.look()
-
-    def _next_rank_is_gone(self) -> bool:
+    def _next_rank(self) -> int:
         """Each rank watches one other."""
-        members = self._ranks.members
-        return self._is_gone(members[(members.index(self._ranks.rank) + 1) % len(members)])
+        members = self._comm.members
+        return members[(members.index(self._comm.rank) + 1) % len(members)]
 
     def _is_gone(self, rank: int) -> bool:
         """Probes only while this rank is itself held up, and not too often."""
         now = time.monotonic()
-        if rank == self._ranks.rank or min(self._progress.unmoved, now - self._last_probe) < _PROBE_AFTER:
+        if rank == self._comm.rank or min(self._progress.unmoved, now - self._last_probe) < _PROBE_AFTER:
             return False
         self._last_probe = now
-        return self._ranks.is_gone(rank)
-
-    def _hang_up(self) -> None:
-        """Tell the store's host that it need not stay for this rank."""
-        if self._board and self._listening:
-            self._listening = False
-            if not self._stop.ending:
-                with suppress(StoreLost):
-                    self._board.count("hung-up", 1)
+        return self._comm.is_gone(rank)

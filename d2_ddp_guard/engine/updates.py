@@ -1,154 +1,166 @@
 """Decides, alike on every rank, whether a step's update is made, skipped, or the end of the run."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
+from torch.optim import Optimizer
 
-from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.finding import Finding, Tag, errors_in
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.engine.diagnoser import Diagnoser
+from d2_ddp_guard.engine.optimizers import Optimizers, hold_back
+from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.pytorch.finite import not_finite
 from d2_ddp_guard.step.budget import SkipBudget
-from d2_ddp_guard.step.checks.gradients import Gradients
 from d2_ddp_guard.step.rules import losses as rules
-from d2_ddp_guard.step.state import Scene
+from d2_ddp_guard.step.state import Gradients, StepState
 
-if TYPE_CHECKING:
-    from d2_ddp_guard.engine.guard import Guard
+_MOST_BAD_LOSSES_IN_A_ROW = 25
 
 
-class Updates:
-    """A gradient that is not finite is only suspect at the vote: a GradScaler, or the loop itself, may yet leave
-    the update out. It becomes an error when an optimizer is about to apply it."""
+@dataclass
+class _Suspect:
+    findings: list[Finding]
+    """The cause, and what else it has spoilt."""
+    step: StepState
+    is_unreported_loss: bool = False
+    spoils_any_update: bool = False
+    """The loss is not finite although the gradients are, so they cannot show that the loop has dealt with it."""
 
-    def __init__(self, guard: "Guard") -> None:
-        self.skipping = False
-        """All ranks leave out this step's update."""
-        self.suspected = False
-        """Some rank's gradients were not finite at the last vote."""
-        self.scene_of_error: Scene | None = None
-        """Under accumulation, the step that spoilt the gradients may be an earlier one."""
-        self._guard, self._job = guard, guard.job
+
+class UpdateGate:
+    """A loss or a gradient that is not finite is only suspect at the vote: a GradScaler, or the loop itself, may yet
+    leave the update out. It becomes an error when an optimizer is about to apply it."""
+
+    BALLOT_WIDTH = 2
+
+    def __init__(self, job: Job, runner: Runner, diagnoser: Diagnoser, optimizers: Optimizers) -> None:
+        self._job, self._runner, self._diagnoser, self._optimizers = job, runner, diagnoser, optimizers
         self._budget = SkipBudget()
-        self._gradients: Gradients | None = None
-        self._suspect: tuple[Finding, Scene] | None = None
-        self._wants_skip = self._was_growing = False
+        self._suspect: _Suspect | None = None
+        self._any_suspect = self._wants_skip = False
+        self._bad_losses_in_a_row = 0
 
-    def begin_step(self) -> None:
-        self.skipping = self._wants_skip = False
-
-    def receive(self, gradients: Gradients) -> None:
-        self._guard.history.current.gradient_norm = gradients.norm
-        self._gradients = gradients if gradients.not_finite else None
-
-    def before_vote(self, errors: list[Finding]) -> list[Finding]:
-        """This rank's `errors`, without those that a skip absorbs."""
-        if self._gradients is None:
+    def judge(self, step: StepState, findings: list[Finding], *, passed_over: bool) -> list[Finding]:
+        """The errors among this rank's `findings` that cannot wait for the update, and that no skip absorbs."""
+        settings, spoilt = step.run.settings, step.gradients if step.gradients and step.gradients.not_finite else None
+        # What comes after the first error in a step is its symptom.
+        first = next(
+            (at for at, each in enumerate(findings) if errors_in(settings.apply_policy([each]))), len(findings)
+        )
+        errors = self._job.errors_among(findings[: first + 1], recurring=True)
+        is_bad_loss = bool(errors) and errors[0].rule == rules.LOSS_NOT_FINITE.id
+        if step.losses:
+            self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss else 0
+        if is_bad_loss and self._may_be_handled(step, passed_over=passed_over):
+            if self._bad_losses_in_a_row >= _MOST_BAD_LOSSES_IN_A_ROW:
+                return [rules.persisting(errors[0], self._bad_losses_in_a_row)]
+            self.warn_of_suspect()
+            self._suspect = _Suspect(findings[first:], step, True, not (spoilt or passed_over))
+            if passed_over or (spoilt and step.run.setup.scaler is not None):
+                self.warn_of_suspect()
+            errors = []
+        elif not spoilt and self._suspect and self._suspect.step is not step:
+            self.warn_of_suspect()
             self._suspect = None
-        elif not errors:
-            if not self.suspected:
-                self._suspect = self._finding(self._gradients), self._guard.scene()
-            if self._guard.scaler is not None:
-                collapse = self._guard.locate(rules.check_scale(self._guard.scaler.get_scale()))
-                return self._guard.report_all_but_errors(collapse)  # the scaler skips already
-        return self._absorb(errors)
+        if spoilt and not errors:
+            self._suspect = self._suspect or _Suspect([_spoilt_gradients(step, spoilt)], step)
+            if (scaler := step.run.setup.scaler) is not None:  # it skips already
+                return self._job.errors_among(step.locate(rules.check_scale(scaler.get_scale())), recurring=True)
+        return self._absorb(step, errors)
 
-    def ballot(self) -> NDArray[np.int64]:
-        ranks = self._job.ranks
-        growing = ranks.size - ranks.members.index(ranks.rank) if self._guard.history.is_growing else 0
-        return np.array([self._wants_skip, self._gradients is not None, growing], dtype=np.int64)
+    def ballot(self) -> list[int]:
+        return [self._wants_skip, self._suspect is not None]
 
-    def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
-        wants_skip, suspected, growing = tally.tolist()
-        self.suspected, self._gradients = bool(suspected), None
+    def settle(self, step: StepState, tally: Sequence[int]) -> None:
+        wants_skip, self._any_suspect = map(bool, tally)
         if wants_skip:
-            self._skip()
-        # Of the ranks whose loss grows, the first speaks.
-        if growing and not self._was_growing and self._job.ranks.members[-growing] == self._job.ranks.rank:
-            history = self._guard.history
-            latest = sum(history.current.losses.values())
-            finding = rules.loss_growing(history.first_loss or 0.0, latest, self._guard.adapter.rate_key)
-            finding = replace(finding, iteration=self._job.progress.iteration)
-            if errors := self._guard.report_all_but_errors([finding]):
-                self._job.stop(errors)
-        self._was_growing = bool(growing)
-        return []
+            self._skip(step)
+        if wants_skip or self._any_suspect:
+            self._optimizers.make_sure_of(step.run.model, step.undo)
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, step: StepState, optimizer: Optimizer, *, is_the_models: bool) -> None:
         """Collective if gradients are suspected."""
-        parameters = (each for group in optimizer.param_groups for each in group["params"])
         # A GradScaler leaves it to a fused optimizer to skip.
-        if self.suspected and not self.skipping and not hasattr(optimizer, "found_inf"):
-            self._rule_on_suspicion({id(each) for each in parameters})
-        if self.skipping:
-            self._guard.hook_this_step(_Emptied(optimizer))
+        if self._any_suspect and is_the_models and not step.skipping and not hasattr(optimizer, "found_inf"):
+            self._rule_on_suspicion(step, optimizer)
+        if step.skipping:
+            hold_back(optimizer, step.undo)
 
-    def _rule_on_suspicion(self, updated: set[int]) -> None:
-        named = [(name, each.grad) for name, each in self._guard.watch.module.named_parameters() if id(each) in updated]
-        if not named:  # another model's optimizer, which only some ranks may have
-            return
-        names = not_finite(named)
-        is_spoilt, has_suspect = self._job.vote(ballot=[bool(names), bool(names and self._suspect)])
-        if not is_spoilt:
-            return
+    def discard(self, step: StepState) -> None:
+        """No later step may add to these gradients."""
+        self._runner.run("undo", step)
+        for parameter in step.run.model.parameters:
+            parameter.grad = None
+
+    def warn_of_suspect(self) -> None:
+        """No update has followed the last bad loss."""
+        if self._suspect and self._suspect.is_unreported_loss and not self._job.life.stopper.stop.is_certain:
+            self._suspect.is_unreported_loss = False
+            self._job.report([rules.passed_over(each) for each in self._suspect.findings], recurring=True)
+
+    def _may_be_handled(self, step: StepState, *, passed_over: bool) -> bool:
+        run = step.run
+        if passed_over or rules.LOSS_NOT_FINITE.id in run.settings.stop:
+            return passed_over and rules.LOSS_NOT_FINITE.id not in run.settings.stop
+        if run.settings.on_bad_step == "skip" or run.setup.raises_on_bad_loss:
+            return False
+        return bool(self._optimizers.of(run.model))  # with none, the guard would not see the update come
+
+    def _rule_on_suspicion(self, step: StepState, optimizer: Optimizer) -> None:
+        updated = {id(each) for group in optimizer.param_groups for each in group["params"] if each.grad is not None}
+        names = not_finite(
+            (name, each.grad) for name, each in step.run.model.module.named_parameters() if id(each) in updated
+        )
+        suspect = self._suspect or _Suspect([_spoilt_gradients(step, Gradients(0.0, names, False))], step)
+        # Of the ranks whose update is spoilt, those speak that know best why.
+        standing = (1 + (suspect.findings[0].rank is not None)) * bool(names or (updated and suspect.spoils_any_update))
         errors = []
-        if names and (self._suspect or not has_suspect):
-            finding, self.scene_of_error = self._suspect or (self._finding(Gradients(0.0, names, False)), None)
-            errors = self._absorb(self._guard.report_all_but_errors([finding]))
-        if self._job.vote(errors, [self._wants_skip])[0]:
-            self._skip()
-        self.suspected, self._suspect, self.scene_of_error = False, None, None
+        if (best := self._vote(step, suspect, [], standing)) and standing == best:
+            self._diagnoser.earlier_step = suspect.step
+            errors = self._absorb(step, self._job.errors_among(suspect.findings[:1], recurring=True))
+        if best:
+            if self._vote(step, suspect, errors, self._wants_skip):
+                self._skip(step)
+            self._any_suspect, self._suspect, self._diagnoser.earlier_step = False, None, None
 
-    def _finding(self, gradients: Gradients) -> Finding:
-        everything = [name for name, _ in self._guard.watch.module.named_parameters()]
-        finding = rules.gradients_not_finite(gradients.not_finite, everything, self._guard.history.current.losses)
-        if gradients.are_own:
-            return self._guard.locate([finding])[0]
-        told = "they were seen only after the ranks had averaged them"
-        return replace(finding, iteration=self._job.progress.iteration, evidence=[*finding.evidence, told])
+    def _vote(self, step: StepState, suspect: _Suspect, errors: list[Finding], number: int) -> int:
+        """A rank whose loop has passed over this update never comes."""
+        if step.run.comm is not self._job.comm:
+            return self._job.stop(errors) if errors else number
+        with self._job.unless_overtaken(lambda _: self._job.report(suspect.findings[:1])):
+            return int(self._job.vote(errors, [number])[0])
 
-    def _absorb(self, errors: list[Finding]) -> list[Finding]:
-        settings = self._guard.settings
-        if not errors or settings.on_bad_step != "skip":
+    def _absorb(self, step: StepState, errors: list[Finding]) -> list[Finding]:
+        run = step.run
+        if not errors or run.settings.on_bad_step != "skip":
             return errors
-        if not all(rules.is_about_non_finite_values(each) and each.rule not in settings.stop for each in errors):
+        if not all(Tag.NOT_FINITE in each.tags and each.rule not in run.settings.stop for each in errors):
             return errors
-        if self.skipping:
+        if step.skipping:
             return []
-        judged = [self._budget.judge(each, self._job.progress.steps) for each in errors]
+        judged = [self._budget.judge(each, run.rounds + (not step.voted), run.adapter.terms) for each in errors]
         if errors_in(judged):
             return judged
         self._wants_skip = True
+        self._runner.run("undo", step)  # under accumulation, the vote may come some steps later
         for finding in judged:
             self._job.reporter.report_recurring(finding, self._budget.key, on_every_rank=finding.rank is None)
         return []
 
-    def _skip(self) -> None:
-        if not self.skipping:
-            self.skipping = self._guard.history.current.skipped = True
-            self._budget.spend(self._job.progress.steps)
-            self._guard.counts.skipped_steps += 1
-            self._guard.watch.buffers.restore()  # at once, for an EMA or a checkpoint in the same step
-        self.suspected, self._suspect = False, None
+    def _skip(self, step: StepState) -> None:
+        if not step.skipping:
+            step.skipping = step.run.history.current.skipped = True
+            self._budget.spend(step.run.rounds)
+            step.run.counts.skipped_steps += 1
+            self._runner.run("undo", step)  # at once, for an EMA or a checkpoint in the same step
+        self._any_suspect, self._suspect, self._wants_skip = False, None, False
 
 
-class _Emptied:
-    """An optimizer with no parameters, for one call of `step`. Clipping by value would crash on missing gradients."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._groups = [(group, group["params"]) for group in optimizer.param_groups]
-        for group, parameters in self._groups:
-            group["params"] = []
-            for parameter in parameters:
-                parameter.grad = None
-        self._hook = optimizer.register_step_post_hook(lambda *_: self._put_back())
-
-    def remove(self) -> None:
-        self._put_back()
-        self._hook.remove()
-
-    def _put_back(self) -> None:
-        for group, parameters in self._groups:
-            group["params"] = group["params"] or parameters
-        self._groups = []
+def _spoilt_gradients(step: StepState, gradients: Gradients) -> Finding:
+    everything = [name for name, _ in step.run.model.module.named_parameters()]
+    finding = rules.gradients_not_finite(gradients.not_finite, everything, step.run.history.current.losses)
+    if gradients.are_own:
+        return step.locate([finding])[0]
+    told = "they were seen only after the ranks had averaged them"
+    return replace(finding, iteration=step.iteration, evidence=[*finding.evidence, told])

@@ -1,6 +1,8 @@
 """The state of every random generator that a training step draws from."""
 
 import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,3 +32,13 @@ class RandomState:
     def same_as(self, other: "RandomState") -> bool:
         same_numpy = all(np.array_equal(mine, theirs) for mine, theirs in zip(self.numpy, other.numpy, strict=True))
         return same_numpy and self.python == other.python and torch.equal(self.cpu, other.cpu)
+
+
+@contextmanager
+def random_state_kept() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether the code inside has drawn or seeded so far."""
+    before = RandomState.now()
+    try:
+        yield lambda: not before.same_as(RandomState.now())
+    finally:
+        before.restore()

@@ -54,6 +54,9 @@ def never_compiled(function: Any) -> Any:
     return getattr(torch, "_disable_dynamo", lambda same: same)(function)
 
 
+is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # type: ignore[attr-defined]
+
+
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
     """After `module.compile()`, its hooks would be traced with it."""
     return getattr(module, "_compiled_call_impl", None) is not None

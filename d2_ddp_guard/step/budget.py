@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import Terms
 
 FREE_OBJECTS = 50
 FREE_STEPS, MOST_STEPS_IN_A_ROW = 25, 10
@@ -17,11 +18,11 @@ class DropBudget:
     seen: int = 0
     dropped: int = 0
 
-    def spend(self, finding: Finding) -> Finding:
+    def spend(self, finding: Finding, terms: Terms) -> Finding:
         """`finding` as a warning that says what was dropped, or as an error once too much was."""
         self.dropped += finding.count
         if self.dropped <= max(FREE_OBJECTS, MOST_SHARE * self.seen):
-            told = "the guard dropped the object and went on (GUARD.ON_BAD_SAMPLE drop)"
+            told = f"the guard dropped the object and went on ({terms.setting('on_bad_sample', 'drop')})"
             return replace(finding, severity="warning", evidence=[*finding.evidence, told])
         told = (
             f"the guard has dropped {self.dropped:,} of {self.seen:,} objects on this rank, "
@@ -47,14 +48,14 @@ class SkipBudget:
         self.in_a_row = self.in_a_row + 1 if step == self.last + 1 else 1
         self.skipped, self.last = self.skipped + 1, step
 
-    def judge(self, finding: Finding, step: int) -> Finding:
+    def judge(self, finding: Finding, step: int, terms: Terms) -> Finding:
         """`finding` as a warning that says its step is skipped, or as an error if one more skip is too many."""
         if step == self.last + 1 and self.in_a_row >= MOST_STEPS_IN_A_ROW:
             told = f"the guard has skipped the {self.in_a_row} steps before this one, which is its budget"
         elif self.skipped >= max(FREE_STEPS, MOST_SHARE * step):
             told = f"the guard has skipped {self.skipped:,} of {step:,} steps, past its budget of {MOST_SHARE:.0%}"
         else:
-            told = "all ranks skipped this update and went on (GUARD.ON_BAD_STEP skip)"
+            told = f"all ranks skipped this update and went on ({terms.setting('on_bad_step', 'skip')})"
             fix = "if this recurs, let one such step stop the run: the guard then finds the image and the module"
             return replace(finding, severity="warning", evidence=[*finding.evidence, told], fix=fix)
         return replace(finding, severity="error", evidence=[*finding.evidence, told])
@@ -68,7 +69,7 @@ class ImageBudget:
     seen: int = 0
     replaced: int = 0
 
-    def spend(self, finding: Finding) -> tuple[Finding, str | None]:
+    def spend(self, finding: Finding, terms: Terms) -> tuple[Finding, str | None]:
         """As `DropBudget.spend`, with a key under which the reporter names each file once."""
         self.replaced += 1
         name = str(finding.examples[0].get("file_name"))
@@ -77,7 +78,7 @@ class ImageBudget:
         key, share = name if name in self.files else None, self.replaced / max(self.seen, 1)
         is_too_much = share > MOST_SHARE_OF_FEW_FILES and self.replaced > FREE_OBJECTS
         if not (is_too_much or (len(self.files) > FREE_FILES and share > MOST_SHARE)):
-            told = "the guard trained on another image in its place, and went on (GUARD.ON_BAD_SAMPLE drop)"
+            told = f"the guard trained on another image in its place ({terms.setting('on_bad_sample', 'drop')})"
             return replace(finding, severity="warning", evidence=[*finding.evidence, told]), key
         told = f"the guard has replaced {self.replaced:,} of {self.seen:,} images on this rank, past its budget"
         return replace(finding, severity="error", evidence=[*finding.evidence, told]), key

@@ -15,6 +15,7 @@ _GROWTH, _STEPS_OF_GROWTH = 100, 5
 class History:
     def __init__(self) -> None:
         self.steps: deque[Step] = deque(maxlen=_MOST_STEPS)
+        self.first_iteration: int | None = None
         self.first_loss: float | None = None
         self.first_weight_norm: float | None = None
         self._steps_far_above = 0
@@ -29,6 +30,7 @@ class History:
         return self._steps_far_above >= _STEPS_OF_GROWTH
 
     def begin(self, iteration: int) -> None:
+        self.first_iteration = self.first_iteration if self.steps else iteration
         self.steps.append(Step(iteration))
 
     def add_first_weights(self, norms: list[float]) -> list[Finding]:

@@ -1,67 +1,40 @@
 """What becomes of the faults in a sample: a report, a dropped object, or a stop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.step.budget import DropBudget
-from d2_ddp_guard.step.samples import is_unsafe
-
-if TYPE_CHECKING:
-    from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.step.adapter import SampleFindings
+from d2_ddp_guard.step.budget import DropBudget, ImageBudget
+from d2_ddp_guard.step.state import StepState
 
 
 class SamplePolicy:
-    def __init__(self, guard: "Guard", reword: Callable[[Finding], Finding] = lambda finding: finding) -> None:
-        self.budget = DropBudget()
-        self._guard, self._reword = guard, reword
+    def __init__(self, lost_files: list[str]) -> None:
+        self._objects, self._images = DropBudget(), ImageBudget(lost_files)
+
+    def count(self, images: int, objects: int) -> None:
+        self._images.seen += images
+        self._objects.seen += objects
 
     def judge(
-        self,
-        faults: Sequence[Fault],
-        objects: int,
-        *,
-        familiar: bool,
-        can_drop: bool = True,
-        kept: Sequence[Finding] = (),
-        dropped: Sequence[Finding] = (),
-    ) -> list[Fault]:
-        """Reports the `faults` among a sample's `objects`, and returns those that the caller must now drop.
-
-        A model that is not `familiar` may well bear an empty box. `kept` and `dropped` were found before
-        the sample was made.
-        """
-        settings = self._guard.settings
-        self.budget.seen += objects + sum(finding.count for finding in dropped)
-        if not (faults or kept or dropped):
-            return []
-        unsafe = [fault for fault in faults if is_unsafe(fault, familiar) and settings.may_act_on(fault.finding)]
-        if not can_drop and settings.on_bad_sample == "drop":
-            unsafe = []  # each keeps its own severity: an error stops, and a warning goes on
-        dropped = [*dropped, *(fault.finding for fault in unsafe)]
-        kept = [*kept, *(fault.finding for fault in faults if fault.finding not in dropped)]
-        self._report([*settings.apply_policy(kept), *map(self._absorb, dropped)])
-        return unsafe
-
-    def report(self, findings: Sequence[Finding]) -> None:
-        """For what no dropped object can mend."""
-        self._report(self._guard.settings.apply_policy(findings))
-
-    def _absorb(self, finding: Finding) -> Finding:
-        settings = self._guard.settings
-        before_any_update = self._guard.job.progress.steps <= 1 and finding.severity == "error"
-        if settings.on_bad_sample == "stop" or finding.rule in settings.stop or before_any_update:
-            return replace(finding, severity="error")
-        spent = self.budget.spend(finding)
-        if spent.severity != "error":
-            self._guard.counts.dropped_objects += finding.count
-        return spent
-
-    def _report(self, findings: Sequence[Finding]) -> None:
-        findings = self._guard.locate([self._reword(finding) for finding in findings])
-        if errors := errors_in(findings):
-            self._guard.job.stop(errors)
-        for finding in findings:
-            self._guard.job.reporter.report_recurring(finding)
+        self, step: StepState, faults: Sequence[Fault], dropped: Sequence[Fault], earlier: SampleFindings
+    ) -> Iterator[tuple[Finding, Hashable]]:
+        """Each finding at its final severity, with the key under which it recurs. `dropped` are among `faults`."""
+        run, gone = step.run, [*earlier.dropped, *(fault.finding for fault in dropped)]
+        for finding in earlier.replaced:
+            spent, key = self._images.spend(finding, run.adapter.terms)
+            run.counts.replaced_images += spent.severity != "error"
+            yield spent, key
+        kept = [*earlier.kept, *(fault.finding for fault in faults if fault.finding not in gone)]
+        yield from ((finding, None) for finding in run.settings.apply_policy(kept))
+        self._objects.seen += sum(finding.count for finding in earlier.dropped)
+        for finding in gone:
+            before_any_update = step.number <= 1 and finding.severity == "error"
+            if run.settings.on_bad_sample == "stop" or finding.rule in run.settings.stop or before_any_update:
+                yield replace(finding, severity="error"), None
+            else:
+                spent = self._objects.spend(finding, run.adapter.terms)
+                run.counts.dropped_objects += finding.count if spent.severity != "error" else 0
+                yield spent, None

@@ -1,33 +1,33 @@
 """Checks on device tensors. They wait until the step is computed, and share one read-back."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.step.rules.losses import check_losses
 
 Judge = Callable[[list[float]], list[Finding]]
 BoxCheck = Callable[[list[NDArray[Any]]], list[Finding]]
 
 
+class Probe(NamedTuple):
+    owner: Any
+    scalars: list[torch.Tensor]
+    judge: Judge
+
+
 class Probes:
     def __init__(self) -> None:
-        self._pending: list[tuple[list[torch.Tensor], Judge]] = []
+        self.owner: Any = None
+        """The check that is running, which is the one to drop if its probe breaks."""
+        self._pending: list[Probe] = []
 
     def add(self, scalars: list[torch.Tensor], judge: Judge) -> None:
-        self._pending.append((scalars, judge))
-
-    def add_losses(self, losses: Mapping[str, Any], receive: Callable[[dict[str, float]], None]) -> None:
-        def judge(values: list[float]) -> list[Finding]:
-            named = dict(zip(losses, values, strict=True))
-            receive(named)
-            return check_losses(named)
-
-        self.add([_scalar(loss) for loss in losses.values()], judge)
+        """`judge` gets their values after the step's read-back."""
+        self._pending.append(Probe(self.owner, scalars, judge))
 
     def add_finding(self, finding: Finding) -> None:
         """What is known already, but is to be judged with the rest of the step."""
@@ -51,25 +51,16 @@ class Probes:
 
         self.add(list(torch.aminmax(sides)), judge)
 
-    def read(self) -> list[Finding]:
-        """The findings of all pending probes, in the order in which they were added."""
+    def take(self) -> list[Probe]:
         pending, self._pending = self._pending, []
-        values = iter(_read_back([scalar for scalars, _ in pending for scalar in scalars]))
-        return [finding for scalars, judge in pending for finding in judge([next(values) for _ in scalars])]
-
-
-def _scalar(loss: Any) -> torch.Tensor:
-    if isinstance(loss, (list, tuple)):
-        loss = sum(_scalar(term) for term in loss)
-    if not isinstance(loss, torch.Tensor):
-        return torch.tensor(float(loss), device="cpu")
-    return loss.detach().float().sum() if loss.dim() or loss.dtype is not torch.float32 else loss
+        return pending
 
 
 @torch.no_grad()
-def _read_back(scalars: list[torch.Tensor]) -> list[float]:
+def read_back(groups: Sequence[list[torch.Tensor]]) -> list[list[float]]:
+    """One read from each device."""
     by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for scalar in scalars:
+    for scalar in (scalar for group in groups for scalar in group):
         by_device.setdefault(scalar.device, []).append(scalar)
-    values = {device: iter(torch.stack(group).tolist()) for device, group in by_device.items()}
-    return [next(values[scalar.device]) for scalar in scalars]
+    values = {device: iter(torch.stack(scalars).tolist()) for device, scalars in by_device.items()}
+    return [[next(values[scalar.device]) for scalar in group] for group in groups]

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.geometry import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Floats, Mask
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_OUTSIDE_IMAGE
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, Head
 from d2_ddp_guard.data.table import Kind, Table
 from d2_ddp_guard.step.ground_truth import GroundTruth
 
@@ -17,11 +18,12 @@ _MODES = {"xywh": XYWH, "cxcywha": XYWHA}
 _NOT_IN_AN_IMAGE = ("3d", "unknown")
 
 
-def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample") -> Table:
+def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample", terms: Terms = YACS) -> Table:
     counts = [len(truth.boxes) for truth in truths]
     return Table(
         name=name,
         kind=kind,
+        terms=terms,
         file_names=[truth.file_name for truth in truths],
         image_ids=[truth.image_id for truth in truths],
         sizes=np.array([_width_and_height(truth) for truth in truths]),
@@ -34,18 +36,18 @@ def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample") ->
     )
 
 
-def check_truth(truth: GroundTruth, head: Head | None, name: str) -> list[Fault]:
+def check_truth(truth: GroundTruth, head: Head | None, name: str, terms: Terms = YACS) -> list[Fault]:
     if _plainly_sound(truth, head):
         return []
-    faults = find_faults(table_of([truth], name), head)
+    faults = find_faults(table_of([truth], name, terms=terms), head)
     # Without a known head, any number may be a class.
-    faults = [fault for fault in faults if head is not None or fault.finding.rule.startswith(("box", "bbox"))]
+    faults = [fault for fault in faults if head is not None or fault.finding.rule != CATEGORY_INVALID.id]
     return faults if truth.box_format in ("xyxy", "xywh") else [_as_stored(fault, truth) for fault in faults]
 
 
-def is_unsafe(fault: Fault, familiar_model: bool = True) -> bool:
+def is_unsafe(fault: Fault, needs_area: bool = True) -> bool:
     """Whether the model would crash on these objects, give NaN, or train them as background."""
-    return fault.finding.rule != BOX_OUTSIDE_IMAGE.id and (familiar_model or fault.finding.rule != BOX_DEGENERATE.id)
+    return fault.finding.rule != BOX_OUTSIDE_IMAGE.id and (needs_area or fault.finding.rule != BOX_DEGENERATE.id)
 
 
 def rows_without(faults: Sequence[Fault]) -> Mask:

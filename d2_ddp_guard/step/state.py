@@ -1,88 +1,101 @@
-"""What a step was given. It is kept until the step ends, so that a failed one can be run again."""
+"""What checks see of a run and of its current step."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any
 
-import torch
-
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.pytorch.randomness import RandomState
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.step.adapter import Adapter
+from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.history import History
+from d2_ddp_guard.step.model import GuardedModel
+from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.stored.runs import Counts
 
-MOST_FORWARDS = 8
 
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a driver knows of its loop. The defaults are those of a plain one."""
 
-@dataclass
-class Forward:
-    """One call of the model. It holds the batch itself, and no copy of its tensors."""
-
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    random: RandomState
-    autocast: torch.dtype | None = None
-    first_image: int = 0
-    """Where its images start among those of the step."""
-    edits: tuple[list[torch.Tensor], list[int]] = ([], [])
-
-    @classmethod
-    def of(cls, arguments: tuple[Any, ...], keywords: dict[str, Any], device: str, first_image: int) -> "Forward":
-        forward = cls((), {}, RandomState.now(), _autocast_type(device), first_image)
-        forward.take(arguments, keywords)
-        return forward
-
-    def take(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        tensors: list[torch.Tensor] = []
-        self.arguments, self.keywords = _own_containers(arguments, 3, tensors), _own_containers(keywords, 3, tensors)
-        self.edits = tensors, torch_private.edits_of(tensors)
-
-    def was_edited(self) -> bool:
-        return torch_private.edits_of(self.edits[0]) != self.edits[1]
+    scaler: Any = None
+    is_trainer: bool = False
+    """All ranks take the same steps, and a step does nothing but train."""
+    raises_on_bad_loss: bool = False
+    """The loop would crash on a loss that is not finite, so it cannot pass over one."""
+    last_iteration: int | None = None
+    files_being_read: Callable[[], Sequence[str]] = tuple
+    slow_code: Callable[[], Mapping[CodeType, bool]] = dict
+    """Whether a function may take any time, as one that scores predictions does. The innermost decides."""
 
 
 @dataclass
-class Scene:
-    iteration: int | None = None
-    forwards: list[Forward] = field(default_factory=list)
-    images: list[dict[str, Any]] = field(default_factory=list)
-    truths: list[GroundTruth] = field(default_factory=list)
+class RunState:
+    settings: Settings
+    comm: Comm
+    """The ranks that vote. Where the script gives them no place to meet, that is this one alone."""
+    model: GuardedModel
+    adapter: Adapter = field(default_factory=Adapter)
+    setup: Setup = field(default_factory=Setup)
+    history: History = field(default_factory=History)
+    counts: Counts = field(default_factory=Counts)
+    lost_files: list[str] = field(default_factory=list)
+    rounds: int = 0
+    """Steps that had a vote. Unlike the count of steps, it is the same on every rank."""
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """What diagnosis and incidents need to know of the framework that runs the steps."""
-
-    name: str = "loop"
-    config: Any = None
-    """A mapping. It is stored as plain JSON."""
-    around_forward: Callable[[int], AbstractContextManager[Any]] = lambda iteration: nullcontext()
-    """What the model needs around it when it is run outside the trainer."""
-    explain: Callable[[BaseException], list[Finding]] = lambda error: []
-    """The causes behind the exceptions that the framework's models raise."""
-    replay_flags: tuple[str, ...] | None = None
-    """What `d2-guard replay` needs to build the model. None if only the user can."""
-    class_names: tuple[str, ...] = ()
-    is_bgr: bool = False
-    rate_key: str = "the learning rate"
+class Gradients:
+    norm: float
+    not_finite: list[str]
+    """Parameter names."""
+    are_own: bool
+    """False once the ranks have averaged them: then a NaN may have come from any rank."""
 
 
-def _own_containers(value: Any, levels: int, tensors: list[torch.Tensor]) -> Any:
-    """Some models pop keys from their input. The tensors on the way are added to `tensors`."""
-    if isinstance(value, torch.Tensor) and not value.is_inference():
-        tensors.append(value)
-    if levels and type(value) is dict:
-        return {key: _own_containers(item, levels - 1, tensors) for key, item in value.items()}
-    if levels and type(value) in (list, tuple):
-        return type(value)([_own_containers(item, levels - 1, tensors) for item in value])
-    return value
+@dataclass(eq=False)
+class StepState:
+    """All that one step holds. It is kept until the step ends, so that a failed one can be run again."""
 
+    run: RunState
+    number: int = 0
+    """From 1, on this rank. It is 0 between steps."""
+    iteration: int | None = None
+    undo: ExitStack = field(default_factory=ExitStack)
+    """Hooks live for one step, so a model that is copied or pickled between steps carries none."""
+    probes: Probes = field(default_factory=Probes)
 
-def _autocast_type(device: str) -> torch.dtype | None:
-    if hasattr(torch, "get_autocast_dtype"):
-        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        return torch.get_autocast_dtype(device) if is_on else None
-    if device == "cpu":
-        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
-    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
+    forwards: list[Forward] = field(default_factory=list)
+    images: list[dict[str, Any]] = field(default_factory=list)
+    truths: list[GroundTruth] = field(default_factory=list)
+    pixels: int = 0
+
+    losses: dict[str, Any] = field(default_factory=dict)
+    """Those that have not been judged yet."""
+    logged_losses: Collection[Any] = ()
+    missing_losses: Sequence[str] = ()
+    """After the vote: the names that other ranks log in this step, and this one lacks."""
+    gradients: Gradients | None = None
+    seconds: tuple[float, float] = (0.0, 0.0)
+    """For data and for compute, without the wait for other ranks."""
+
+    saw_forward: bool = False
+    had_backward: bool = False
+    """Since the step was last judged."""
+    was_reduced: bool = False
+    """Since the last vote: the ranks have met in backward."""
+    is_judged: bool = False
+    voted: bool = False
+    updated: bool = False
+    skipping: bool = False
+
+    def locate(self, findings: Sequence[Finding]) -> list[Finding]:
+        """`findings` with this rank, this iteration and, if they have no examples, this step's images."""
+        rank, iteration = self.run.comm.rank, self.iteration
+        return [
+            replace(each, rank=rank, iteration=iteration, examples=each.examples or self.images) for each in findings
+        ]

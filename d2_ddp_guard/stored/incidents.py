@@ -73,6 +73,10 @@ class Incident(msgspec.Struct):
     step: StoredStep | None = None
     left_out: list[str] = []
     """What could not be stored, and why."""
+    failed_again: bool | None = None
+    """Whether the diagnosis reproduced the failure, if it could tell."""
+    raised: str | None = None
+    """The type of the exception, if one of the script's own is the cause."""
 
     def causes(self) -> list[Finding]:
         return [Finding.from_json(each) for each in self.findings]

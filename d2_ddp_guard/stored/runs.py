@@ -33,7 +33,7 @@ class Run(msgspec.Struct):
     host: str
     device: str
     ended: str
-    """Either "finished" or "stopped"."""
+    """"finished", "stopped", or "exited" if the script called `sys.exit` with its guard still open."""
     iteration: int | None
     steps: int
     counts: Counts

@@ -1,8 +1,8 @@
 """What can be counted. Times are in the benchmarks."""
 
-from benchmarks.overhead.reads import reads_in_steps
-from benchmarks.overhead.runs import stepping
 from testing import detectors as d2
+from testing.reads import reads_in_steps
+from testing.stepping import stepping
 
 
 def count_reads(rank, shapes):

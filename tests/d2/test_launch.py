@@ -8,7 +8,7 @@ import pytest
 from testing.commands import Command, wait_for
 from testing.jobs import ROOT, free_port, headlines, logged
 
-SCRIPT = ROOT / "tests" / "support" / "planted.py"
+SCRIPT = ROOT / "testing" / "planted.py"
 
 
 def machines(tmp_path, launcher, fault):

@@ -7,7 +7,8 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import Boxes, Instances, PolygonMasks
 
-from d2_ddp_guard.integrations.d2.step.first_samples import FirstSamples
+from d2_ddp_guard.integrations.d2.step.first_samples import FirstSamplesCheck
+from d2_ddp_guard.step.calls import Call
 from testing import detectors as d2
 from testing.records import edited, every, scatter
 
@@ -23,11 +24,13 @@ MAPPERS = {
 
 @pytest.mark.parametrize("mapper", MAPPERS)
 def test_the_first_samples_show_what_a_mapper_does_to_the_boxes(mapper):
-    (convert, said), first, findings = MAPPERS[mapper], FirstSamples(), []
+    (convert, said), first, findings = MAPPERS[mapper], FirstSamplesCheck(), []
     for record in scatter(40, masks=True):
         boxes = Boxes(torch.tensor([convert(*each["bbox"]) for each in record["annotations"]]))
         masks = PolygonMasks([each["segmentation"] for each in record["annotations"]])
-        findings += first.add([{**record, "instances": Instances((480, 640), gt_boxes=boxes, gt_masks=masks)}])
+        findings += first.on_batch(
+            None, Call(([{**record, "instances": Instances((480, 640), gt_boxes=boxes, gt_masks=masks)}],), {}), []
+        )
     assert [said in finding.message for finding in findings] == ([True] if said else [])
 
 
@@ -82,7 +85,7 @@ def test_an_image_may_be_padded_but_not_shrunk_without_its_boxes(shape, rules):
     for record in scatter(20):
         boxes = Boxes(torch.tensor([MAPPERS["sound"][0](*each["bbox"]) for each in record["annotations"]]))
         batch.append({"image": torch.empty(3, *shape), "instances": Instances((480, 640), gt_boxes=boxes)})
-    assert [finding.rule for finding in FirstSamples().add(batch)] == rules
+    assert [finding.rule for finding in FirstSamplesCheck().on_batch(None, Call((batch,), {}), [])] == rules
 
 
 def remove_masks(sample, calls):

@@ -271,9 +271,9 @@ def test_a_stream_is_unchanged_and_its_format_is_still_judged(ranks, shapes):
 
 
 def train_with_broken_check(rank, shapes, way):
-    from d2_ddp_guard.integrations.d2.step import batches
+    from d2_ddp_guard.engine import screen
 
-    batches.check_truth = lambda *_: 1 / 0
+    screen.check_truth = lambda *_: 1 / 0
     return train(rank, shapes, way)
 
 

@@ -3,6 +3,7 @@
 A job's deadline is far below gloo's timeout, so a rank that hangs shows as an exit code of None.
 """
 
+from pathlib import Path
 import os
 import signal
 import sys
@@ -38,9 +39,15 @@ class Boom(DatasetEvaluator):
         comm.synchronize()
 
 
+def work_slowly(_=None):
+    """For longer than a blocked rank is given."""
+    time.sleep(5)
+    Path(f"finished{comm.get_rank()}").touch()
+
+
 class SlowCleanUp(HookBase):
     def after_train(self):
-        time.sleep(600)
+        work_slowly()
 
 
 def fill_the_pipe(sample, _):
@@ -109,6 +116,7 @@ def test_an_exception_anywhere_is_the_cause_everywhere(ranks, shapes, where, gui
     job = ranks(train, shapes, where, guilty, leave_together=False)
     finding = job.stopped_by("rank-failed")
     assert finding.rank == guilty and phase in finding.message
+    assert where != "slow clean-up" or (job.folder / "finished1").exists()
     assert finding.message.endswith("ValueError: the planted fault") and "in boom" in finding.stack
     assert "closed by peer" not in job.outputs and (where != "hook" or finding.iteration == 2)
     if "loader" in where:
@@ -204,12 +212,14 @@ def test_a_rank_that_calls_sys_exit_within_a_step_is_named(ranks):
 def fail_in_a_hook_while_the_other_rank_works(rank, shapes):
     d2.register(d2.shapes_records(shapes))
     trainer = d2.build()
-    trainer.register_hooks([d2.Call(boom if rank else lambda _: time.sleep(600), 1, rank)])
+    trainer.register_hooks([d2.Call(boom if rank else work_slowly, 1, rank)])
     trainer.train()
 
 
-def test_an_exception_that_nobody_catches_also_ends_a_rank_that_is_busy_in_a_hook(ranks, shapes):
-    assert ranks(fail_in_a_hook_while_the_other_rank_works, shapes).stopped_by("rank-failed").rank == 1
+def test_a_rank_that_is_busy_in_a_hook_finishes_its_work_and_then_stops_with_the_cause(ranks, shapes):
+    job = ranks(fail_in_a_hook_while_the_other_rank_works, shapes)
+    assert job.stopped_by("rank-failed").rank == 1 and (job.folder / "finished0").exists()
+    assert "rank 0 is still at work" in job.output(0)
 
 
 def outlast_the_others(rank, slow):
@@ -268,9 +278,9 @@ def send(number, _):
 
 
 def send_while_blocked(number, _):
-    """The signal arrives while the main thread is in a collective that will never end."""
+    """The signal arrives while the main thread is in a collective, for longer than it is given."""
     if torch.distributed.get_rank() == 0:
-        time.sleep(600)
+        return time.sleep(7)
     threading.Timer(1.0, os.kill, [os.getpid(), number]).start()
 
 

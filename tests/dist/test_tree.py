@@ -18,7 +18,7 @@ def test_every_rank_reaches_the_top_through_a_few_small_groups(size):
 def count(rank):
     tree.FAN = 2
     ranks = Comm.of()
-    return [ranks.vote([rank == each, -rank]).result().tolist() for each in range(5)], ranks.total([1, rank])
+    return [ranks.vote([rank == each, -rank]).tolist() for each in range(5)], ranks.total([1, rank])
 
 
 def test_a_vote_through_three_levels_reaches_every_rank(ranks):

@@ -154,7 +154,7 @@ def copy_and_save(rank, form):
 
 @needs_cpu_scaler
 def test_scaled_gradient_norms_do_not_put_the_blame_on_the_rate():
-    finding = stop_of("loss", scale=65536.0, scaler=None)
+    finding = stop_of("loss", scale=65536.0, scaler=None, stop=["loss-not-finite"])
     assert (finding.rule, finding.examples) == ("loss-not-finite", ({"image_in_batch": 2},))
 
 

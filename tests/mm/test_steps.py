@@ -128,7 +128,7 @@ def validate_then_resume(rank, shapes):
     runner.val()
     guard_of_validation = hook.guard
     runner.train()
-    progress = hook.guard.job.progress
+    progress = hook.guard._job.progress
     return guard_of_validation, progress.steps, progress.iteration, "call_hook" in vars(runner)
 
 

@@ -315,7 +315,7 @@ def test_a_batch_comes_to_the_host_in_one_copy(device):
     images, targets = loops.torchvision_batches()[0]
     targets = [{key: value.to(device) for key, value in each.items()} for each in targets]
     with Guard(detector()) as guard, HostCopies() as copies:
-        assert guard.screens["ground truth"]((images, targets), {}) is None
+        assert guard.screen(images, targets).arguments[1] is targets
     assert copies.count == 1
     (truth,) = on_host([GroundTruth(targets[0]["boxes"].bfloat16())])
     assert truth.boxes.tolist() == targets[0]["boxes"].tolist()

@@ -7,7 +7,7 @@ import numpy as np
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
 from d2_ddp_guard.core.terms import Terms
-from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.core.words import counted, first_line
 from d2_ddp_guard.data.columns import to_float
 from d2_ddp_guard.data.fault import Fault, fault_in, faults_in, file_fault
 from d2_ddp_guard.data.geometry import Mask
@@ -113,9 +113,8 @@ def stale_conversion(table: Table, path: str) -> Finding:
 
 
 def rehearsal_failed(name: str, error: Exception, stack: str) -> Finding:
-    reason = (str(error).strip().splitlines() or [""])[0]
     return EVALUATION_WOULD_FAIL.finding(
-        f'a rehearsal of the evaluation on "{name}" failed: {type(error).__name__}: {reason}',
+        f'a rehearsal of the evaluation on "{name}" failed: {first_line(error)}',
         stack=stack,
         fix="correct the cause at the end of this stack, or the same would happen after the last iteration",
     )

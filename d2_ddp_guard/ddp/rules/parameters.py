@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.finding import Finding, Tag
+from d2_ddp_guard.core.terms import Terms
 from d2_ddp_guard.core.words import counted, listed, ranks_named
 
 UNUSED_PARAMETERS = Rule(
@@ -15,6 +16,7 @@ UNUSED_PARAMETERS = Rule(
     unguarded="`Expected to have finished reduction in the prior iteration before starting a new one`; "
     "a hang when only some ranks skip them.",
     remedy="Call the module, delete it or freeze it. For a branch that is meant to be skipped, ignore the rule.",
+    tags=Tag.NEEDS_PEERS,
 )
 MODEL_MOSTLY_UNUSED = Rule(
     "model-mostly-unused",
@@ -22,6 +24,7 @@ MODEL_MOSTLY_UNUSED = Rule(
     cause="Most of the trainable model gets no gradient, as after a stray `detach()` or `no_grad()`.",
     unguarded="With `find_unused_parameters=True`, or on one GPU, it trains to an AP of 0.",
     remedy="Remove what cuts the graph, or freeze the modules that are meant to stay fixed.",
+    tags=Tag.NEEDS_PEERS,
 )
 TRAINABLE_SET_CHANGED = Rule(
     "trainable-set-changed",
@@ -29,6 +32,7 @@ TRAINABLE_SET_CHANGED = Rule(
     cause="Parameters were frozen or unfrozen after the model was wrapped. The guard rebuilds the reducer.",
     unguarded="Freezing crashes the reducer. Unfreezing lets the replicas drift apart silently.",
     remedy="None, if the optimizer holds the unfrozen parameters.",
+    tags=Tag.NEEDS_PEERS,
 )
 WRAPPER_UNSUPPORTED = Rule(
     "wrapper-unsupported",
@@ -38,6 +42,7 @@ WRAPPER_UNSUPPORTED = Rule(
     unguarded="`Expected to mark a variable ready only once`, `Your training graph has changed in this "
     "iteration`, or wrong gradients.",
     remedy="Drop the option that the finding names, or use non-reentrant checkpoints.",
+    tags=Tag.NEEDS_PEERS,
 )
 
 _MOST_MODULES = 20
@@ -66,6 +71,7 @@ def unused_parameters(
     world_size: int,
     iteration: int,
     action: str | None,
+    terms: Terms,
 ) -> Finding:
     """`skipped_on` gives the ranks for each parameter. Without an `action`, the guard stops."""
     examples = []
@@ -95,14 +101,15 @@ def unused_parameters(
             f"to use {listed(branches)} in every step, add 0 * sum(p.sum() for p in its parameters) to a loss "
             "when the branch is skipped"
         )
-    advice.append("or accept this" + (': GUARD.IGNORE ("unused-parameters",)' if action else ": FIND_UNUSED auto"))
+    accept = terms.setting("ignore", [UNUSED_PARAMETERS.id]) if action else terms.setting("find_unused", "auto")
+    advice.append(f"or accept this: {accept}")
     return UNUSED_PARAMETERS.finding(
         f"{counted(len(skipped_on), 'parameter')} got no gradient, in {listed([*idle, *branches])}",
         severity="warning" if action else "error",
         count=len(skipped_on),
         rank=next(iter(ranks_seen)) if len(ranks_seen) == 1 else None,
         iteration=iteration,
-        evidence=[action or "GUARD.DDP.FIND_UNUSED is never, so the guard stops"],
+        evidence=[action or f"{terms.setting('find_unused')} is never, so the guard stops"],
         examples=examples[:_MOST_MODULES],
         fix="; ".join(advice),
     )
@@ -129,13 +136,17 @@ def mostly_unused(sizes: Mapping[str, int], never_used: Collection[str], steps: 
     ]
 
 
-def trainable_set_changed(before: Collection[str], after: Collection[str], everything: Sequence[str]) -> Finding:
+def what_changed(before: Collection[str], after: Collection[str], everything: Sequence[str]) -> str:
     changes = {"frozen": set(before) - set(after), "unfrozen": set(after) - set(before)}
     told = [f"{listed(list(by_module(names, everything)))} {how}" for how, names in changes.items() if names]
+    return f"the trainable parameters changed ({'; '.join(told)})"
+
+
+def trainable_set_changed(change: str, before: Collection[str], after: Collection[str]) -> Finding:
     return TRAINABLE_SET_CHANGED.finding(
-        f"the trainable parameters changed ({'; '.join(told)}), so the guard rebuilt the reducer",
-        count=sum(map(len, changes.values())),
-        fix="make sure that the optimizer holds the unfrozen parameters" if changes["unfrozen"] else "",
+        f"{change}, so the guard rebuilt the reducer",
+        count=len(set(before) ^ set(after)),
+        fix="make sure that the optimizer holds the unfrozen parameters" if set(after) - set(before) else "",
     )
 
 

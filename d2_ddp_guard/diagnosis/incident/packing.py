@@ -4,15 +4,16 @@ import sys
 import sysconfig
 from collections import namedtuple
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
-from d2_ddp_guard.diagnosis.parts import is_plain_object
 from d2_ddp_guard.pytorch.randomness import RandomState
-from d2_ddp_guard.step.state import Forward
+from d2_ddp_guard.pytorch.walk import is_plain_object
+from d2_ddp_guard.step.calls import Forward
 
 _MOST_LEVELS = 16
 # An incident may name a class, but only one that holds data: these, or one from the user's own code.
@@ -48,8 +49,7 @@ class Packer:
         }
 
     def pack(self, value: Any, levels: int = _MOST_LEVELS) -> Any:
-        if isinstance(value, np.generic):
-            value = value.item()
+        value = value.item() if isinstance(value, np.generic) else value.value if isinstance(value, Enum) else value
         if value is None or isinstance(value, (bool, str)):
             return value
         if isinstance(value, (int, float)):

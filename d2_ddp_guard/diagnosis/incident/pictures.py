@@ -8,36 +8,37 @@ import torch
 from PIL import Image
 
 from d2_ddp_guard.core.finding import Finding, plain
+from d2_ddp_guard.step.adapter import ReplayInfo
 from d2_ddp_guard.step.ground_truth import GroundTruth
-from d2_ddp_guard.step.state import Adapter, Scene
+from d2_ddp_guard.step.state import StepState
 from d2_ddp_guard.stored.incidents import Sample
 
 _MOST_SAMPLES, _MOST_BOXES, _LONGEST_SIDE = 16, 300, 800
 
 
 def write_samples(
-    folder: Path, scene: Scene, guilty: Mapping[int, Sequence[int]], cause: Finding, adapter: Adapter
+    folder: Path, step: StepState, guilty: Mapping[int, Sequence[int]], cause: Finding, info: ReplayInfo
 ) -> list[Sample]:
     """`guilty` is what a diagnosis found. Without one, the finding's examples say which objects are at fault."""
-    guilty = guilty or _named_in(cause, scene)
+    guilty = guilty or _named_in(cause, step)
     samples = []
-    for index in sorted(range(len(scene.images)), key=lambda index: index not in guilty)[:_MOST_SAMPLES]:
-        named = plain(scene.images[index])
+    for index in sorted(range(len(step.images)), key=lambda index: index not in guilty)[:_MOST_SAMPLES]:
+        named = plain(step.images[index])
         name = named.get("file_name")
         sample = Sample(None if name is None else str(name), named.get("image_id"), guilty=index in guilty)
-        if index < len(scene.truths):
-            _add_boxes(sample, scene.truths[index], guilty.get(index, ()), adapter.class_names)
-            _add_picture(sample, scene.truths[index].image, folder / f"image{index}.jpg", adapter.is_bgr)
+        if index < len(step.truths):
+            _add_boxes(sample, step.truths[index], guilty.get(index, ()), info.class_names)
+            _add_picture(sample, step.truths[index].image, folder / f"image{index}.jpg", info.is_bgr)
         samples.append(sample)
     return samples
 
 
-def _named_in(cause: Finding, scene: Scene) -> dict[int, list[int]]:
+def _named_in(cause: Finding, step: StepState) -> dict[int, list[int]]:
     named: dict[int, list[int]] = {}
     for example in cause.examples:
-        for index, image in enumerate(plain(scene.images)):
+        for index, image in enumerate(plain(step.images)):
             is_same = all(example.get(key) == image.get(key) for key in ("file_name", "image_id"))
-            if is_same and "object" in example and (any(image.values()) or len(scene.images) == 1):
+            if is_same and "object" in example and (any(image.values()) or len(step.images) == 1):
                 named.setdefault(index, []).append(example["object"])
     return named
 

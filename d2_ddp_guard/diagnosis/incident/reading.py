@@ -13,7 +13,7 @@ from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.diagnosis.incident.packing import Unpacker
 from d2_ddp_guard.pytorch.randomness import RandomState
-from d2_ddp_guard.step.state import Forward
+from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.stored.incidents import BATCH, MANIFEST, WEIGHTS, StoredStep
 
 

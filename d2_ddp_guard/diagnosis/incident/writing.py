@@ -1,4 +1,4 @@
-"""Gathers an incident from a guard whose step has failed."""
+"""Gathers an incident from a step that has failed."""
 
 import platform
 import shutil
@@ -10,68 +10,64 @@ from datetime import datetime, timezone
 from importlib import metadata
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
-from d2_ddp_guard.core.finding import Finding, plain
-from d2_ddp_guard.core.words import command, listed, near
-from d2_ddp_guard.ddp.rules import parameters
+from d2_ddp_guard.core.finding import Finding, Tag, plain
+from d2_ddp_guard.core.words import command, first_line, listed, near
+from d2_ddp_guard.diagnosis.causes import Diagnosis
 from d2_ddp_guard.diagnosis.incident.packing import Packer
 from d2_ddp_guard.diagnosis.incident.pictures import write_samples
-from d2_ddp_guard.dist.progress import Phase
-from d2_ddp_guard.dist.rules import agreement
-from d2_ddp_guard.step.rules.losses import is_about_non_finite_values
-from d2_ddp_guard.step.state import Scene
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.step.adapter import ReplayInfo
+from d2_ddp_guard.step.state import StepState
 from d2_ddp_guard.stored import incidents
 from d2_ddp_guard.stored.incidents import Incident, StoredStep
-
-if TYPE_CHECKING:
-    from d2_ddp_guard.engine.guard import Guard
 
 MOST_BATCH_BYTES, MOST_WEIGHT_BYTES = 512 << 20, 2 << 30
 _PACKAGES = ("torch", "torchvision", "detectron2", "mmengine", "mmdet", "numpy")
 _FRAMEWORKS = frozenset({*_PACKAGES, "fvcore", "mmcv", "d2_ddp_guard"})
-_NEED_SEVERAL_RANKS = {
-    rule.id for module in (agreement, parameters) for rule in vars(module).values() if hasattr(rule, "remedy")
-}
 
 
 def write_incident(
-    guard: "Guard", scene: Scene, errors: list[Finding], guilty: Mapping[int, Sequence[int]]
+    job: Job,
+    step: StepState,
+    info: ReplayInfo,
+    errors: list[Finding],
+    found: Diagnosis,
+    raised: BaseException | None,
+    *,
+    can_replay: bool,
 ) -> list[Finding]:
     """Returns `errors`, with the command that replays them if their step could be stored."""
-    if guard.job.output_dir is None:
-        return errors
-    now, ranks, model = datetime.now(timezone.utc), guard.job.ranks, guard.watch.module
-    name = f"incident-{now:%Y%m%d-%H%M%S}-iter{scene.iteration}"
-    paths = (guard.job.output_dir / "guard" / (name + "_" * number) for number in count())
+    assert job.reporter.output_dir
+    now, comm, model, history = datetime.now(timezone.utc), job.comm, step.run.model.module, step.run.history
+    name = f"incident-{now:%Y%m%d-%H%M%S}-iter{step.iteration}"
+    paths = (job.reporter.output_dir / "guard" / (name + "_" * number) for number in count())
     target = next(path for path in paths if not path.exists())
-    incident = Incident(now.isoformat(timespec="seconds"), ranks.rank, ranks.size, scene.iteration, [], _versions())
-    incident.settings, incident.history = plain(vars(guard.settings)), list(guard.history.steps)
-    incident.first_loss, incident.first_weight_norm = guard.history.first_loss, guard.history.first_weight_norm
+    incident = Incident(now.isoformat(timespec="seconds"), comm.rank, comm.size, step.iteration, [], _versions())
+    incident.settings, incident.history = plain(vars(job.settings)), list(history.steps)
+    incident.first_loss, incident.first_weight_norm = history.first_loss, history.first_weight_norm
+    incident.raised, incident.failed_again = type(raised).__name__ if raised else None, found.fails_again
+    guilty = {} if Tag.BLAMES_THE_RATE in errors[0].tags else found.at_fault
     with incidents.new_incident(target) as folder:
         with _optional("the config", incident):
-            incident.config = plain(guard.adapter.config)
+            incident.config = plain(info.config)
         with _optional("the pictures", incident):
-            incident.samples = write_samples(folder, scene, guilty, errors[0], guard.adapter)
-        if scene.forwards and _is_in_the_model(errors[0], guard.job.progress.phase):
+            incident.samples = write_samples(folder, step, guilty, errors[0], info)
+        if step.forwards and can_replay:
             with _optional("the batch", incident):
-                incident.step = _write_batch(folder, model, scene, guard.adapter.name, incident)
+                incident.step = _write_batch(folder, model, step, step.run.adapter.name, incident)
                 with _optional("the weights", incident):
                     _save(model.state_dict(), folder / incidents.WEIGHTS, MOST_WEIGHT_BYTES)
         told = [f"left out of the incident: {each}" for each in incident.left_out]
-        replay = _replay_command(target, incident.step, guard.adapter.replay_flags) if incident.step else ""
+        replay = _replay_command(target, incident.step, info.flags) if incident.step else ""
         errors = [replace(errors[0], evidence=[*errors[0].evidence, *told], replay=replay), *errors[1:]]
         incident.findings = [each.to_json() for each in errors]
         incidents.write_manifest(folder, incident)
     return errors
-
-
-def _is_in_the_model(cause: Finding, phase: Phase) -> bool:
-    in_a_pass = Phase.FORWARD <= phase <= Phase.VOTE and cause.rank is not None
-    return is_about_non_finite_values(cause) or (in_a_pass and cause.rule not in _NEED_SEVERAL_RANKS)
 
 
 @contextmanager
@@ -79,12 +75,12 @@ def _optional(what: str, incident: Incident) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a full disk, or a device that an assert has destroyed
-        incident.left_out.append(f"{what} ({str(error).strip().partition(chr(10))[0][:200]})")
+        incident.left_out.append(f"{what} ({first_line(error)})")
 
 
-def _write_batch(folder: Path, model: torch.nn.Module, scene: Scene, adapter: str, incident: Incident) -> StoredStep:
+def _write_batch(folder: Path, model: torch.nn.Module, step: StepState, adapter: str, incident: Incident) -> StoredStep:
     packer = Packer()
-    calls = [packer.pack_forward(forward) for forward in scene.forwards]
+    calls = [packer.pack_forward(forward) for forward in step.forwards]
     _save(packer.tensors, folder / incidents.BATCH, MOST_BATCH_BYTES)
     if packer.unknown:
         incident.left_out.append(f"the batch's values of type {listed(sorted(packer.unknown))}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.finding import Finding, Tag
 from d2_ddp_guard.core.words import counted, listed, ranks_named
 
 RANKS_DISAGREE = Rule(
@@ -14,6 +14,7 @@ RANKS_DISAGREE = Rule(
     "the order of shared hooks. A note when each rank has a shard of its own.",
     unguarded="A hang, `params not equal across processes`, or a model that is silently wrong.",
     remedy="Use the same code, config, data and checkpoint on every machine.",
+    tags=Tag.NEEDS_PEERS,
 )
 REPLICAS_DRIFTED = Rule(
     "replicas-drifted",
@@ -22,6 +23,7 @@ REPLICAS_DRIFTED = Rule(
     "as BatchNorm statistics, differ by design and are not compared.",
     unguarded="Nothing shows. Each rank trains its own model, and rank 0's is saved.",
     remedy="Call the wrapper for every loss, and change weights and the optimizer alike on every rank.",
+    tags=Tag.NEEDS_PEERS,
 )
 LOSS_KEYS_DIFFER = Rule(
     "loss-keys-differ",
@@ -29,15 +31,16 @@ LOSS_KEYS_DIFFER = Rule(
     cause="Ranks return different loss names, as after a skipped branch. Missing ones are logged as zero.",
     unguarded="A bare `KeyError` in `write_metrics` on rank 0, or a term that is never logged.",
     remedy="Return every loss name in every step, with a zero for a skipped branch.",
+    tags=Tag.NEEDS_PEERS,
 )
 
-Camps = Sequence[tuple[Sequence[int], Any]]
+Groups = Sequence[tuple[Sequence[int], Any]]
 """Each distinct value, with the ranks that hold it."""
 
 _MOST_KEYS = 8
 _ABSENT = "(absent)"
 _FIXES = {
-    "resume iteration": "put the same checkpoint on every machine, or use an OUTPUT_DIR that all of them share",
+    "resume iteration": "put the same checkpoint on every machine, or use an output folder that all of them share",
     "thing_classes": "give every rank the same class list; one made from a set or a folder listing needs sorted()",
     "hooks": "register the hooks that all ranks share in the same order on each",
     "trainable": "freeze and unfreeze the same parameters on every rank, at the same step",
@@ -45,10 +48,10 @@ _FIXES = {
 _FIX = "run the same code, config and overrides on every machine"
 
 
-def compare(camps: Camps) -> list[Finding]:
-    """Each camp's value is a dict of facts."""
-    keys = dict.fromkeys(key for _, facts in camps for key in facts)
-    differing = {key: _regroup([(ranks, facts.get(key, _ABSENT)) for ranks, facts in camps]) for key in keys}
+def compare(groups: Groups) -> list[Finding]:
+    """Each group's value is a dict of facts."""
+    keys = dict.fromkeys(key for _, facts in groups for key in facts)
+    differing = {key: _regroup([(ranks, facts.get(key, _ABSENT)) for ranks, facts in groups]) for key in keys}
     differing = {key: values for key, values in differing.items() if len(values) > 1 and not _is_the_rank(values)}
     if not differing:
         return []
@@ -65,21 +68,21 @@ def compare(camps: Camps) -> list[Finding]:
     ]
 
 
-def compare_hooks(camps: Camps) -> list[Finding]:
-    """Each camp's value lists its hooks. Those that only some ranks have are left out."""
-    shared = {name for name in camps[0][1] if len({names.count(name) for _, names in camps}) == 1}
-    return compare([(ranks, {"hooks": [name for name in names if name in shared]}) for ranks, names in camps])
+def compare_hooks(groups: Groups) -> list[Finding]:
+    """Each group's value lists its hooks. Those that only some ranks have are left out."""
+    shared = {name for name in groups[0][1] if len({names.count(name) for _, names in groups}) == 1}
+    return compare([(ranks, {"hooks": [name for name in names if name in shared]}) for ranks, names in groups])
 
 
-def compare_records(camps: Camps) -> list[Finding]:
-    """Each camp's value has a `count`, digests of the `order` and the `content`, and a `sketch` of record digests."""
-    if len(camps) == 1:
+def compare_records(groups: Groups) -> list[Finding]:
+    """Each group's value has a `count`, digests of the `order` and the `content`, and a `sketch` of record digests."""
+    if len(groups) == 1:
         return []
     evidence = [
-        f"{ranks_named(ranks)}: {counted(data['count'], 'image')}, from {data['first']}" for ranks, data in camps
+        f"{ranks_named(ranks)}: {counted(data['count'], 'image')}, from {data['first']}" for ranks, data in groups
     ]
-    sketches = [set(data["sketch"]) for _, data in camps]
-    if len({data["content"] for _, data in camps}) == 1:
+    sketches = [set(data["sketch"]) for _, data in groups]
+    if len({data["content"] for _, data in groups}) == 1:
         message = "the ranks hold the same training images in a different dataset order"
         fix = "return the records in one order, such as sorted by file name, and leave shuffling to the sampler: "
         fix += "it splits by index, so some images are now trained twice in an epoch and others not at all"
@@ -92,16 +95,16 @@ def compare_records(camps: Camps) -> list[Finding]:
     return [RANKS_DISAGREE.finding(message, evidence=evidence[:_MOST_KEYS], fix=fix)]
 
 
-def trainable_on_some_ranks(change: Finding, rank: int, others: Sequence[int]) -> Finding:
+def trainable_on_some_ranks(change: str, rank: int, others: Sequence[int]) -> Finding:
     return RANKS_DISAGREE.finding(
         f"rank {rank} froze or unfroze parameters, but {ranks_named(others)} did not",
-        evidence=[change.message.partition(", so ")[0]],
+        evidence=[change],
         fix=_FIXES["trainable"],
     )
 
 
 def replicas_drifted(
-    spreads: Mapping[str, float], differing: int, total: int, camps: Camps, since: int | None
+    spreads: Mapping[str, float], differing: int, total: int, groups: Groups, since: int | None
 ) -> Finding:
     """`spreads` has the largest difference in some of the `differing` parameters; `since`, the last equal iteration."""
     if since is None:
@@ -111,13 +114,13 @@ def replicas_drifted(
             "compute the loss by calling the wrapper, not model.module, and outside no_sync() before each update; "
             "change weights, learning rates and the optimizer's state alike on every rank"
         )
-    camps = _regroup(camps)
+    groups = _regroup(groups)
     return REPLICAS_DRIFTED.finding(
         f"{differing} of {total} parameters differ between the ranks",
         count=differing,
-        rank=camps[1][0][0] if len(camps) == 2 and len(camps[1][0]) == 1 < len(camps[0][0]) else None,
+        rank=groups[1][0][0] if len(groups) == 2 and len(groups[1][0]) == 1 < len(groups[0][0]) else None,
         evidence=[
-            f"equal among themselves: {listed([f'({ranks_named(ranks)})' for ranks, _ in camps])}",
+            f"equal among themselves: {listed([f'({ranks_named(ranks)})' for ranks, _ in groups])}",
             "they differed before the first update" if since is None else f"they were equal at iteration {since}",
         ],
         examples=[{"module": name, "differs_by": float(f"{spread:.3g}")} for name, spread in spreads.items()],
@@ -138,27 +141,27 @@ def loss_keys_differ(missing_on: Mapping[str, Sequence[int]]) -> Finding:
     )
 
 
-def _regroup(camps: Camps) -> list[tuple[list[int], Any]]:
-    """The largest camp first."""
+def _regroup(groups: Groups) -> list[tuple[list[int], Any]]:
+    """The largest group first."""
     merged: dict[str, tuple[list[int], Any]] = {}
-    for ranks, value in camps:
+    for ranks, value in groups:
         merged.setdefault(repr(value), ([], value))[0].extend(ranks)
     return sorted(
-        ((sorted(ranks), value) for ranks, value in merged.values()), key=lambda camp: (-len(camp[0]), camp[0])
+        ((sorted(ranks), value) for ranks, value in merged.values()), key=lambda group: (-len(group[0]), group[0])
     )
 
 
-def _is_the_rank(camps: Camps) -> bool:
+def _is_the_rank(groups: Groups) -> bool:
     """People keep the rank in their config."""
-    return all(type(value) is int and list(ranks) == [value] for ranks, value in camps)
+    return all(type(value) is int and list(ranks) == [value] for ranks, value in groups)
 
 
-def _side_by_side(camps: Camps) -> dict[str, str]:
+def _side_by_side(groups: Groups) -> dict[str, str]:
     """Long lists are shown from where they first differ."""
-    values = [value for _, value in camps]
+    values = [value for _, value in groups]
     start = 0
     if all(isinstance(value, list) for value in values) and max(map(len, values)) > 6:
         shortest = min(map(len, values))
         start = next((at for at in range(shortest) if any(each[at] != values[0][at] for each in values)), shortest)
         values = [f"from index {start}: {value[start : start + 3]}" for value in values]
-    return {f"{ranks_named(ranks)}:": str(value)[:200] for (ranks, _), value in zip(camps[:4], values, strict=False)}
+    return {f"{ranks_named(ranks)}:": str(value)[:200] for (ranks, _), value in zip(groups[:4], values, strict=False)}

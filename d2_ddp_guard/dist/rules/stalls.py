@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.core.words import ranks_named
 
 RANK_STALLED = Rule(
     "rank-stalled",
     "error",
     cause="A rank makes no progress. A warning after GUARD.WATCHDOG.REPORT_AFTER seconds, and the end of the "
-    "job after ABORT_AFTER. Scoring, writing a checkpoint and sitting in a debugger are not stalls.",
+    "job after ABORT_AFTER. Evaluation, writing a checkpoint, a debugger and `Guard.paused()` are not stalls.",
     unguarded="The job hangs with no message, and holds its GPUs until a 30-minute timeout.",
     remedy="See what the stack waits for. If the wait is normal, raise the two limits.",
 )
@@ -22,7 +23,7 @@ class Status:
     """What one rank's main thread is doing."""
 
     position: list[int]
-    """Steps begun and phase: the further along, the greater."""
+    """Votes completed, and phase: the further along, the greater."""
     phase: str
     iteration: int | None
     quiet: float
@@ -35,7 +36,7 @@ class Status:
     files: Sequence[str] = field(default_factory=list)
 
 
-def find_stall(statuses: Mapping[int, Status | None], quiet: float) -> tuple[Finding, float] | None:
+def find_stall(statuses: Mapping[int, Status | None], quiet: float, terms: Terms = YACS) -> tuple[Finding, float] | None:
     """The stall and its age in seconds. A rank that did not answer is None; `quiet` is the caller's own wait."""
     answered = {rank: status for rank, status in statuses.items() if status is not None}
     if any(status.patient for status in answered.values()):
@@ -55,7 +56,7 @@ def find_stall(statuses: Mapping[int, Status | None], quiet: float) -> tuple[Fin
     if culprit.waiting and len(statuses) > 1:
         fix = "every rank waits in a collective: look for one that only some ranks call, or a broken network link"
     elif culprit.files:
-        fix = "check that the file and its disk can be read, and that the mapper returns for it"
+        fix = f"check that the file and its disk can be read, and that the {terms.mapper} returns for it"
     else:
         fix = "find out what the last line of this stack waits for"
     finding = RANK_STALLED.finding(
@@ -66,7 +67,7 @@ def find_stall(statuses: Mapping[int, Status | None], quiet: float) -> tuple[Fin
         evidence=[f"waiting during {phase}: {ranks_named(ranks)}" for phase, ranks in waiting_in.items()],
         examples=[{"file_name": name} for name in culprit.files],
         stack=culprit.stack,
-        fix=f"{fix}; if this wait is normal, raise GUARD.WATCHDOG.REPORT_AFTER and ABORT_AFTER",
+        fix=f"{fix}; if this wait is normal, raise {terms.setting('report_after')} and {terms.setting('abort_after')}",
     )
     return finding, age
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from detectron2.config import CfgNode
@@ -16,7 +16,7 @@ from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config.access import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.integrations.d2.driver import Driver
-from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 
 
 class GuardHook(HookBase):
@@ -35,19 +35,19 @@ class GuardHook(HookBase):
         Settings().updated(settings)  # a typo should fail on the line that holds it
         Settings().updated(guard_node(cfg) or {})
         self._cfg, self._output_dir, self._keywords = cfg, output_dir, settings
-        self._prepared: tuple[Guard, Preflight] | None = None
+        self._prepared: tuple[Guard, DataStages] | None = None
         self._trainer: Any = None
-        self._session: Driver | None = None
+        self._driver: Driver | None = None
         self._opened = self._is_the_trainers = False
         self._undo = ExitStack()
         self.guard: Guard | None = None
         """The guard of the current or last training; its `findings` are all that this rank reported."""
 
     @classmethod
-    def continuing(cls, guard: Guard, preflight: Preflight) -> "GuardHook":
+    def continuing(cls, guard: Guard, stages: DataStages) -> "GuardHook":
         """For a trainer whose guard has been at work since its constructor."""
         hook = cls()
-        hook._prepared, hook._is_the_trainers = (guard, preflight), True
+        hook._prepared, hook._is_the_trainers = (guard, stages), True
         return hook
 
     @property
@@ -66,14 +66,15 @@ class GuardHook(HookBase):
     def before_train(self) -> None:
         if not self._opened:  # training has been started a second time
             self._open()
-        session, self._session, self._opened = self._session, None, False
-        if session:
-            session.start()
+        driver, self._driver, self._opened = self._driver, None, False
+        if driver:
+            driver.start()
 
     def _before_all_hooks(self, before_train: Callable[[], None]) -> None:
         self._undo.close()
         self._open()
-        self._session.run_guarded(before_train) if self._session else before_train()
+        with self._driver.guard.supervise() if self._driver else nullcontext():
+            before_train()
 
     def _open(self) -> None:
         self._opened = True
@@ -92,12 +93,11 @@ class GuardHook(HookBase):
             logging.getLogger("detectron2.guard").warning(f"{key} is False, so this run is not guarded.")
             return
         if prepared:
-            self.guard, preflight = prepared
+            self.guard, stages = prepared
         else:
             self.guard = Guard(output_dir=self._find_output_dir(cfg), **vars(settings))
-            preflight = Preflight(self.guard)
-        self._session = Driver(self.trainer, self.guard, preflight)
-        self._session.open()
+            stages = DataStages(self.guard)
+        self._driver = Driver(self.trainer, self.guard, stages)
 
     def _find_output_dir(self, cfg: Any) -> Any:
         """Collective, for a trainer with no yacs config: as a rule only rank 0 has a checkpointer."""

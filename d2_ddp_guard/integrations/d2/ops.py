@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from d2_ddp_guard.core.words import first_line
+
 
 def try_compiled_ops(device: str) -> dict[str, str | None]:
     """For each operator, None if it gave the right answer, or else what went wrong."""
@@ -30,5 +32,5 @@ def _what_went_wrong(trial: Callable[[], float], expected: float) -> str | None:
     try:
         result = trial()
     except Exception as error:
-        return f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+        return first_line(error)
     return None if abs(result - expected) < 1e-3 else f"gave {result}, not {expected}"

@@ -6,13 +6,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from detectron2.data import DatasetCatalog, common
-from detectron2.engine import PeriodicWriter, defaults
+from detectron2.engine import EvalHook, PeriodicWriter, defaults
+from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.utils import comm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
@@ -52,6 +54,15 @@ def hooks_without(trainer: Any, kind: type) -> Iterator[None]:
         yield
     finally:
         trainer._hooks = hooks
+
+
+def slow_code() -> dict[CodeType, bool]:
+    """An evaluation function of the user's, and scoring, may take any time. The loop over the test images may not."""
+    kinds, slow = [DatasetEvaluator], {EvalHook._do_eval.__code__: True, inference_on_dataset.__code__: False}
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        slow[getattr(inspect.unwrap(kind.evaluate), "__code__", EvalHook._do_eval.__code__)] = True
+    return slow
 
 
 def methods_after_backward(trainer: Any) -> list[tuple[Any, str]]:
@@ -170,16 +181,16 @@ def gathers(evaluator: Any) -> bool:
     return bool(evaluator._distributed)
 
 
-def recipe_of_evaluator(evaluator: Any, recipe: Requirements) -> Requirements:
-    """`recipe`, limited to what this COCOEvaluator scores."""
+def requirements_of_evaluator(evaluator: Any, requirements: Requirements) -> Requirements:
+    """`requirements`, limited to what this COCOEvaluator scores."""
     tasks, cap = evaluator._tasks, evaluator._max_dets_per_image[-1]
-    if cap < recipe.most_detections:
-        terms = replace(recipe.terms, most_detections="COCOEvaluator's max_dets_per_image")
-        recipe = replace(recipe, most_detections=cap, terms=terms)
+    if cap < requirements.most_detections:
+        terms = replace(requirements.terms, most_detections="COCOEvaluator's max_dets_per_image")
+        requirements = replace(requirements, most_detections=cap, terms=terms)
     return replace(
-        recipe,
-        masks=recipe.masks and (not tasks or "segm" in tasks),
-        keypoints=recipe.keypoints if not tasks or "keypoints" in tasks else 0,
+        requirements,
+        masks=requirements.masks and (not tasks or "segm" in tasks),
+        keypoints=requirements.keypoints if not tasks or "keypoints" in tasks else 0,
         oks_sigmas=len(getattr(evaluator, "_kpt_oks_sigmas", ())) or Requirements.oks_sigmas,
     )
 

@@ -1,16 +1,16 @@
 """Builds the detectron2 model of an incident."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 
 from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2.script import yacs_script
 from d2_ddp_guard.integrations.d2.step import adapter
+from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.stored.incidents import Incident
 
 
@@ -29,9 +29,8 @@ def build(
     return cfg, yacs_script.build_on_cpu(cfg, "the incident's config")
 
 
-def fit(guard: Guard, model: torch.nn.Module, cfg: Any) -> Callable[[], None]:
-    """Returns what to call as the step begins."""
-    return adapter.StepChecks(guard, model, cfg).hook_this_step
+def adapter_for(model: torch.nn.Module, cfg: Any) -> Adapter:
+    return adapter.Detectron2Adapter(model, cfg)
 
 
 def _overlay(node: CfgNode, stored: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """A `DefaultTrainer` that can also explain a fault in its own constructor."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from detectron2.utils import comm
 from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core.terms import YACS
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.classes import check_classes
-from d2_ddp_guard.dist.progress import Phase
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import checks as config_checks
@@ -23,7 +23,7 @@ from d2_ddp_guard.integrations.d2.config.access import guard_node
 from d2_ddp_guard.integrations.d2.hook import GuardHook
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets
 from d2_ddp_guard.integrations.d2.preflight import agreement
-from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.integrations.d2.preflight.start_up import inherits
 
 
@@ -40,59 +40,43 @@ class GuardedTrainer(DefaultTrainer):
             with private.cpu_ranks_allowed():
                 super().__init__(cfg)
             return
-        preflight = Preflight(self.guard)
+        self.guard.speak(YACS)
+        stages = DataStages(self.guard)
         with self._guarded(cfg):
             agreement.agree_on_config(self.guard, cfg)
             loaded = self._check_before_building(
-                self.auto_scale_workers(cfg, comm.get_world_size()), self.guard, preflight
+                self.auto_scale_workers(cfg, comm.get_world_size()), self.guard, stages
             )
             with private.cpu_ranks_allowed(), private.datasets_served_from(loaded):
                 super().__init__(cfg)
-            preflight.was_for(self.data_loader)
-        self.register_hooks([GuardHook.continuing(self.guard, preflight)])
+            stages.was_for(self.data_loader)
+        self.register_hooks([GuardHook.continuing(self.guard, stages)])
 
     def resume_or_load(self, resume: bool = True) -> Any:
         with self._guarded(self.cfg):
             return super().resume_or_load(resume)
 
-    def _check_before_building(self, cfg: CfgNode, guard: Guard, preflight: Preflight) -> dict[str, Any]:
+    def _check_before_building(self, cfg: CfgNode, guard: Guard, stages: DataStages) -> dict[str, Any]:
         """Only what detectron2's own builders will meet: a subclass may read the config, or mend the records."""
         checks: dict[str, Callable[[], list[Finding]]] = {
             "build_model": partial(config_checks.check_stock_model, cfg),
             "build_train_loader": partial(config_checks.check_stock_loader, cfg, comm.get_world_size()),
             "build_lr_scheduler": partial(config_checks.check_stock_scheduler, cfg),
         }
-        findings = guard.check("the config", config_checks.check_config, cfg) or []
+        findings = guard.preflight.run("the config", config_checks.check_config, cfg) or []
         for builder, check in checks.items():
-            findings += (inherits(self, builder) and guard.check("the config", check)) or []
-        guard.job.agree(findings)
+            findings += (inherits(self, builder) and guard.preflight.run("the config", check)) or []
+        guard.preflight.agree(findings)
         # With crops and masks, stock recomputes the boxes.
         if not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
             return {}
-        recipe = needs.requirements_of_config(cfg)
+        requirements = needs.requirements_of_config(cfg)
         if not inherits(self, "build_model"):
-            recipe = Requirements(masks=False, keypoints=0, skips_empty_images=recipe.skips_empty_images)
-        return preflight.before_building(datasets.names_in(cfg), recipe)
+            requirements = Requirements(masks=False, keypoints=0, skips_empty_images=requirements.skips_empty_images)
+        return stages.before_building(datasets.names_in(cfg), requirements)
 
     def _guarded(self, cfg: CfgNode) -> AbstractContextManager[None]:
-        if self.guard is None or self.guard.job.closed:
-            return nullcontext()
-        return stops_every_rank(self.guard, partial(_explain, cfg=cfg))
-
-
-@contextmanager
-def stops_every_rank(guard: Guard, explain: Callable[[Exception], list[Finding]]) -> Iterator[None]:
-    """Around the work before training, where no hook sees a failure."""
-    guard.job.progress.enter(Phase.BETWEEN_STEPS)
-    try:
-        yield
-    except BaseException as error:
-        causes = explain(error) if isinstance(error, Exception) and not isinstance(error, GuardError) else []
-        stop = guard.fail(error, explained_by=causes)
-        if stop is error:
-            raise
-        raise stop from error
-    guard.job.progress.enter(Phase.IDLE)
+        return self.guard.supervise(partial(_explain, cfg=cfg)) if self.guard else nullcontext()
 
 
 def _explain(error: Exception, cfg: CfgNode) -> list[Finding]:

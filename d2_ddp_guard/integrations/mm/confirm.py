@@ -1,30 +1,13 @@
 """A transform of the user's may convert boxes or renumber labels, and so mend what looks wrong in a dataset."""
 
 import copy
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-
-import numpy as np
-import torch
 
 from d2_ddp_guard.core.finding import plain
 from d2_ddp_guard.integrations.mm.datasets import Source
 from d2_ddp_guard.integrations.mm.heads import is_openmmlabs
 
 _IMAGES_TRIED = 8
-
-
-@contextmanager
-def same_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 def transform_that_may_mend(source: Source) -> str | None:

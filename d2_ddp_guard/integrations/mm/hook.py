@@ -8,12 +8,11 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import errors_in
 from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.core.reporter import Reporter
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm import private
 from d2_ddp_guard.integrations.mm.crashes import explain_building
@@ -62,12 +61,11 @@ class GuardHook(Hook):
             if not causes:
                 raise
             Reporter(self._output_dir or runner.work_dir, runner.rank).record(causes)
-            terminal.install_excepthook()
-            raise GuardError(causes) from error
+            raise guard_error(causes) from error
 
     def _run(self, runner: Any, run: Callable[[], Any]) -> Any:
         """No hook can see an exception, so the guard stands around the whole loop."""
         output_dir = self._output_dir or runner.work_dir
         self.guard = Guard(output_dir=output_dir, num_classes=self._num_classes, **vars(self._settings))
-        with self._undo, self.guard:
+        with self._undo, self.guard, self.guard.supervise():
             return Driver(runner, self.guard, self._num_classes).run(run)

@@ -5,20 +5,21 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding, errors_in, plain
+from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.core.words import counted
 from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
 from d2_ddp_guard.data.rules.object_counts import check_lost_objects
-from d2_ddp_guard.dist.rules.agreement import compare
 from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.preflight import Inspected
 from d2_ddp_guard.integrations.mm import datasets
-from d2_ddp_guard.integrations.mm.confirm import same_random_state, transform_that_may_mend
+from d2_ddp_guard.integrations.mm.confirm import transform_that_may_mend
 from d2_ddp_guard.integrations.mm.datasets import Source
 from d2_ddp_guard.integrations.mm.heads import Heads
 from d2_ddp_guard.integrations.mm.rules import check_metainfo, count_coco_objects
+from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 
 @dataclass
@@ -30,28 +31,20 @@ class _Inspection:
 
 def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[str] | None:
     """Collective, and stops the job on an error. Returns the rules reported, or None if some data was not judged."""
-    job, ranks = guard.job, guard.job.ranks
+    preflight = guard.preflight
     training = list(datasets.sources_in(runner.train_dataloader.dataset, "train_dataloader.dataset"))
-    facts = {f"{each.key}.metainfo": plain(datasets.class_names(each.dataset)) for each in training}
-    job.agree(compare(ranks.group_by_value({**facts, "last iteration": str(runner.max_iters)})))
-    mine = None
-    if ranks.rank == ranks.members[0]:
-        with same_random_state():
-            mine = guard.check("the datasets", _inspect, runner, training, heads)
-    shared = ranks.gather(mine and [[each.to_json() for each in mine.findings], mine.judged_all])[0]
-    stored, judged_all = shared or ([], False)
-    findings = [Finding.from_json(each) for each in stored]
+    facts = {f"{each.key}.metainfo": datasets.class_names(each.dataset) for each in training}
+    preflight.compare("the classes", lambda: {**facts, "last iteration": str(runner.max_iters)})
     if heads.why_none:
-        findings.append(
-            not_checked("labels", heads.why_none, 'give the count: dict(type="GuardHook", num_classes=...)')
-        )
-    job.agree(findings)
-    return frozenset(finding.rule for finding in findings) if judged_all else None
+        fix = 'give the count: dict(type="GuardHook", num_classes=...)'
+        preflight.report([not_checked("labels", heads.why_none, fix)])
 
+    def inspect() -> Inspected:
+        with random_state_kept():
+            result = _inspect(runner, training, heads)
+        return result.findings, {each.rule for each in result.findings} if result.judged_all else None
 
-def label_names(runner: Any) -> tuple[str, ...]:
-    source = next(datasets.sources_in(runner.train_dataloader.dataset, ""))
-    return tuple(datasets.names_in(source.dataset) or ())
+    return preflight.share("the datasets", None if preflight.position else inspect)
 
 
 def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspection:

@@ -15,8 +15,6 @@ from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_NOT_FINITE, BOX_OU
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, ObjectCounts
 from d2_ddp_guard.data.table import Table
-from d2_ddp_guard.step.rules.targets import LOOP_WORDING
-from d2_ddp_guard.step.rules.wording import Wording
 
 FILE_TERMS = Terms(
     settings_in="keywords",
@@ -46,7 +44,6 @@ BATCH_TERMS = replace(
         "pipeline",
     },
 )
-BATCH_WORDING = Wording(LOOP_WORDING.words, BATCH_TERMS.fixes)
 _ALIKE = 0.8
 
 

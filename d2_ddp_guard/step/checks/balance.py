@@ -2,34 +2,36 @@
 
 import sys
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import numpy as np
 import torch
 
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.rules.balance import Load, check_memory, check_speed
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.state import StepState
 
 _WINDOW = 40
 _COMPARED_AFTER = frozenset({10, 20, 50, 200, 1_000, 10_000, 100_000})
 
 
-class Balance:
-    def __init__(self, ranks: Comm) -> None:
-        self._ranks = ranks
+class BalanceCheck(Check):
+    label = "the balance between ranks"
+
+    def __init__(self) -> None:
         self._steps: deque[tuple[float, float, float]] = deque(maxlen=_WINDOW)
         self._count = 0
         self._checks = [check_speed, check_memory]
 
-    def add(self, data_seconds: float, compute_seconds: float, pixels: float) -> list[Finding]:
-        """Collective, once for each vote. Each kind of imbalance is noted once."""
-        self._count += 1
-        self._steps.append((data_seconds, compute_seconds, pixels))
-        if self._count not in _COMPARED_AFTER or self._ranks.size == 1:
+    def settle(self, step: StepState, tally: Sequence[int]) -> list[Finding]:
+        """Each kind of imbalance is noted once."""
+        comm, self._count = step.run.comm, self._count + 1
+        self._steps.append((*step.seconds, step.pixels))
+        if self._count not in _COMPARED_AFTER or comm.size == 1:
             return []
-        everyone = self._ranks.gather(asdict(self.load()))
-        loads = {rank: Load(**load) for rank, load in zip(self._ranks.members, everyone, strict=True)}
+        loads = {rank: Load(**load) for rank, load in zip(comm.members, comm.gather(asdict(self.load())), strict=True)}
         results = {check: check(loads) for check in self._checks}
         self._checks = [check for check, findings in results.items() if not findings]
         return [finding for findings in results.values() for finding in findings]

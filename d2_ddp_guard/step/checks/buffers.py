@@ -8,38 +8,46 @@ import torch
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import is_finite
-from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.model import is_time_to_refresh
 from d2_ddp_guard.step.rules.losses import statistics_not_finite
+from d2_ddp_guard.step.state import RunState, StepState
 
 _STATISTICS = ("running_mean", "running_var")
 _Slot = tuple[str, dict[str, Any], str]
 
 
-class BufferWatch:
-    """Keeps a copy of the normalisation statistics for one step, or with `everything` of any buffer that may change."""
+class BufferCheck(Check):
+    """Keeps a copy of the normalisation statistics for one step, and under `skip` of any buffer that may change."""
 
-    def __init__(self, model: torch.nn.Module, *, everything: bool) -> None:
-        self._model, self._everything = model, everything
+    label = "buffers"
+
+    def __init__(self) -> None:
         self._owners: list[tuple[torch.nn.Module, list[_Slot]]] = []
         self._saved: list[tuple[list[_Slot], list[torch.Tensor], torch.Tensor]] = []
+        self._saved_in = 0
         self._modes: list[bool] | None = None
         self._groups: list[list[_Slot]] = []
-        self.refresh()
 
-    def refresh(self) -> None:
-        self._owners, self._modes = [], None
-        for name, module in self._model.named_modules():
+    def on_start(self, run: RunState) -> None:
+        self._owners, self._modes, everything = [], None, run.settings.on_bad_step == "skip"
+        for name, module in run.model.module.named_modules():
             table = torch_private.tensor_tables(module)[1]
             is_norm = getattr(module, "track_running_stats", False)
-            if table and (is_norm or (self._everything and "Frozen" not in type(module).__name__)):
+            if table and (is_norm or (everything and "Frozen" not in type(module).__name__)):
                 self._owners.append((module, [(name, table, key) for key in table]))
 
-    def forget(self) -> None:
-        self._saved = []
+    def begin_step(self, step: StepState) -> None:
+        self._saved, self._saved_in = [], 0
+        if is_time_to_refresh(step.number):
+            self.on_start(step.run)
 
     @torch.no_grad()
-    def save(self) -> None:
-        modes = [module.training for module, _ in self._owners]
+    def before_forward(self, step: StepState, call: Call) -> None:
+        if self._saved_in == step.number:
+            return
+        self._saved_in, modes = step.number, [module.training for module, _ in self._owners]
         if modes != self._modes:
             self._modes, self._groups = modes, self._sorted()
         try:
@@ -58,15 +66,15 @@ class BufferWatch:
         return list(groups.values())
 
     @torch.no_grad()
-    def probe(self, probes: Probes) -> None:
+    def probe(self, step: StepState) -> None:
         """A huge activation overflows the variance, and still gives a finite loss."""
         groups = [slots for slots, _, _ in self._saved if slots[0][2] in _STATISTICS]
         sums = [_copy_of(slots)[2].float().sum() for slots in groups]
-        probes.add(sums, lambda values: [] if all(map(math.isfinite, values)) else self._spoilt())
+        step.probes.add(sums, lambda values: [] if all(map(math.isfinite, values)) else self._spoilt())
 
     @torch.no_grad()
-    def restore(self) -> None:
-        for (_, table, key), tensor, before in self._each_saved():
+    def undo(self, step: StepState) -> None:
+        for (_, table, key), tensor, before in self._each_saved() if self._saved_in == step.number else ():
             if tensor.shape == before.shape and not torch.equal(tensor, before):
                 tensor.data.copy_(before)  # not through autograd's version count: backward may still come
             table[key] = tensor

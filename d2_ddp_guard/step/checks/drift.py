@@ -1,16 +1,15 @@
 """Compares a checksum of the weights from time to time, and the weights themselves if it differs."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.rules.agreement import replicas_drifted
-from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.state import RunState, StepState
 
 PERIOD = 50
 """Steps 1, 2, 4, 8, 16 and 32 are checked too: most drift starts at once."""
@@ -22,62 +21,69 @@ _MOST_VALUES_COMPARED = 1 << 20
 _SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class DriftCheck:
-    def __init__(self, parameters: Callable[[], dict[str, torch.nn.Parameter]], job: Job) -> None:
-        self._parameters, self._job, self._ranks, self._progress = parameters, job, job.ranks, job.progress
+class DriftCheck(Check):
+    label, ballot_width = "drift", 3
+
+    def __init__(self) -> None:
         self._checksums: torch.Tensor | None = None
         self._digest = 0
         self._equal_at: int | None = None
         self._rounds = 0
 
-    def begin_step(self, is_last: bool = False) -> None:
+    def begin_step(self, step: StepState) -> None:
         """Within a step, weights may differ on purpose, as in sharpness-aware training."""
-        steps = self._progress.steps
-        due = is_last or steps % PERIOD == 0 or (steps < PERIOD and not steps & (steps - 1))
-        self._checksums = self._job.check("drift", _checksums, list(self._parameters().values())) if due else None
+        run, number = step.run, step.run.rounds + 1
+        due = step.iteration == run.setup.last_iteration or number % PERIOD == 0
+        due = due or (number < PERIOD and not number & (number - 1))
+        parameters = list(_replicated(run).values()) if due and run.comm.size > 1 else []
+        self._checksums, self._digest = _checksums(parameters) if parameters else None, 0
 
-    def probe(self, probes: Probes) -> None:
+    def probe(self, step: StepState) -> None:
         """The checksums stay on the device. A digest of them joins the step's read-back, in floats that are exact."""
         if self._checksums is not None:
             weights = torch.arange(1, 2 * len(self._checksums), 2, device=self._checksums.device)
             mixed = (self._checksums * weights).sum()
-            probes.add([((mixed >> shift) & 0xFFFF).float() for shift in (0, 16, 32, 48)], self._receive)
+            step.probes.add([((mixed >> shift) & 0xFFFF).float() for shift in (0, 16, 32, 48)], self._receive)
 
     def _receive(self, parts: list[float]) -> list[Finding]:
         self._digest = digest(parts)
         return []
 
-    def ballot(self) -> NDArray[np.int64]:
-        return np.array([self._digest, -self._digest])
+    def ballot(self, step: StepState) -> Sequence[int]:
+        return [not self._digest, self._digest, -self._digest]
 
-    def settle(self, tally: NDArray[np.int64]) -> list[Finding]:
-        """Collective."""
-        findings = self._compare() if tally[0] != -tally[1] else []
-        if self._digest and not findings:
-            self._equal_at = self._progress.iteration
+    def settle(self, step: StepState, tally: Sequence[int]) -> list[Finding]:
+        findings = [] if tally[0] or tally[1] == -tally[2] else self._compare(step.run)
+        if not (tally[0] or findings):
+            self._equal_at = step.iteration
         self._checksums, self._digest = None, 0
         return findings
 
-    def _compare(self) -> list[Finding]:
-        parameters = self._parameters()
-        camps = self._ranks.group_by_value([] if self._checksums is None else self._checksums.tolist())
-        if any(len(checksums) != len(parameters) for _, checksums in camps):  # the check is off on some rank
+    def _compare(self, run: RunState) -> list[Finding]:
+        parameters = _replicated(run)
+        groups = run.comm.group_by_value([] if self._checksums is None else self._checksums.tolist())
+        if any(len(checksums) != len(parameters) for _, checksums in groups):  # some were frozen in this step
             return []
-        differing = [name for at, name in enumerate(parameters) if len({each[at] for _, each in camps}) > 1]
+        differing = [name for at, name in enumerate(parameters) if len({each[at] for _, each in groups}) > 1]
         # A different few each time, so that rounding in some cannot hide drift in others for ever.
         stride, self._rounds = 1 + (len(differing) - 1) // _MOST_COMPARED, self._rounds + 1
         spreads = {}
         for name in differing[self._rounds % stride :: stride]:
             flat = _real(parameters[name]).flatten()
             values = flat[:: 1 + len(flat) // _MOST_VALUES_COMPARED].float().cpu().numpy()
-            highest, minus_lowest = self._ranks.vote(np.nan_to_num(np.stack([values, -values]), nan=3e38)).result()
+            highest, minus_lowest = run.comm.vote(np.nan_to_num(np.stack([values, -values]), nan=3e38))
             spread = float((highest.astype(float) + minus_lowest).max())
             tolerance = max(_ROUNDING, 4 * torch.finfo(parameters[name].dtype).eps)
             if spread > tolerance * float(max(highest.max(), minus_lowest.max())):
                 spreads[name] = spread
         if not spreads:
             return []
-        return [replicas_drifted(spreads, len(differing), len(parameters), camps, self._equal_at)]
+        return [replicas_drifted(spreads, len(differing), len(parameters), groups, self._equal_at)]
+
+
+def _replicated(run: RunState) -> dict[str, torch.nn.Parameter]:
+    controller = getattr(run.model.wrapper, "keeper", None)
+    return controller.usage.parameters if controller and controller.comm is run.comm else {}
 
 
 def _real(parameter: torch.nn.Parameter) -> torch.Tensor:

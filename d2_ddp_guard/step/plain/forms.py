@@ -49,9 +49,9 @@ def with_fewer_assumptions(truth: GroundTruth) -> GroundTruth:
     return replace(truth, ignored=(truth.labels < 0) | (truth.boxes <= 0).all(axis=1))
 
 
-def can_drop(item: Any, count: int, left: int) -> bool:
+def can_drop(item: Any, keep: Mask) -> bool:
     """maskrcnn-benchmark's matcher refuses an image without objects."""
-    return isinstance(item, Mapping) or (hasattr(item, "__getitem__") and (left > 0 or count == 0))
+    return isinstance(item, Mapping) or (hasattr(item, "__getitem__") and bool(keep.any() or not len(keep)))
 
 
 def with_only(item: Any, keep: Mask) -> Any:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.finding import Finding, Tag
 from d2_ddp_guard.core.words import counted, listed
 from d2_ddp_guard.ddp.rules.parameters import by_module
 
@@ -16,6 +17,7 @@ LOSS_NOT_FINITE = Rule(
     "apply the update.",
     remedy="Correct the image, annotation or module that the finding names. `GUARD.ON_BAD_STEP skip` trains "
     "through a rare bad batch.",
+    tags=Tag.NOT_FINITE,
 )
 GRADIENT_NOT_FINITE = Rule(
     "gradient-not-finite",
@@ -26,6 +28,7 @@ GRADIENT_NOT_FINITE = Rule(
     "`Training has diverged`.",
     remedy="Correct the operation that the finding names. `sqrt`, `norm`, `pow`, `log` and `acos` have no finite slope "
     "at the edge of their domain, even in a branch that `torch.where` discards.",
+    tags=Tag.NOT_FINITE,
 )
 TRAINING_DIVERGED = Rule(
     "training-diverged",
@@ -35,11 +38,11 @@ TRAINING_DIVERGED = Rule(
     unguarded="`Predicted boxes or scores contain Inf/NaN. Training has diverged.`",
     remedy="The finding says whether one image or the learning rate explains it. For the rate, lower it, lengthen "
     "the warm-up or clip the gradients.",
+    tags=Tag.NOT_FINITE,
 )
 
 SCALE_OF_WARNING, SCALE_OF_ERROR = 1.0, 1e-4
 
-_GROWING = "the loss is running away"
 _FIX = (
     "if the loss was rising before this step, lower the learning rate, lengthen the warm-up or clip the "
     "gradients; if it was not, look at these images and their annotations, and for a division by zero or "
@@ -49,12 +52,6 @@ _GRADIENT_FIX = (
     "look for a sqrt, norm, pow, log or division at zero in your own layers and losses, also in a branch that "
     "torch.where discards; give it a small epsilon"
 )
-
-
-def is_about_non_finite_values(finding: Finding) -> bool:
-    """Such a step can be skipped, and can be diagnosed by running it again."""
-    rules = (LOSS_NOT_FINITE.id, GRADIENT_NOT_FINITE.id, TRAINING_DIVERGED.id)
-    return finding.rule in rules and not finding.message.startswith(_GROWING)
 
 
 def check_losses(losses: Mapping[str, float]) -> list[Finding]:
@@ -70,6 +67,16 @@ def check_losses(losses: Mapping[str, float]) -> list[Finding]:
             fix=_FIX,
         )
     ]
+
+
+def passed_over(finding: Finding) -> Finding:
+    told = "no update followed, as the loop or its GradScaler left the step out, so training goes on"
+    return replace(finding, severity="warning", evidence=[*finding.evidence, told])
+
+
+def persisting(finding: Finding, steps: int) -> Finding:
+    told = f"the loss has not been finite for {steps} steps in a row, so the model has stopped learning"
+    return replace(finding, evidence=[*finding.evidence, told])
 
 
 def gradients_not_finite(names: Sequence[str], everything: Sequence[str], losses: Mapping[str, float]) -> Finding:
@@ -118,8 +125,9 @@ def weights_not_finite(names: Sequence[str], everything: Sequence[str]) -> Findi
 
 def loss_growing(first: float, latest: float, rate_key: str) -> Finding:
     return TRAINING_DIVERGED.finding(
-        f"{_GROWING}: it began at {first:.4g}, and is now {latest:.4g}",
+        f"the loss is running away: it began at {first:.4g}, and is now {latest:.4g}",
         severity="warning",
+        tags=Tag.NONE,
         fix=f"lower {rate_key}, lengthen the warm-up or clip the gradients; "
         "if a loss term is meant to start late or to grow, go on",
     )

@@ -10,25 +10,10 @@ from d2_ddp_guard.data.fault import fault_in
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import (
     BBOX_NORMALIZED,
-    BOX_DEGENERATE,
-    BOX_NOT_FINITE,
-    BOX_OUTSIDE_IMAGE,
     check_boxes,
 )
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
 from d2_ddp_guard.data.table import Table
-from d2_ddp_guard.step.rules.wording import IN_KEYWORDS, Wording
-
-LOOP_WORDING = Wording(
-    words={**IN_KEYWORDS.words, '"category_id"': "label", "category_id": "label"},
-    fixes={
-        BOX_NOT_FINITE.id: "correct or remove these objects; look for a division by zero or an empty mask in your "
-        "dataset and its transforms",
-        BOX_DEGENERATE.id: "after your last crop or flip, keep only the boxes whose sizes are all positive, with "
-        "their labels and masks",
-        BOX_OUTSIDE_IMAGE.id: "resize, crop and flip the boxes together with the image, and then clip them to it",
-    },
-)
 
 _FEWEST_FRACTIONS = 3
 _FEWEST_FOR_ALL_BACKGROUND = 50

@@ -8,6 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from d2_ddp_guard.core.settings import Settings, SettingsError
+from d2_ddp_guard.core.words import first_line
 
 
 def add_guard_config(cfg: CfgNode) -> None:
@@ -30,7 +31,7 @@ def guard_node(cfg: Any) -> Mapping[str, Any] | None:
     try:
         settings: Any = OmegaConf.to_container(cfg[name], resolve=True) if is_lazy(cfg[name]) else None
     except OmegaConfBaseException as error:
-        raise SettingsError(f"cannot read {name}: {str(error).splitlines()[0]}") from None
+        raise SettingsError(f"cannot read {name}: {first_line(error)}") from None
     if settings is None:
         raise SettingsError(f"{name} must be a dict of settings, such as dict(enabled=True)")
     return dict(settings)

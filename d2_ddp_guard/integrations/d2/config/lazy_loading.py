@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import Settings, SettingsError
-from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.core.words import did_you_mean, first_line
 from d2_ddp_guard.integrations.d2.config import lazy
 from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
 
@@ -44,9 +44,9 @@ def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
         for key, default in lazy.TRAIN_DEFAULTS.items():
             cfg.train.setdefault(key, default)
     try:
-        settings = Settings().updated(guard_node(cfg) or {})
+        settings = Settings().updated(guard_node(cfg) or {}, str.lower)
     except SettingsError as error:
-        raise UsageError(f"cannot use {path}: {_in_lower_case(error)}") from None
+        raise UsageError(f"cannot use {path}: {error}") from None
     if flags := [word for word in overrides if word.startswith("--")]:
         raise UsageError(f"{flags[0]} must come before the key=value overrides")
     cfg.pop("GUARD", None)
@@ -61,9 +61,9 @@ def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
         else:
             _override(cfg, key, value)
     try:
-        settings = settings.updated(guard_node(changes) or {})
+        settings = settings.updated(guard_node(changes) or {}, str.lower)
     except SettingsError as error:
-        raise UsageError(_in_lower_case(error)) from None
+        raise UsageError(str(error)) from None
     cfg.guard = _with_lower_case_keys(settings.as_node())
     return cfg
 
@@ -78,7 +78,7 @@ def _read(path: str) -> DictConfig:
         cause = error.__cause__ if isinstance(error.__cause__, SyntaxError) else error
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f"line {lines[-1]}: " if lines else ""
-        what = f"{cause.msg} in line {cause.lineno}" if isinstance(cause, SyntaxError) else _first_line(cause)
+        what = f"{cause.msg} in line {cause.lineno}" if isinstance(cause, SyntaxError) else first_line(cause)
         raise UsageError(f"cannot use {path}: {where}{type(cause).__name__}: {what}") from None
     finally:
         builtins.__import__ = usual_import  # detectron2 leaves its own in place after an error
@@ -105,7 +105,7 @@ def _apply(cfg: DictConfig, key: str, value: str) -> None:
     except Exception as error:
         is_syntax = type(error).__name__ == "OverrideParseException"
         hint = f"""; write a list as [a,b], and quote other text twice, as in {key}='"a (b)"'""" if is_syntax else ""
-        raise UsageError(f"cannot set {key} to {value}: {_first_line(error)}{hint}") from None
+        raise UsageError(f"cannot set {key} to {value}: {first_line(error)}{hint}") from None
 
 
 def _select(cfg: DictConfig, key: str) -> Any:
@@ -157,11 +157,3 @@ def _with_lower_case_keys(node: Mapping[str, Any]) -> dict[str, Any]:
         key.lower(): _with_lower_case_keys(value) if isinstance(value, Mapping) else value
         for key, value in node.items()
     }
-
-
-def _in_lower_case(error: SettingsError) -> str:
-    return re.sub(r"GUARD[.A-Z_]+", lambda key: key[0].lower(), str(error))
-
-
-def _first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)

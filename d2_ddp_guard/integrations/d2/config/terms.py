@@ -7,7 +7,6 @@ import torch
 
 from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.integrations.d2.config.access import is_lazy
-from d2_ddp_guard.step.rules.wording import IN_KEYWORDS, Wording
 
 _MAPPER = "dataloader.train.mapper"
 LAZY = Terms(
@@ -51,20 +50,3 @@ def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Terms:
         masks_off=f"model.roi_heads.{mask_switch}=null and {_MAPPER}.use_instance_mask=False",
         most_detections=rcnn_cap if "model.roi_heads" in paths else "model.max_detections_per_image",
     )
-
-
-def lazy_wording(model: torch.nn.Module, *, has_config: bool = True) -> Wording:
-    """For the rules that do not read `Terms`."""
-    terms = terms_of(None, model)
-    names = ("learning_rate", "output_dir", "masks_off", "anchor_sizes", "anchor_ratios", "batch_size", "weights")
-    in_the_node = {
-        'GUARD.IGNORE ("unused-parameters",)': "guard.ignore=[unused-parameters]",
-        "GUARD.DDP.FIND_UNUSED": "guard.ddp.find_unused",
-        "FIND_UNUSED auto": "guard.ddp.find_unused=auto",
-        "GUARD.ON_BAD_SAMPLE": "guard.on_bad_sample",
-        "GUARD.ON_BAD_STEP": "guard.on_bad_step",
-        "GUARD.WATCHDOG.REPORT_AFTER and ABORT_AFTER": "guard.watchdog.report_after and abort_after",
-    }
-    keywords = {phrase: ours for phrase, ours in IN_KEYWORDS.words.items() if phrase.startswith(("GUARD.", "FIND_"))}
-    keys = {getattr(YACS, name): getattr(terms, name) for name in names}
-    return Wording(keys | (in_the_node if has_config else keywords))

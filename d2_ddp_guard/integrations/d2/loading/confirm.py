@@ -24,7 +24,7 @@ from d2_ddp_guard.data.rules.keypoints import KEYPOINTS_INVALID
 from d2_ddp_guard.data.rules.masks import MASKS_MISSING
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED
 from d2_ddp_guard.integrations.d2.loading import samples
-from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
+from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 Mapper = Callable[[Any], Any]
 

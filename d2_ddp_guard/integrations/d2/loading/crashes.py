@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.data.probing import probe_image
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules import images
@@ -50,10 +51,10 @@ def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
     return [replace(each, message=f"{file_name} {_IMAGE_FAULTS[each.rule]}") for each in findings]
 
 
-def explain_step(error: BaseException) -> list[Finding]:
+def explain_step(error: BaseException, terms: Terms = YACS) -> list[Finding]:
     if "Cannot find field 'gt_masks'" in str(error) and raised_in(error, "roi_heads/mask_head.py"):
         fix = (
-            'have your mapper keep each "segmentation", so that its Instances hold gt_masks; or set MODEL.MASK_ON False'
+            f'have your mapper keep each "segmentation", so that its Instances hold gt_masks; or set {terms.masks_off}'
         )
         return [MASKS_MISSING.finding("the mask head got a sample that has objects but no gt_masks", fix=fix)]
     if isinstance(error, FloatingPointError) and "Training has diverged" in str(error):

@@ -23,7 +23,7 @@ from d2_ddp_guard.data.rules import sources
 from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2.config import lazy
 from d2_ddp_guard.integrations.d2.config.access import is_lazy
-from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
+from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 _RECORDS_COMPARED = 64
 

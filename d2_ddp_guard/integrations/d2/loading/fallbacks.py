@@ -23,7 +23,7 @@ class FallbackRecords:
     def offer(self, record: Any) -> None:
         if self._is_stream and len(self._records) < _MOST_FROM_A_STREAM:
             self._is_stream = False
-            with suppress(Exception):  # a record that cannot be copied is no spare
+            with suppress(Exception):  # a record that cannot be copied is no fallback
                 self._records.append(copy.deepcopy(record))
                 self._is_stream = True
 

@@ -5,43 +5,35 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from detectron2.data import DatasetMapper
 
 from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
 from d2_ddp_guard.core.finding import Finding, errors_in
 from d2_ddp_guard.core.reporter import Reporter
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core.terms import YACS, Terms
 from d2_ddp_guard.core.unchecked import check_broke
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.fast_path import is_plainly_sound
 from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.pool import FormatPool
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
 from d2_ddp_guard.data.rules.boxes import BOX_NOT_FINITE, GEOMETRY_RULES, check_boxes
 from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm_format
 from d2_ddp_guard.integrations.d2.loading.fallbacks import FallbackRecords
 from d2_ddp_guard.integrations.d2.loading.reading import Slate
+from d2_ddp_guard.step.adapter import SampleFindings
+from d2_ddp_guard.step.samples import is_unsafe, rows_without
 
-REMARKS_KEY = "_d2_guard"
+FINDINGS_KEY = "_d2_guard"
 """Workers cannot report, so a sample with findings carries them to the hook under this key."""
-
-# When no pre-flight saw the dataset, its format is judged on the first 1, 2, 4... records together.
-_MOST_POOLED_RECORDS = 128
-
-
-@dataclass
-class SampleFindings:
-    kept: list[Finding] = field(default_factory=list)
-    """About objects that went on to the mapper."""
-    dropped: list[Finding] = field(default_factory=list)
-    replaced: list[Finding] = field(default_factory=list)
-    """About the image in whose place this sample stands."""
 
 
 @dataclass(frozen=True)
@@ -51,9 +43,10 @@ class MapperConfig:
     settings: Settings
     head: Head | None
     slate: Slate
+    terms: Terms
     settled: frozenset[str] | None
     """The rules that the pre-flight has reported or dismissed. None if it could not read the records."""
-    spares: Sequence[Any] = ()
+    fallbacks: Sequence[Any] = ()
     """Records that may stand in for one whose image cannot be read."""
 
 
@@ -79,39 +72,39 @@ class GuardedMapper:
     def __init__(self, mapper: Callable[[Any], Any], *, num_classes: int | None = None) -> None:
         self.mapper = unwrapped(mapper)
         self._head = None if num_classes is None else Head(num_classes)
-        self._briefing: MapperConfig | None = None
+        self._config: MapperConfig | None = None
         self._settled: frozenset[str] = frozenset()
-        self._pool: list[Any] | None = []
+        self._pool: FormatPool[Any] = FormatPool()
         self._reporter: Reporter | None = None
-        self._spares = FallbackRecords()
+        self._fallbacks = FallbackRecords()
         self._broken = False
 
-    def brief(self, briefing: MapperConfig) -> "GuardedMapper":
-        self._briefing, self._head = briefing, briefing.head
-        self._spares = FallbackRecords(briefing.spares)
-        if briefing.settled is not None:
-            self._settled, self._pool = briefing.settled, None
+    def configure(self, config: MapperConfig) -> "GuardedMapper":
+        self._config, self._head = config, config.head
+        self._fallbacks = FallbackRecords(config.fallbacks)
+        if config.settled is not None:
+            self._settled, self._pool.is_open = config.settled, False
         return self
 
     def __call__(self, record: Any) -> Any:
-        if self._briefing is None:
+        if self._config is None:
             return self._call_alone(record)
         name = record.get("file_name") if isinstance(record, Mapping) else None
-        self._briefing.slate.now_reading(name)
-        self._spares.offer(record)
+        self._config.slate.now_reading(name)
+        self._fallbacks.offer(record)
         try:
-            sample, remarks = self._map(record)
+            sample, found = self._map(record)
         except Exception as error:
-            replacement = self._replace(record, error, self._briefing.settings)
+            replacement = self._replace(record, error, self._config.settings)
             if replacement is None:
-                self._briefing.slate.failed_on(name)
+                self._config.slate.failed_on(name)
                 raise
-            sample, remarks = replacement
-        self._briefing.slate.now_reading(None)
+            sample, found = replacement
+        self._config.slate.now_reading(None)
         # The hook checks the sample itself, as the model will get it.
-        if (remarks.kept or remarks.dropped or remarks.replaced) and isinstance(sample, dict):
+        if (found.kept or found.dropped or found.replaced) and isinstance(sample, dict):
             sample = copy.copy(sample)
-            sample[REMARKS_KEY] = remarks
+            sample[FINDINGS_KEY] = found
         return sample
 
     def __getattr__(self, name: str) -> Any:
@@ -131,40 +124,39 @@ class GuardedMapper:
         cause = next((finding for findings in causes for finding in findings), None)
         if cause is None or not settings.may_act_on(cause) or cause.rule in settings.stop:
             return None
-        for spare in self._spares.in_turn():
+        for fallback in self._fallbacks.in_turn():
             with suppress(Exception):  # its image may be bad as well
-                sample, remarks = self._map(spare)
+                sample, found = self._map(fallback)
                 if isinstance(sample, dict):
-                    remarks.replaced.append(cause)
-                    return sample, remarks
+                    found.replaced.append(cause)
+                    return sample, found
         return None
 
     def _call_alone(self, record: Any) -> Any:
-        sample, remarks = self._map(record)
+        sample, found = self._map(record)
         faults = self._checked("samples", samples.check_sample, sample, self._head)
-        findings = [*remarks.dropped, *remarks.kept, *(fault.finding for fault in faults)]
+        findings = [*found.dropped, *found.kept, *(fault.finding for fault in faults)]
         if errors := errors_in(findings):
-            terminal.install_excepthook()
-            raise GuardError(errors)
+            raise guard_error(errors)
         for finding in findings:
             self._reporter = self._reporter or Reporter()
             self._reporter.report_recurring(finding)
-        unsafe = [fault for fault in faults if samples.is_unsafe(fault)]
-        return samples.without_objects(sample, unsafe) if unsafe else sample
+        unsafe = [fault for fault in faults if is_unsafe(fault)]
+        return samples.with_only(sample, rows_without(unsafe)) if unsafe else sample
 
     def _map(self, record: Any) -> tuple[Any, SampleFindings]:
-        remarks = SampleFindings(kept=self._checked("records", self._judge_pool, record))
+        found = SampleFindings(kept=self._checked("records", self._judge_pool, record))
         faults = self._checked("records", self._check_record, record)
         if not faults:
-            return self.mapper(record), remarks
+            return self.mapper(record), found
 
         news = [fault for fault in faults if fault.finding.rule not in self._settled]
         errors = [fault for fault in news if fault.finding.severity == "error"]
-        remarks.kept += [fault.finding for fault in news if fault.finding.severity != "error"]
+        found.kept += [fault.finding for fault in news if fault.finding.severity != "error"]
         # A custom mapper may mend these errors. Only a crash, or its output, shows that it did not.
         dropped = self._droppable(errors) if is_stock(self.mapper) else []
         if is_stock(self.mapper):
-            remarks.kept += [fault.finding for fault in errors if not self._droppable([fault])]
+            found.kept += [fault.finding for fault in errors if not self._droppable([fault])]
         pristine = copy.deepcopy(record)
         try:
             sample = self.mapper(_without(record, dropped))
@@ -175,12 +167,12 @@ class GuardedMapper:
             if len(fatal := self._droppable(fatal)) <= len(dropped):
                 raise
             dropped, sample = fatal, self.mapper(_without(pristine, fatal))
-        remarks.dropped = [fault.finding for fault in dropped]
-        remarks.kept = [finding for finding in remarks.kept if finding not in remarks.dropped]
-        return sample, remarks
+        found.dropped = [fault.finding for fault in dropped]
+        found.kept = [finding for finding in found.kept if finding not in found.dropped]
+        return sample, found
 
     def _droppable(self, faults: Sequence[Fault]) -> list[Fault]:
-        settings = self._briefing.settings if self._briefing else Settings()
+        settings = self._config.settings if self._config else Settings()
         return [fault for fault in faults if settings.may_act_on(fault.finding)]
 
     def _check_record(self, record: Any) -> list[Fault]:
@@ -188,23 +180,23 @@ class GuardedMapper:
             return []
         if not is_record(record) or not record.get("annotations"):
             return []
-        return find_faults(table_from_records([record], masks=False, name="a record"), self._head)
+        terms = self._config.terms if self._config else YACS
+        return find_faults(table_from_records([record], masks=False, name="a record", terms=terms), self._head)
 
     def _judge_pool(self, record: Any) -> list[Finding]:
-        if self._pool is None or not is_record(record) or not record.get("annotations"):
+        """Where no pre-flight saw the dataset."""
+        if not self._pool.is_open or not is_record(record) or not record.get("annotations"):
             return []
-        pool = self._pool
-        pool.append(copy.deepcopy(record))
-        if len(pool) >= _MOST_POOLED_RECORDS:
-            self._pool = None
-        if len(pool) & (len(pool) - 1):
-            return []
-        for fault in check_boxes(table_from_records(pool, name="the records so far")):
+        return self._pool.add([copy.deepcopy(record)], self._judge_format)
+
+    def _judge_format(self, records: Sequence[Any]) -> list[Finding] | None:
+        if len(records) & (len(records) - 1):  # on the first 1, 2, 4... only
+            return None
+        for fault in check_boxes(table_from_records(records, name="the records so far")):
             if fault.verdict:
-                self._settled, self._pool = self._settled | GEOMETRY_RULES, None
-                if is_stock(self.mapper) or confirm_format(fault, pool, self.mapper):
-                    return [fault.finding]
-        return []
+                self._settled |= GEOMETRY_RULES
+                return [fault.finding] if is_stock(self.mapper) or confirm_format(fault, records, self.mapper) else []
+        return None
 
     def _checked(self, what: str, check: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
         if self._broken:

@@ -7,14 +7,20 @@ import numpy as np
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 
 from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth
-from d2_ddp_guard.step.samples import check_truth, is_unsafe, rows_without, table_of
-
-__all__ = ["NAME", "check_sample", "instances_in", "is_unsafe", "sample_table", "truth_of", "without_objects"]
+from d2_ddp_guard.step.samples import check_truth, table_of
 
 NAME = "a mapped sample"
+
+
+def batch_in(call: Call) -> Sequence[Mapping[str, Any]]:
+    """Empty unless the model gets a list of dicts."""
+    batch = call.arguments[0] if call.arguments else None
+    return batch if isinstance(batch, (list, tuple)) and all(isinstance(each, Mapping) for each in batch) else ()
 
 
 def instances_in(sample: Any) -> Instances | None:
@@ -49,6 +55,8 @@ def check_sample(sample: Any, head: Head | None) -> list[Fault]:
     return [] if instances is None else check_truth(truth_of(sample, instances), head, NAME)
 
 
-def without_objects(sample: Mapping[str, Any], faults: Sequence[Fault]) -> dict[str, Any]:
+def with_only(sample: Mapping[str, Any], keep: Mask) -> Mapping[str, Any]:
+    if keep.all():
+        return sample
     instances = sample["instances"]
-    return {**sample, "instances": instances[instances.gt_boxes.tensor.new_tensor(rows_without(faults)).bool()]}
+    return {**sample, "instances": instances[instances.gt_boxes.tensor.new_tensor(keep).bool()]}

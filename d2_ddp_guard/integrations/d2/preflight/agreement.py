@@ -3,15 +3,15 @@
 import heapq
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from detectron2.data import MetadataCatalog
 
-from d2_ddp_guard.core.finding import Finding, plain
+from d2_ddp_guard.core.finding import plain
 from d2_ddp_guard.core.settings import Settings, flatten
 from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.rules.agreement import Camps, compare, compare_hooks, compare_records
+from d2_ddp_guard.dist.rules.agreement import compare_hooks, compare_records
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import lazy
@@ -33,24 +33,17 @@ _SKETCH = 64
 
 
 def agree_on_config(guard: Guard, cfg: Any) -> None:
-    _agree(guard, "the config", lambda: _config_facts(cfg, guard.settings), compare)
+    guard.preflight.compare("the config", lambda: _config_facts(cfg, guard.settings))
 
 
 def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any]) -> None:
-    _agree(guard, "classes and anchors", lambda: _trainer_facts(trainer, anchor_generators), compare)
-    _agree(guard, "hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks)
+    guard.preflight.compare("classes and anchors", lambda: _trainer_facts(trainer, anchor_generators))
+    guard.preflight.compare("hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks)
 
 
 def agree_on_records(guard: Guard, records: Any) -> None:
     """Every rank reads all its records, so call it only if their checksums differ."""
-    _agree(guard, "the dataset", lambda: _record_facts(records), compare_records)
-
-
-def _agree(guard: Guard, what: str, facts: Callable[[], Any], rule: Callable[[Camps], list[Finding]]) -> None:
-    if guard.job.ranks.size > 1:
-        camps = guard.job.ranks.group_by_value(plain(guard.check(f"{what} across ranks", facts)))
-        if all(value is not None for _, value in camps):
-            guard.job.agree(rule(camps))
+    guard.preflight.compare("the dataset", lambda: _record_facts(records), compare_records)
 
 
 def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:

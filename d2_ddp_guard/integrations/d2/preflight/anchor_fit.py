@@ -16,7 +16,7 @@ from d2_ddp_guard.data.geometry import XYWHA, Floats, Mask
 from d2_ddp_guard.data.rules.anchor_fit import Anchors, best_overlaps, check_fit
 from d2_ddp_guard.data.summary import Observations
 from d2_ddp_guard.data.table import Table
-from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
+from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 _MOST_OBJECTS = 4000
 # Those that need no pixels to choose their transform, and those that move no box.

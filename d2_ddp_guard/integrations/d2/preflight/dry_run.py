@@ -28,10 +28,10 @@ from d2_ddp_guard.integrations.d2.config import checks as config_checks
 from d2_ddp_guard.integrations.d2.config import needs
 from d2_ddp_guard.integrations.d2.config.access import guard_node
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets
-from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
 from d2_ddp_guard.integrations.d2.preflight import rehearsal
 from d2_ddp_guard.integrations.d2.preflight.inspection import Inspection
 from d2_ddp_guard.integrations.d2.step.regions import check_cell_anchors
+from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 
 def dry_run(

@@ -24,7 +24,7 @@ from d2_ddp_guard.data.rules.classes import CLASSES_DIFFER
 from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.loading import datasets
-from d2_ddp_guard.integrations.d2.loading.randomness import random_state_kept
+from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 _IMAGES_REHEARSED = 3
 
@@ -71,7 +71,7 @@ def examine_test_set(
     if coco is None and not isinstance(evaluator, Exception):
         return findings, [*examined.not_checked, f"the evaluation on {table.name}, which is not by COCOEvaluator"]
     if coco is not None:
-        requirements = private.recipe_of_evaluator(coco, requirements)
+        requirements = private.requirements_of_evaluator(coco, requirements)
     if table.kind == "records" and coco is not None:
         findings += _conversion_faults(name, table, requirements)
     if coco is not None or table.kind == "records":

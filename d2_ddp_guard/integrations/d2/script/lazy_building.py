@@ -11,9 +11,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core.words import first_line
 from d2_ddp_guard.data.rules.config import inconsistent
 from d2_ddp_guard.engine.guard import Guard
-from d2_ddp_guard.integrations.d2.trainer import explain_loading, stops_every_rank
+from d2_ddp_guard.integrations.d2.trainer import explain_loading
 
 # What a wrong argument raises. Memory or a network may fail under any config.
 _REFUSALS = (TypeError, ValueError, AssertionError, LookupError, OmegaConfBaseException)
@@ -26,14 +27,14 @@ def build(cfg: DictConfig, key: str, guard: Guard | None, model: torch.nn.Module
             return instantiate(cfg[key])
     except _REFUSALS as error:
         if guard:
-            what = f"{key} cannot be built: {type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+            what = f"{key} cannot be built: {first_line(error)}"
             fix = f"correct the argument under {key} that the end of this stack reads"
-            guard.job.report([inconsistent(what.rstrip(": "), {}, [], fix, format_error(error))])
+            guard.preflight.report([inconsistent(what, {}, [], fix, format_error(error))])
         raise
 
 
 def failures_explained(guard: Guard | None, cfg: DictConfig) -> AbstractContextManager[None]:
-    return stops_every_rank(guard, partial(explain_loading, cfg=cfg)) if guard else nullcontext()
+    return guard.supervise(partial(explain_loading, cfg=cfg)) if guard else nullcontext()
 
 
 @contextmanager

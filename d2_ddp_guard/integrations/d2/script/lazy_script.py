@@ -23,12 +23,13 @@ from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import lazy, lazy_checks, lazy_evaluation, needs
 from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
 from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
-from d2_ddp_guard.integrations.d2.config.terms import lazy_wording
+from d2_ddp_guard.integrations.d2.config.terms import terms_of
 from d2_ddp_guard.integrations.d2.hook import GuardHook
 from d2_ddp_guard.integrations.d2.preflight import agreement
-from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.integrations.d2.script import yacs_script
 from d2_ddp_guard.integrations.d2.script.lazy_building import build, failures_explained
+from d2_ddp_guard.step.state import Setup
 
 
 @dataclass
@@ -72,6 +73,8 @@ def run(args: argparse.Namespace, file: ConfigFile) -> None:
     guard = Guard(output_dir=cfg.train.output_dir, **(guard_node(cfg) or {})) if cfg.guard.enabled else None
     if args.eval_only:
         with guard or nullcontext():
+            if guard:
+                guard.start(Setup(is_trainer=True, slow_code=private.slow_code))
             _evaluate(cfg, args.resume, guard)
         return
     with failures_explained(guard, cfg):
@@ -85,8 +88,8 @@ def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, 
     """The model, the optimizer and the loader come in the order of detectron2's script, so a seed gives its run."""
     model = _build_model(cfg, guard)
     optimizer = build(cfg, "optimizer", guard, model)
-    preflight = Preflight(guard) if guard else None
-    loaded = _check_before_loading(cfg, model, guard, preflight) if guard and preflight else {}
+    stages = DataStages(guard) if guard else None
+    loaded = _check_before_loading(cfg, model, guard, stages) if guard and stages else {}
     with private.datasets_served_from(loaded):
         loader = instantiate(cfg.dataloader.train)
     wrapped = create_ddp_model(model, **cfg.train.ddp)
@@ -100,9 +103,9 @@ def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, 
     if comm.is_main_process():
         writers = default_writers(cfg.train.output_dir, cfg.train.max_iter)
         trainer.register_hooks([hooks.PeriodicWriter(writers, period=cfg.train.log_period)])
-    if guard and preflight:
-        preflight.was_for(loader)
-        trainer.register_hooks([GuardHook.continuing(guard, preflight)])
+    if guard and stages:
+        stages.was_for(loader)
+        trainer.register_hooks([GuardHook.continuing(guard, stages)])
     return trainer, checkpointer
 
 
@@ -111,18 +114,18 @@ def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
         agreement.agree_on_config(guard, cfg)
     model: torch.nn.Module = build(cfg, "model", guard)
     if guard:
-        guard.job.reporter.reword = lazy_wording(model)
+        guard.speak(terms_of(cfg, model))
     return model.to(cfg.train.device)
 
 
-def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, preflight: Preflight) -> dict[str, Any]:
+def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, stages: DataStages) -> dict[str, Any]:
     """detectron2's loader crashes on some faults before any hook can see them."""
-    findings = guard.check("the config", lazy_checks.check_batch, cfg, comm.get_world_size()) or []
-    guard.job.agree(findings + (guard.check("the model", lazy_checks.check_parts, model, None) or []))
-    recipe = guard.check("the model", needs.requirements_of_model, model, None, cfg)
-    if not recipe or not lazy.has_stock_loader(cfg, "train"):
+    findings = guard.preflight.run("the config", lazy_checks.check_batch, cfg, comm.get_world_size()) or []
+    guard.preflight.agree(findings + (guard.preflight.run("the model", lazy_checks.check_parts, model, None) or []))
+    requirements = guard.preflight.run("the model", needs.requirements_of_model, model, None, cfg)
+    if not requirements or not lazy.has_stock_loader(cfg, "train"):
         return {}
-    return preflight.before_building(lazy.dataset_names(cfg, "train"), recipe)
+    return stages.before_building(lazy.dataset_names(cfg, "train"), requirements)
 
 
 def _evaluate(cfg: DictConfig, resume: bool, guard: Guard | None) -> None:
@@ -132,8 +135,8 @@ def _evaluate(cfg: DictConfig, resume: bool, guard: Guard | None) -> None:
         skipped = private.load_noting_shapes(checkpointer, weights, resume=resume)
         if guard:
             weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else weights
-            guard.job.agree([head_discarded(skipped, weights)] if skipped else [])
+            guard.preflight.agree([head_discarded(skipped, weights)] if skipped else [])
             names, evaluator = lazy_evaluation.sets_to_rehearse(cfg), partial(lazy_evaluation.build_evaluator, cfg)
             if names:
-                Preflight(guard).on_test_sets(names, evaluator, needs.requirements_of_model(model, None, cfg))
+                DataStages(guard).on_test_sets(names, evaluator, needs.requirements_of_model(model, None, cfg))
         lazy_evaluation.evaluate(cfg, model)

@@ -23,16 +23,17 @@ from omegaconf import DictConfig
 
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import Settings, flatten
-from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.core.terms import YACS
+from d2_ddp_guard.core.words import did_you_mean, first_line
 from d2_ddp_guard.data.rules.config import head_discarded
-from d2_ddp_guard.dist.progress import Phase
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import needs
 from d2_ddp_guard.integrations.d2.config.access import add_guard_config, without_guard
 from d2_ddp_guard.integrations.d2.config.lazy_loading import is_lazy_file, load_lazy_config
-from d2_ddp_guard.integrations.d2.preflight.stages import Preflight
+from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.integrations.d2.trainer import GuardedTrainer
+from d2_ddp_guard.step.state import Setup
 
 __all__ = ["default_argument_parser", "load_config", "load_model", "register_datasets", "run"]
 
@@ -128,8 +129,7 @@ def build_on_cpu(cfg: CfgNode | DictConfig, source: str) -> torch.nn.Module:
         cfg.merge_from_list(["MODEL.DEVICE", "cpu"])
         return build_model(cfg)  # type: ignore[no-any-return]
     except Exception as error:
-        reason = next(iter(str(error).splitlines()), "")
-        raise UsageError(f"cannot build the model of {source}: {type(error).__name__}: {reason}") from None
+        raise UsageError(f"cannot build the model of {source}: {first_line(error)}") from None
 
 
 def silence_iopath() -> None:
@@ -180,8 +180,9 @@ def run(args: argparse.Namespace, cfg: CfgNode) -> None:
         trainer.resume_or_load(resume=args.resume)
         trainer.train()
     elif cfg.GUARD.ENABLED:
-        with Guard(output_dir=cfg.OUTPUT_DIR, **cfg.GUARD) as guard:
-            guard.job.progress.enter(Phase.BETWEEN_STEPS)
+        with Guard(output_dir=cfg.OUTPUT_DIR, **cfg.GUARD) as guard, guard.supervise():
+            guard.speak(YACS)
+            guard.start(Setup(is_trainer=True, slow_code=private.slow_code))
             _evaluate(cfg, args.resume, guard)
     else:
         _evaluate(cfg, args.resume)
@@ -193,9 +194,9 @@ def _evaluate(cfg: CfgNode, resume: bool, guard: Guard | None = None) -> None:
     skipped = private.load_noting_shapes(checkpointer, cfg.MODEL.WEIGHTS, resume=resume)
     if guard:
         weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else cfg.MODEL.WEIGHTS
-        guard.job.agree([head_discarded(skipped, weights)] if skipped else [])
-        recipe = needs.requirements_of_model(model, None, cfg)
-        Preflight(guard).on_test_sets(list(cfg.DATASETS.TEST), partial(Trainer.build_evaluator, cfg), recipe)
+        guard.preflight.agree([head_discarded(skipped, weights)] if skipped else [])
+        requirements = needs.requirements_of_model(model, None, cfg)
+        DataStages(guard).on_test_sets(list(cfg.DATASETS.TEST), partial(Trainer.build_evaluator, cfg), requirements)
     results = Trainer.test(cfg, model)
     if comm.is_main_process():
         evaluation.verify_results(cfg, results)

@@ -1,6 +1,7 @@
-"""Fits a `Guard` to a detectron2 model. Training and `d2-guard replay` both run their steps under this."""
+"""What a detectron2 model's batches and exceptions mean. Training and `d2-guard replay` both use it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -8,61 +9,111 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
-from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.unchecked import NotChecked, not_checked
 from d2_ddp_guard.core.words import near
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.integrations.d2.config import heads, lazy
 from d2_ddp_guard.integrations.d2.config.access import is_lazy, value_at
-from d2_ddp_guard.integrations.d2.loading import crashes, datasets
-from d2_ddp_guard.integrations.d2.step.batches import BatchScreen
-from d2_ddp_guard.integrations.d2.step.regions import RegionWatch
+from d2_ddp_guard.integrations.d2.config.terms import terms_of
+from d2_ddp_guard.integrations.d2.loading import crashes, datasets, samples
+from d2_ddp_guard.integrations.d2.loading.mapper import FINDINGS_KEY
+from d2_ddp_guard.integrations.d2.step.first_samples import FirstSamplesCheck
+from d2_ddp_guard.integrations.d2.step.regions import AnchorCheck, ProposalCheck
 from d2_ddp_guard.integrations.d2.step.surviving import Survival
-from d2_ddp_guard.step.state import Adapter
+from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, SampleFindings, TargetRules
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.model import GuardedModel
 
 YACS, OTHER = "detectron2", "detectron2 without a yacs config"
 
 
-class StepChecks:
-    def __init__(self, guard: Guard, model: torch.nn.Module, cfg: Any) -> None:
-        """Collective."""
-        guard.attach(model)
-        self.inner = inner = guard.watch.module
-        self.regions = RegionWatch(guard, inner)
-        self._survival = Survival(guard, inner) if guard.settings.on_bad_step == "skip" else None
-        head = guard.check("class ids", heads.head_of_model, inner, cfg)
-        familiar = heads.has_stock_detection_part(inner)
-        is_stock = familiar and type(inner).__module__.startswith("detectron2.modeling")
-        guard.screens = {
-            "ground truth": BatchScreen(guard, head, familiar=familiar, stock=is_stock),
-            "proposals": lambda arguments, _: self.regions.check_precomputed(arguments),
-        }
-        guard.adapter = guard.check("the config for a replay", _adapter, inner, cfg, guard.job.output_dir) or _adapter(
-            inner
+class Detectron2Adapter(Adapter):
+    def __init__(self, model: torch.nn.Module, cfg: Any, output_dir: Path | None = None) -> None:
+        self.module, self._cfg, self._output_dir = GuardedModel(model).module, cfg, output_dir
+        self.name, self.terms = YACS if isinstance(cfg, CfgNode) else OTHER, terms_of(cfg, self.module)
+        self._rules: TargetRules | None = None
+        self._spare: Mapping[str, Any] | None = None
+        self._earlier_spare: Mapping[str, Any] | None = None
+
+    def target_rules(self) -> TargetRules:
+        if self._rules is None:
+            head, is_known = heads.head_of_model(self.module, self._cfg), heads.has_stock_detection_part(self.module)
+            self._rules = TargetRules(head, needs_area=is_known, sample_name=samples.NAME)
+        return self._rules
+
+    def take_findings(self, call: Call) -> tuple[Call, Mapping[int, SampleFindings]]:
+        batch = samples.batch_in(call)
+        carried = {at: sample[FINDINGS_KEY] for at, sample in enumerate(batch) if FINDINGS_KEY in sample}
+        if carried:
+            without = [{key: each for key, each in sample.items() if key != FINDINGS_KEY} for sample in batch]
+            call = _with_batch(call, [without[at] if at in carried else sample for at, sample in enumerate(batch)])
+        # In a replay, only their fields are left.
+        return call, {at: each for at, each in carried.items() if isinstance(each, SampleFindings)}
+
+    def ground_truth(self, call: Call) -> list[GroundTruth]:
+        if not (batch := samples.batch_in(call)):
+            raise NotChecked(not_checked("ground truth", "the model's input is not a list of dicts"))
+        truths = [samples.truth_of(sample, samples.instances_in(sample)) for sample in batch]
+        self._earlier_spare = self._spare
+        self._spare = next(
+            (dict(batch[at]) for at in reversed(range(len(batch))) if len(truths[at].boxes)), self._spare
         )
-        if head is None and not heads.uses_no_object_classes(inner):
-            why = f"{type(inner).__name__} does not have exactly one class count that the guard knows"
-            guard.job.report([not_checked("class ids", why)], on_every_rank=True)
+        return truths
 
-    def hook_this_step(self) -> None:
-        self.regions.hook_this_step()
-        if self._survival:
-            self._survival.hook_this_step()
+    def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
+        batch = [
+            samples.with_only(sample, keep[at]) if at in keep else sample
+            for at, sample in enumerate(samples.batch_in(call))
+        ]
+        # An image that lost all its objects would train them as background, and crashes some heads.
+        self._spare = next((each for each in reversed(batch) if samples.instances_in(each)), self._earlier_spare)
+        for at in keep:
+            batch[at] = batch[at] if keep[at].any() or not self._spare else dict(self._spare)
+        return _with_batch(call, batch)
+
+    def checks(self) -> Sequence[Check]:
+        module = self.module
+        is_stock = self.target_rules().needs_area and type(module).__module__.startswith("detectron2.modeling")
+        checks = [_HeadNote(self), AnchorCheck(module), ProposalCheck(module), Survival()]
+        return [*checks, FirstSamplesCheck()] if is_stock else checks
+
+    def explain(self, error: Exception, files: Sequence[str]) -> list[Finding]:
+        return crashes.explain_step(error, self.terms) + (
+            crashes.explain_loading(error, files[0]) if len(files) == 1 else []
+        )
+
+    def forward_context(self, iteration: int) -> AbstractContextManager[Any]:
+        return EventStorage(iteration)  # type: ignore[no-any-return]
+
+    def replay_info(self) -> ReplayInfo:
+        cfg, saved = self._cfg, self._output_dir and self._output_dir / "config.yaml"  # by default_setup
+        lazy_file = near(saved) if saved and saved.is_file() else "YOUR_CONFIG.py"
+        names = (datasets.metadata(name, "thing_classes") for name in datasets.names_in(cfg))
+        return ReplayInfo(
+            config=dict(lazy.leaves(cfg)) if is_lazy(cfg) else cfg if isinstance(cfg, Mapping) else None,
+            # A LazyConfig is code, and nothing in an incident is ever run.
+            flags=() if self.name == YACS else ("--config-file", lazy_file) if is_lazy(cfg) else None,
+            class_names=tuple(next(filter(None, names), ())),
+            is_bgr=(value_at(cfg, "INPUT.FORMAT") or getattr(self.module, "input_format", None)) != "RGB",
+        )
 
 
-def _adapter(model: torch.nn.Module, cfg: Any = None, output_dir: Path | None = None) -> Adapter:
-    saved = output_dir and output_dir / "config.yaml"  # by default_setup, with the overrides
-    lazy_file = near(saved) if saved and saved.is_file() else "YOUR_CONFIG.py"
-    is_yacs = isinstance(cfg, CfgNode)
-    names = (datasets.metadata(name, "thing_classes") for name in datasets.names_in(cfg))
-    colours = value_at(cfg, "INPUT.FORMAT") or getattr(model, "input_format", None)
-    return Adapter(
-        name=YACS if is_yacs else OTHER,
-        config=dict(lazy.leaves(cfg)) if is_lazy(cfg) else cfg if isinstance(cfg, Mapping) else None,
-        around_forward=EventStorage,
-        explain=crashes.explain_step,
-        # A LazyConfig is code, and nothing in an incident is ever run.
-        replay_flags=() if is_yacs else ("--config-file", lazy_file) if is_lazy(cfg) else None,
-        class_names=tuple(next(filter(None, names), ())),
-        is_bgr=colours != "RGB",
-        rate_key="SOLVER.BASE_LR",
-    )
+class _HeadNote(Check):
+    label = "class ids"
+
+    def __init__(self, adapter: Detectron2Adapter) -> None:
+        self._adapter = adapter
+
+    def on_start(self, run: Any) -> list[Finding]:
+        module = self._adapter.module
+        if self._adapter.target_rules().head or heads.uses_no_object_classes(module):
+            return []
+        why = f"{type(module).__name__} does not have exactly one class count that the guard knows"
+        return [not_checked("class ids", why)]
+
+
+def _with_batch(call: Call, batch: list[Any]) -> Call:
+    return Call((batch, *call.arguments[1:]), call.keywords)

@@ -2,51 +2,64 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from d2_ddp_guard.core.finding import Finding
 from d2_ddp_guard.data.geometry import AS_XYWH, ROUNDING_PIXELS
+from d2_ddp_guard.data.pool import FormatPool
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.box_hints import converted_twice
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_OUTSIDE_IMAGE, check_boxes
 from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2.loading import samples
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.samples import table_of
+from d2_ddp_guard.step.state import StepState
 
-_FEWEST_BOXES, _FEWEST_IMAGES, _MOST_IMAGES = 16, 4, 64
+_FEWEST_BOXES, _FEWEST_IMAGES = 16, 4
 _MOST_MASKS_OF_AN_IMAGE = 8
 _TELLING_SHARE, _UNSCALED_SHARE = 0.5, 0.2
 
 
-class FirstSamples:
-    """For a model that is known to take XYXY boxes in pixels. It judges once, and then costs nothing."""
+class _Sample(NamedTuple):
+    truth: GroundTruth
+    mask_extents: np.ndarray
+    tensor_size: tuple[float, ...]
+
+
+class FirstSamplesCheck(Check):
+    """For a model that is known to take XYXY boxes in pixels. It judges once."""
+
+    label = "the first mapped samples"
 
     def __init__(self) -> None:
-        self._truths: list[GroundTruth] = []
-        self._extents: list[np.ndarray] = []
-        self._tensor_sizes: list[tuple[float, ...]] = []
-        self._images_left = _MOST_IMAGES
+        self._pool: FormatPool[_Sample | None] = FormatPool()
 
-    def add(self, batch: Sequence[Mapping[str, Any]]) -> list[Finding]:
-        if self._images_left <= 0:
-            return []
-        self._images_left -= len(batch)
-        for sample in batch:
-            instances = samples.instances_in(sample)
-            truth = samples.truth_of(sample, instances)
-            if truth.box_format == "xyxy" and len(truth.boxes):
-                self._truths.append(replace(truth, image=None, boxes=truth.boxes.copy()))
-                self._extents.append(_mask_extents(instances))
-                self._tensor_sizes.append(tuple(getattr(sample.get("image"), "shape", (np.nan, np.nan))[-2:]))
-        if len(self._truths) < _FEWEST_IMAGES or sum(map(len, self._extents)) < _FEWEST_BOXES:
-            return []
-        table, extents = table_of(self._truths, "the first mapped samples", "records"), np.concatenate(self._extents)
-        self._images_left, self._truths, self._extents = 0, [], []
-        sizes = np.array(self._tensor_sizes, dtype=float)[:, ::-1]
-        return _left_unconverted(table) or _converted_twice(table, extents) or _left_unscaled(table, sizes)
+    def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
+        return self._pool.add(map(_read, samples.batch_in(call)), _judge)
+
+
+def _read(sample: Mapping[str, Any]) -> _Sample | None:
+    instances = samples.instances_in(sample)
+    truth = samples.truth_of(sample, instances)
+    if truth.box_format != "xyxy" or not len(truth.boxes):
+        return None
+    size = tuple(getattr(truth.image, "shape", (np.nan, np.nan))[-2:])
+    return _Sample(replace(truth, image=None, boxes=truth.boxes.copy()), _mask_extents(instances), size)
+
+
+def _judge(pooled: Sequence[_Sample | None]) -> list[Finding] | None:
+    read = [each for each in pooled if each]
+    if len(read) < _FEWEST_IMAGES or sum(len(each.truth.boxes) for each in read) < _FEWEST_BOXES:
+        return None
+    table = table_of([each.truth for each in read], "the first mapped samples", "records")
+    extents = np.concatenate([each.mask_extents for each in read])
+    sizes = np.array([each.tensor_size for each in read], dtype=float)[:, ::-1]
+    return _left_unconverted(table) or _converted_twice(table, extents) or _left_unscaled(table, sizes)
 
 
 def _mask_extents(instances: Any) -> np.ndarray:

@@ -5,7 +5,6 @@ A rank that raised there would leave the others waiting for it in SyncBN or in b
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,35 +12,37 @@ import torch
 from detectron2.modeling.proposal_generator import RPN
 
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.loading import crashes
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.state import RunState, StepState
+
+_Mend = Callable[..., tuple[Any, ...]]
 
 
-class Survival:
-    def __init__(self, guard: Guard, model: torch.nn.Module) -> None:
-        self._guard = guard
-        self._methods: list[tuple[Any, str, Callable[..., tuple[Any, ...]]]] = []
-        self._methods += [(each, "predict_proposals", _flat) for each in model.modules() if isinstance(each, RPN)]
-        self._methods += [(owner, name, _small) for owner, name in private.cascade_box_makers(model)]
-        self._undo = ExitStack()
+class Survival(Check):
+    label = "skipping a step with bad predictions"
 
-    def hook_this_step(self) -> None:
+    def on_start(self, run: RunState) -> None:
+        self._methods: list[tuple[Any, str, _Mend]] = []
+        if run.settings.on_bad_step == "skip":
+            model = run.model.module
+            self._methods += [(each, "predict_proposals", _flat) for each in model.modules() if isinstance(each, RPN)]
+            self._methods += [(owner, name, _small) for owner, name in private.cascade_box_makers(model)]
+
+    def begin_step(self, step: StepState) -> None:
         for owner, name, mend in self._methods:
-            wrap_method(owner, name, partial(self._call, mend), self._undo)
-        self._guard.hook_this_step(self)
+            wrap_method(owner, name, partial(self._call, step, mend), step.undo)
 
-    def remove(self) -> None:
-        self._undo.close()
-
-    def _call(self, mend: Callable[..., tuple[Any, ...]], method: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    def _call(self, step: StepState, mend: _Mend, method: Callable[..., Any], *given: Any, **named: Any) -> Any:
         try:
             return method(*given, **named)
         except (FloatingPointError, AssertionError) as error:
             causes = crashes.explain_step(error)
-            if not causes or not self._guard.settings.may_act_on(causes[0]):
+            if not causes or not step.run.settings.may_act_on(causes[0]):
                 raise
-            self._guard.probes.add_finding(causes[0])
+            step.probes.owner = self
+            step.probes.add_finding(causes[0])
             bound = inspect.signature(method).bind(*given, **named)
             return method(*mend(*bound.args), **bound.kwargs)
 

@@ -1,0 +1,255 @@
+"""The main thread's part in the end of a job: by a finding, an exception, a signal, `close` or the process's exit."""
+
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.dist import process
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.dist.diagnosing import SECONDS_TO_RECORD, Diagnoser, settle_on_cause
+from d2_ddp_guard.dist.exits import GRACE, Exit
+from d2_ddp_guard.dist.progress import Phase, Progress
+from d2_ddp_guard.dist.rules import failures
+from d2_ddp_guard.dist.stalls import StallDetector
+from d2_ddp_guard.dist.stop import Event, State, StopCause
+from d2_ddp_guard.dist.stopper import Stopper
+from d2_ddp_guard.dist.watchdog import Watchdog
+
+# A rank that stops still votes if it can, which leaves no collective in flight.
+_SECONDS_FOR_A_LAST_VOTE = 1.0
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        settings: Settings,
+        comm: Comm,
+        reporter: Reporter,
+        progress: Progress,
+        diagnoser: Callable[[], Diagnoser | None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        for earlier in process.watched():
+            earlier.let_go("finished")
+        self._comm, self._reporter, self._progress, self._diagnoser = comm, reporter, progress, diagnoser
+        self._on_end: Callable[[str], None] | None = on_end
+        self.stopper = Stopper(comm, reporter, progress, settings.abort_after, self._end)
+        self._exit = Exit(comm)
+        stalls = StallDetector(comm, settings, reporter, progress)
+        self._watchdog = Watchdog(comm, self.stopper, progress, stalls, self._exit)
+        self._raised: BaseException | None = None
+        self._times_seen_caught = 0
+        self._pid = os.getpid()
+        process.watch(self, has_peers=comm.size > 1)
+        self.activate()
+
+    @property
+    def is_open(self) -> bool:
+        return self._raised is None and self.stopper.state not in (State.RAISED, State.CLOSED)
+
+    def activate(self) -> None:
+        process.bring_forward(self)
+        self._comm.while_waiting = self._while_waiting
+
+    def propose(self, errors: Sequence[Finding]) -> None:
+        """Returns once the job is stopping."""
+        diagnoser = self._diagnoser()
+        if diagnoser and self._progress.steps and not self.stopper.stop.is_certain:
+            with self._own_work():
+                settle_on_cause(list(errors), diagnoser, self.stopper)
+        else:
+            self.stopper.propose(StopCause(list(errors)))
+
+    def obey(self) -> None:
+        """Raise the job's stop, if there is one. It is raised again to a script that has swallowed it."""
+        if self.stopper.stop.is_certain:
+            raise self._raise()
+
+    def fail(self, error: BaseException, known: Sequence[Finding] = (), *, is_uncaught: bool = False) -> BaseException:
+        """`error` is ending training on this rank. Tell the others, and return what to raise."""
+        stopper, diagnoser = self.stopper, self._diagnoser()
+        if not self.is_open:
+            return error
+        if isinstance(error, SystemExit) and not error.code:
+            self.close(wait=False)
+            return error
+        # A script that raises at a bad loss may well mean to catch that, so its exception is not explained away.
+        is_meant = not (is_uncaught or known or self._progress.in_training) and process.is_raised_by_hand(error)
+        if isinstance(error, GuardError) and error.findings:
+            self.propose(error.findings)
+        elif isinstance(error, Exception) and diagnoser and not is_meant and (causes := diagnoser.explain(error, known)):
+            self.propose(causes)
+        elif stopper.store and failures.is_symptom(error):
+            process.wait_until(lambda: stopper.look_for_the_dead() or stopper.state is State.CATCHABLE, 1.0)
+            stopper.stop_for_leaver()
+        elif process.signal_behind(error):
+            stopper.look_for_the_dead()  # a launcher sends SIGTERM when a rank has died
+        else:
+            return self._leave_by(error)  # the user's exception stays what it was: their code may wait to catch it
+        return self._raise() if stopper.stop.is_certain else self._leave_by(error)
+
+    def close(self, *, wait: bool = True, how: str | None = "finished") -> None:
+        """This rank is done. With `wait` it stays until all are, and shares a failure that comes late."""
+        stopper, progress = self.stopper, self._progress
+        if not self.is_open:
+            return
+        progress.enter(Phase.IDLE)
+        stopper.leave(StopCause([failures.left_early(self._comm.rank, progress.steps, progress.iteration)]))
+        stopper.announce_done()
+        stopper.feed(Event.CLOSE)
+        pause = 0.01
+        while wait and not (stopper.all_are_done() and stopper.state is State.FINISHING):
+            process.wait_until(lambda: stopper.stop.is_certain, pause := min(2 * pause, 1.0))
+            self.obey()
+            stopper.feed(Event.CLOSE)
+        stopper.feed(Event.ALL_LEFT)
+        self._watchdog.hang_up(for_good=True)
+        if how:
+            self.let_go(how)
+
+    def abandon(self) -> None:
+        """From a finalizer. How the script ends is not known yet, so the summary waits."""
+        if os.getpid() == self._pid and not (self.stopper.stop.is_certain or process.is_terminating()):
+            self.close(wait=False, how=None)
+
+    # For the process.
+
+    def keep_time(self, elapsed: float) -> None:
+        if self.stopper.state is not State.CLOSED:
+            self._watchdog.keep_time(elapsed, is_active=self._is_active())
+        if self.stopper.state is State.RAISED and (error := self._raised):
+            self._times_seen_caught = self._times_seen_caught + 1 if process.seems_caught(error) else 0
+            if self._times_seen_caught >= 2 and not self.stopper.store:
+                self.let_go()
+
+    def listen(self) -> None:
+        if self.is_open:
+            self._watchdog.listen(is_active=self._is_active())
+        elif self._times_seen_caught >= 2:
+            self.let_go()
+        elif self.stopper.age >= GRACE:  # the script's handler may be waiting for a rank that waits in `close`
+            self.stopper.announce_done()
+
+    def on_uncaught(self, error: BaseException) -> bool:
+        if self.stopper.store:
+            error = self.fail(error, is_uncaught=True)
+        if all(each is not self._raised for each in process.chain_of(error)):
+            return False
+        if error is not self._raised:  # the script's clean-up has failed too
+            traceback.print_exception(error)
+        cause = self._confirm_failure()
+        if self.stopper.store:
+            self._exit.after_unwinding(cause)
+        process.unwatch(self)
+        if cause.findings:
+            terminal.show(cause.findings)
+        return bool(cause.findings)
+
+    def on_exit(self, uncaught: BaseException | None) -> None:
+        stopper = self.stopper
+        if self.is_open and stopper.stop.is_certain and stopper.stop.cause:
+            stopper.linger()
+            self._exit.now(stopper.stop.cause)
+        if uncaught and stopper.store:
+            self.fail(uncaught, is_uncaught=True)
+        if isinstance(uncaught, Exception) and stopper.state is State.RAISED:
+            self._confirm_failure()
+        how = "stopped" if uncaught else "finished" if process.script_returned() else "exited"
+        self.close(wait=False, how=how)
+        self.let_go(how)
+
+    def let_go(self, how: str = "stopped") -> None:
+        """Of a job that is over: it was closed, its exception was caught, or its guard was dropped."""
+        if self.stopper.state is State.RAISED:
+            self.stopper.feed(Event.CAUGHT)
+            self._reporter.record_cause([])
+            self.stopper.announce_done()
+            self._watchdog.hang_up(for_good=True)
+        if self.stopper.state is State.CLOSED:
+            self._raised = None
+            self._end(how)
+            process.unwatch(self)
+
+    def _is_active(self) -> bool:
+        return self._progress.in_step or process.watched()[-1:] == [self]
+
+    def _while_waiting(self) -> None:
+        if self.is_open and self.stopper.age >= _SECONDS_FOR_A_LAST_VOTE:
+            self.obey()
+
+    def _leave_by(self, error: BaseException) -> BaseException:
+        """An exception of the script's own, or a signal, is a failure only if it goes uncaught or strands a rank."""
+        stopper, progress, diagnoser, rank = self.stopper, self._progress, self._diagnoser(), self._comm.rank
+        number, images = process.signal_behind(error), diagnoser.images() if diagnoser else ()
+        phase = progress.phase_name if progress.phase is not Phase.IDLE or progress.in_model else None
+        findings = [] if number else [failures.raised(error, rank, phase, progress.iteration, images)]
+        is_fault = progress.in_training and isinstance(error, Exception) and not isinstance(error, StopIteration)
+        if is_fault and not stopper.stop.is_certain:
+            if not stopper.post_provisional(StopCause(findings, leaver=rank), SECONDS_TO_RECORD):
+                process.wait_until(lambda: stopper.state is not State.DIAGNOSING, SECONDS_TO_RECORD)
+                findings = stopper.stop.cause.findings if stopper.stop.cause else findings
+            elif diagnoser:
+                with self._own_work():
+                    findings = diagnoser.record(findings, error)
+            if not stopper.stop.is_certain:
+                self._reporter.record_provisional(findings)
+        stopper.leave(StopCause(findings, number))
+        if stopper.state is State.DIAGNOSING:
+            stopper.propose(StopCause(findings, number), Event.DIAGNOSED if is_fault else Event.FINAL)
+        return self._raise(error, StopCause(findings, number, leaver=rank))
+
+    def _raise(self, error: BaseException | None = None, own: StopCause | None = None) -> BaseException:
+        """The exception with which the main thread carries out the stop."""
+        stopper = self.stopper
+        cause = stopper.stop.cause if stopper.stop.is_certain else own
+        assert cause
+        error = error or (process.exception_for(cause.signal) if cause.signal else GuardError(cause.findings))
+        if self.is_open:
+            if diagnoser := self._diagnoser():
+                diagnoser.undo(cause.findings)
+            if stopper.stop.is_certain:
+                stopper.linger()
+            stopper.feed(Event.RAISE, cause)
+            self._end()
+            self._watchdog.hang_up()
+            if stopper.stop.is_certain or self._comm.is_in_flight:
+                self._comm.retire()
+            process.release_signals()
+        if stopper.state is not State.CLOSED:
+            self._raised, self._times_seen_caught = error, 0
+        return error
+
+    def _confirm_failure(self) -> StopCause:
+        """The exception that was raised has reached the top."""
+        stopper, diagnoser = self.stopper, self._diagnoser()
+        assert stopper.stop.cause
+        cause = StopCause(stopper.stop.cause.findings, stopper.stop.cause.signal)
+        if stopper.stop.is_certain or cause.signal:  # other ranks may handle a signal in their own way
+            stopper.feed(Event.UNCAUGHT, cause)
+        else:
+            if diagnoser and not self._reporter.provisional and stopper.may_record():
+                cause = StopCause(diagnoser.record(cause.findings, self._raised))
+            stopper.propose(cause, Event.UNCAUGHT)
+        stopper.linger()
+        return stopper.stop.cause or cause
+
+    @contextmanager
+    def _own_work(self) -> Iterator[None]:
+        self._progress.in_guard = True
+        try:
+            yield
+        finally:
+            self._progress.in_guard = False
+
+    def _end(self, how: str = "stopped") -> None:
+        on_end, self._on_end = self._on_end, None
+        with suppress(Exception):  # nothing may come between a stop and its cause
+            if on_end:
+                self._reporter.report_totals()
+                on_end(how)

@@ -1,0 +1,330 @@
+"""All that the guard takes over in its process: the excepthook, signals, `atexit` and threads. It holds no model."""
+
+import atexit
+import dis
+import multiprocessing.util
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from types import FrameType, TracebackType
+from typing import NoReturn, Protocol
+
+from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.unchecked import check_broke
+
+TICK = 0.2
+_SILENT = "_d2_guard_silent"
+# They catch whatever a rank raises, and then end its process.
+_LAUNCHERS = ("/torch/multiprocessing/spawn.py", "/multiprocessing/process.py")
+
+
+class Watched(Protocol):
+    def keep_time(self, elapsed: float) -> None:
+        """On a thread that never waits for another process."""
+
+    def listen(self) -> None:
+        """On a thread that may: the store's host can freeze too."""
+
+    def on_uncaught(self, error: BaseException) -> bool:
+        """Whether it has told the user, so that no traceback is needed."""
+
+    def on_exit(self, uncaught: BaseException | None) -> None: ...
+
+    def let_go(self, how: str) -> None: ...
+
+
+class Terminated(SystemExit):
+    """SIGTERM, as KeyboardInterrupt is SIGINT."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
+
+class _Signals:
+    """Takes over only those that nobody else handles, and hears them even while the main thread is blocked."""
+
+    def __init__(self) -> None:
+        self.handled = self._heard = self._last = 0
+        self.terminated = False
+        self._inbox, self._wakeup = socket.socketpair()
+        self._inbox.setblocking(False)
+        self._wakeup.setblocking(False)
+        self._defaults: dict[int, object] = {}
+        previous = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        if previous != -1:  # an event loop's
+            signal.set_wakeup_fd(previous)
+            return
+        for number, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
+            if signal.getsignal(number) == default:
+                self._defaults[number] = signal.signal(number, self._raise)
+
+    def stuck(self) -> int | None:
+        with suppress(OSError):
+            for number in self._inbox.recv(256):
+                if signal.getsignal(number) == self._raise:
+                    self._heard, self._last = self._heard + 1, number
+        return self._last if self._heard > self.handled else None
+
+    def restore(self) -> None:
+        if (current := signal.set_wakeup_fd(-1)) != self._wakeup.fileno():
+            signal.set_wakeup_fd(current)
+        for number, default in self._defaults.items():
+            if signal.getsignal(number) == self._raise:
+                signal.signal(number, default)  # type: ignore[arg-type]
+        self._inbox.close()
+        self._wakeup.close()
+
+    def _raise(self, number: int, frame: FrameType | None) -> None:
+        # Signals that came while the main thread was blocked reach it as one.
+        self.handled = max(self.handled + 1, self._heard)
+        self.terminated |= number == signal.SIGTERM
+        raise exception_for(number)
+
+
+_watched: list[Watched] = []
+_threads: dict[str, threading.Thread] = {}
+_lock = threading.RLock()
+_signals: _Signals | None = None
+_outermost: FrameType | None = None
+
+
+def watch(member: Watched, *, has_peers: bool) -> None:
+    """All members share two threads, which end with the last of them."""
+    global _signals, _outermost
+    _install(os.getpid())
+    with _lock:
+        _watched.append(member)
+        for work in ("keep_time", "listen") if has_peers else ("keep_time",):
+            if work not in _threads:
+                _threads[work] = start_thread("watchdog", partial(_attend, work))
+    if _is_main_thread():
+        _signals = _signals or (_Signals() if has_peers else None)
+        _outermost = sys._getframe()
+        while _outermost.f_back:
+            _outermost = _outermost.f_back
+
+
+def unwatch(member: Watched) -> None:
+    with _lock, suppress(ValueError):
+        _watched.remove(member)
+    if not _watched:
+        release_signals()
+
+
+def watched() -> list[Watched]:
+    """The one that took a step last comes last."""
+    return list(_watched)
+
+
+def bring_forward(member: Watched) -> None:
+    if _watched[-1:] != [member]:
+        with _lock:
+            _watched.sort(key=lambda each: each is member)
+
+
+def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=f"d2-guard-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def exception_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated()
+
+
+def signal_behind(error: BaseException) -> int | None:
+    if isinstance(error, KeyboardInterrupt):
+        return int(signal.SIGINT)
+    return int(signal.SIGTERM) if isinstance(error, Terminated) else None
+
+
+def stuck_signal() -> int | None:
+    """One that has arrived, and that the main thread has not been able to handle."""
+    return _signals.stuck() if _signals else None
+
+
+def is_terminating() -> bool:
+    return bool(_signals and _signals.terminated)
+
+
+def release_signals() -> None:
+    global _signals
+    if _signals and _is_main_thread():
+        signals, _signals = _signals, None
+        signals.restore()
+
+
+@contextmanager
+def signals_raised() -> Iterator[None]:
+    """For a launcher, which must outlive SIGTERM to end its ranks."""
+    signals = _Signals() if _is_main_thread() else None
+    try:
+        yield
+    finally:
+        if signals:
+            signals.restore()
+
+
+def guard_error(findings: Sequence[Finding]) -> GuardError:
+    """One that ends the process with its findings in place of a traceback."""
+    _install(os.getpid())
+    return GuardError(findings)
+
+
+def silent(error: BaseException) -> BaseException:
+    """`error`, which now ends the process without a word."""
+    _install(os.getpid())
+    setattr(error, _SILENT, True)
+    return error
+
+
+def end_job_with(error: BaseException) -> bool:
+    """For an uncaught `error`: whether a job has told the user. One that has several ranks ends the process."""
+    return not hasattr(sys, "ps1") and any(member.on_uncaught(error) for member in reversed(watched()))
+
+
+def tell_of_uncaught(error: BaseException) -> bool:
+    """False if the guard has nothing to say."""
+    if end_job_with(error):
+        return True
+    if isinstance(error, GuardError) and error.findings:
+        terminal.show(error.findings)
+        return True
+    return hasattr(error, _SILENT)
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__
+
+
+def seems_caught(error: BaseException) -> bool:
+    """From another thread: whether the script has handled `error`, and has gone on."""
+    trace = error.__traceback__
+    current = [each[1] if isinstance(each, tuple) else each for each in sys._current_exceptions().values()]
+    if any(each is error for handled in current for each in chain_of(handled)) or _reached_launcher(error):
+        return False
+    return trace is not None and trace.tb_frame.f_lasti != trace.tb_lasti
+
+
+def is_raised_by_hand(error: BaseException) -> bool:
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace is not None and dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+
+
+def script_returned() -> bool:
+    """At exit. Python tells no handler the status of `sys.exit`, so that counts as a failure."""
+    if multiprocessing.parent_process():
+        return sys.exc_info()[1] is None
+    return _outermost is None or dis.opname[_outermost.f_code.co_code[_outermost.f_lasti]].startswith("RETURN")
+
+
+def run_exit_handlers() -> None:
+    atexit.unregister(_at_exit)
+    atexit._run_exitfuncs()
+
+
+def exit_now(code: int) -> NoReturn:
+    """From any thread. No destructor runs, since one may wait for a collective that will never end."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    terminal.flush()
+    os._exit(code)
+
+
+@cache
+def end_orphans(is_ours: Callable[[], object]) -> None:
+    """Ends each forked child that `is_ours` once this process has died."""
+
+    def follow(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        if is_ours():
+            os._exit(1)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: start_thread("orphan", partial(follow, os.getppid())))
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _reached_launcher(error: BaseException) -> bool:
+    return bool(error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.endswith(_LAUNCHERS))
+
+
+def _attend(work: str) -> None:
+    last = time.monotonic()
+    while True:
+        time.sleep(TICK)
+        with _lock:
+            if not _watched:
+                del _threads[work]
+                return
+        # Time for which the whole process was suspended does not count.
+        elapsed, last = min(time.monotonic() - last, 5 * TICK), time.monotonic()
+        for member in watched():
+            try:
+                member.keep_time(elapsed) if work == "keep_time" else member.listen()
+            except Exception as error:
+                terminal.show([check_broke("the watchdog", error)])
+                unwatch(member)
+
+
+@cache
+def _install(pid: int) -> None:
+    """Once in a process. With nothing watched, all of it is inert."""
+    previous = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not tell_of_uncaught(error):
+            previous(kind, error, trace)
+
+    sys.excepthook = excepthook
+    atexit.register(_at_exit)
+    if multiprocessing.parent_process():  # a forked one runs no atexit handler
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_the_parent)
+
+
+def _at_exit() -> None:
+    # Python keeps an uncaught exception here, even if another library has taken our excepthook.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    in_launcher = [each for each in chain_of(sys.exc_info()[1]) if _reached_launcher(each)]
+    uncaught = uncaught or next((each for each in in_launcher if not isinstance(each, SystemExit)), None)
+    for member in reversed(watched()):
+        member.on_exit(Terminated() if is_terminating() else uncaught)
+        unwatch(member)
+    # A thread that comes back from the store while Python shuts down aborts the process.
+    if listener := _threads.get("listen"):
+        listener.join(3.0)
+
+
+def _forget_the_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _watched.clear()
+    _threads.clear()
+    release_signals()

@@ -1,0 +1,176 @@
+"""Feeds one rank's stop machine, from the main thread, the watchdog and the store. The first cause posted wins."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.dist import process
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.dist.exits import GRACE
+from d2_ddp_guard.dist.progress import Progress
+from d2_ddp_guard.dist.rules import failures
+from d2_ddp_guard.dist.rules.stalls import RANK_STALLED
+from d2_ddp_guard.dist.stop import Event, State, Stop, StopCause, next_state
+from d2_ddp_guard.dist.store import ControlStore, News, StoreLost
+
+_LONGEST_LINGER = 2.5
+
+
+class Stopper:
+    def __init__(
+        self, comm: Comm, reporter: Reporter, progress: Progress, abort_after: float, on_stop: Callable[[], None]
+    ) -> None:
+        self.stop = Stop()
+        self.store = ControlStore(comm.new_store()) if comm.size > 1 else None
+        self.poll_seconds = max(process.TICK, comm.size / 1000)
+        """A large job polls less often, so that the store never gets over 1,000 polls a second."""
+        self._comm, self._reporter, self._progress = comm, reporter, progress
+        self._abort_after, self._on_stop = abort_after or math.inf, on_stop
+        self._heard, self._is_done = News(), False
+        self._changed_at = time.monotonic()
+        self._lock = threading.RLock()
+
+    @property
+    def state(self) -> State:
+        return self.stop.state
+
+    @property
+    def age(self) -> float:
+        """Seconds in this state."""
+        return time.monotonic() - self._changed_at
+
+    def feed(self, event: Event, cause: StopCause | None = None, seconds: float | None = None) -> None:
+        """A cause that becomes certain is logged before any thread can act on it."""
+        with self._lock:
+            before, now = self.stop, time.monotonic()
+            after = next_state(before, event, cause, now + (self._patience(cause) if seconds is None else seconds))
+            if after.cause and after.is_certain and not before.is_certain:
+                self._reporter.report_totals()
+                self._reporter.record_cause(after.cause.findings)
+                self._on_stop()
+            if after.state is not before.state:
+                self._changed_at = now
+            self.stop = after
+
+    def post_provisional(self, cause: StopCause, seconds: float) -> bool:
+        """Whether this rank's error is the job's first."""
+        self._reporter.record_provisional(cause.findings)
+        with suppress(StoreLost):
+            if self.store and not self.store.post_provisional(cause, seconds):
+                process.wait_until(lambda: self.hear().provisional, 1.0)
+                return False
+        self.feed(Event.PROVISIONAL, cause, seconds)
+        return True
+
+    def propose(self, cause: StopCause, event: Event = Event.FINAL) -> None:
+        """The job stops: with `cause`, unless an earlier one is known to some rank."""
+        with suppress(StoreLost):
+            if self.store and not self.stop.is_certain:
+                self.hear()
+                mine = next_state(self.stop, event, cause).cause or cause
+                cause = self.store.propose(mine)
+                self._adopt(cause, Event.UNCAUGHT if event is Event.UNCAUGHT else Event.DIAGNOSED)
+                return
+        self.feed(event, cause)
+
+    def may_record(self) -> bool:
+        """One rank writes the incident. The others wait here for its cause."""
+        with suppress(StoreLost):
+            if (store := self.store) and (store.news().ended or store.count("recorders", 1) > 1):
+                process.wait_until(lambda: store.news().ended, GRACE)
+                return False
+        return True
+
+    def leave(self, cause: StopCause) -> None:
+        """This rank takes no more steps."""
+        cause = replace(cause, leaver=self._comm.rank, votes=self._progress.votes)
+        with suppress(StoreLost):
+            cause = self.store.leave(cause) if self.store else cause
+        self.feed(Event.LEFT, cause)
+
+    def announce_done(self) -> None:
+        """No rank need wait in `close` to hear how this one ends."""
+        was_done, self._is_done = self._is_done, True
+        if self.store and not was_done and not self.stop.is_certain:
+            with suppress(StoreLost):
+                self.store.announce_done()
+
+    def all_are_done(self) -> bool:
+        with suppress(StoreLost):
+            return not self.store or self.hear().done >= self._comm.size
+        return True
+
+    def stop_for_leaver(self) -> None:
+        """This rank cannot go on without the one that has left."""
+        stop = self.stop
+        if stop.state is State.CATCHABLE and stop.cause and stop.cause.leaver is not None:
+            cause = StopCause(stop.cause.findings, stop.cause.signal, [stop.cause.leaver])
+            # Another rank may yet handle the same signal in its own way.
+            self.feed(Event.FINAL, cause) if cause.signal else self.propose(cause)
+
+    def hear(self) -> News:
+        """Feeds what is new in the store. Raises StoreLost."""
+        assert self.store
+        news, before = self.store.news(), self._heard
+        if news.provisional and not before.provisional:
+            self.feed(Event.PROVISIONAL, *self.store.provisional())
+        if news.left > before.left:
+            self.feed(Event.LEFT, self.store.cause("left"))
+        if news.ended and not self.stop.is_certain:
+            self._adopt(self.store.cause("final"), Event.DIAGNOSED)
+        self._heard = news
+        return news
+
+    def look_for_the_dead(self) -> bool:
+        """Whether the job is stopping, once the store has been asked and every connection tried."""
+        if self.store and not self.stop.is_certain:
+            # In this order: a rank that went on purpose has posted why before it went.
+            gone = self._comm.gone()
+            try:
+                if not self.hear().left and gone:
+                    self.propose(StopCause([failures.died(gone, self._progress.iteration)], absent=gone))
+            except StoreLost:
+                self.blame_store_host()
+        return self.stop.is_certain
+
+    def blame_store_host(self) -> None:
+        """Like any rank that leaves, the host is at fault only if this one needs it."""
+        if self.state in (State.RUNNING, State.DIAGNOSING):
+            host, iteration = self._comm.members[0], self._progress.iteration
+            died = host != self._comm.rank and process.wait_until(lambda: self._comm.is_gone(host), 1.0)
+            findings = [failures.died([host], iteration) if died else failures.store_lost(iteration)]
+            if self.state is State.DIAGNOSING or self._progress.in_step:
+                self.feed(Event.FINAL, StopCause(findings, absent=[host] * died))
+            else:
+                self.feed(Event.LEFT, StopCause(findings, leaver=host))
+
+    def linger(self) -> None:
+        """Stay until every rank has heard the cause: this one's exit may make a launcher kill the rest."""
+        store, cause = self.store, self.stop.cause
+        if not store or not cause:
+            return
+        # Only the store's host can poll it safely now. For the others, two of the watchdogs' polls must do.
+        if self._comm.is_first and self.stop.is_certain and not cause.signal:
+            with suppress(StoreLost):
+                expected = self._comm.size - len(cause.absent)
+                process.wait_until(lambda: store.count("confirmed") >= expected, _LONGEST_LINGER - self.age)
+        else:
+            time.sleep(max(0.0, 2.5 * self.poll_seconds - self.age))
+
+    def _adopt(self, cause: StopCause, event: Event) -> None:
+        with self._lock:
+            was_certain = self.stop.is_certain
+            self.feed(event, cause)
+            is_news = self.stop.is_certain and not was_certain
+        if self.store and is_news and self._comm.rank not in cause.absent:
+            with suppress(StoreLost):
+                self.store.count("confirmed", 1)
+
+    def _patience(self, cause: StopCause | None) -> float:
+        """How long a main thread that is not blocked may go on with its work."""
+        stalled = cause and any(each.rule == RANK_STALLED.id for each in cause.findings)
+        return GRACE if stalled and self._progress.quiet >= 1.0 else max(GRACE, self._abort_after)

@@ -1,0 +1,93 @@
+"""Answers what a job asks of a step that has failed: the exception's cause, the diagnosis and the incident."""
+
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from d2_ddp_guard.core.catalogue import tags_of
+from d2_ddp_guard.core.finding import Finding, Tag, errors_in
+from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.diagnosis.causes import Diagnosis
+from d2_ddp_guard.diagnosis.explain import explain
+from d2_ddp_guard.diagnosis.incident.writing import write_incident
+from d2_ddp_guard.diagnosis.rerun import Rerunner
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.dist.process import is_raised_by_hand
+from d2_ddp_guard.dist.progress import Phase
+from d2_ddp_guard.engine.runner import Runner
+from d2_ddp_guard.step.state import StepState
+
+
+class Diagnoser:
+    def __init__(self, job: Job, runner: Runner, step: StepState) -> None:
+        self.seconds, self.found = 15.0, Diagnosis()
+        self.step = step
+        self.earlier_step: StepState | None = None
+        """Under accumulation, the one that spoilt the gradients."""
+        self._job, self._runner = job, runner
+
+    def explain(self, error: Exception, known: Sequence[Finding]) -> list[Finding]:
+        """Bad anchors or a bad loss are the cause of what they made crash."""
+        step, suspects = self.step, []
+        with suppress(RuntimeError):  # a device assert has destroyed the context
+            if step.losses:
+                self._runner.collect("probe", step)
+            suspects = self._runner.read_probes(step)
+        suspects += step.locate([*known, *self._runner.ask("explain", error, self._files_being_read())])
+        causes = errors_in(step.run.settings.apply_policy(suspects))[:1]
+        if causes and Tag.NOT_FINITE in causes[0].tags:
+            traceback.clear_frames(error.__traceback__)  # the diagnosis needs the memory of the failed pass
+        return [replace(each, iteration=self._job.progress.iteration) for each in causes]
+
+    def images(self) -> Sequence[dict[str, Any]]:
+        return [{"file_name": name} for name in self._files_being_read()] or self.step.images
+
+    def can_diagnose(self, errors: list[Finding]) -> bool:
+        step = self.earlier_step or self.step
+        return Tag.NOT_FINITE in errors[0].tags and bool(step.forwards) and not step.run.model.is_sharded
+
+    def diagnose(self, errors: list[Finding]) -> tuple[list[Finding], bool]:
+        try:
+            self.undo(errors)
+            explained, self.found = explain(errors[0], self.earlier_step or self.step, self.rerunner())
+            return [explained, *errors[1:]], bool(self.found.fails_again)
+        except Exception as error:
+            return _with_evidence(errors, f"the diagnosis itself failed: {first_line(error)}"), False
+
+    def record(self, errors: list[Finding], raised: BaseException | None = None) -> list[Finding]:
+        step, progress, cause = self.earlier_step or self.step, self._job.progress, errors[0]
+        is_in_a_pass = progress.in_model or Phase.FORWARD <= progress.phase <= Phase.VOTE
+        if raised and step.forwards and not step.updated:  # a plain loop has ended before the guard sees why
+            is_in_a_pass = is_in_a_pass or not is_raised_by_hand(raised)
+        if self._job.reporter.output_dir is None or (raised and not (progress.in_training or is_in_a_pass)):
+            return errors
+        is_own = is_in_a_pass and cause.rank is not None and Tag.NEEDS_PEERS not in cause.tags
+        try:
+            step.images = step.images or list(self.images())
+            info, can_replay = self._runner.ask("replay_info"), is_own or Tag.NOT_FINITE in cause.tags
+            return write_incident(self._job, step, info, errors, self.found, raised, can_replay=can_replay)
+        except Exception as error:
+            return _with_evidence(errors, f"no incident could be written: {first_line(error)}")
+
+    def undo(self, errors: list[Finding]) -> None:
+        self.step.undo.close()
+        if errors and Tag.NOT_FINITE in tags_of(errors[0].rule):
+            with suppress(RuntimeError):  # the device may be lost
+                self._runner.collect("undo", self.step)
+
+    def rerunner(self) -> Rerunner:
+        step, deadline = self.earlier_step or self.step, time.monotonic() + self.seconds
+        return Rerunner(
+            step.run.model.module, step.run.adapter, step.iteration or 0, deadline, step.run.model.moves_inputs
+        )
+
+    def _files_being_read(self) -> Sequence[str]:
+        progress = self._job.progress
+        return progress.files_being_read() if progress.phase is Phase.DATA else ()
+
+
+def _with_evidence(errors: list[Finding], line: str) -> list[Finding]:
+    return [replace(errors[0], evidence=[*errors[0].evidence, line]), *errors[1:]]

@@ -1,0 +1,81 @@
+"""Screens each batch on its way into the model, for every adapter."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from d2_ddp_guard.core.finding import errors_in
+from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.engine.runner import Runner
+from d2_ddp_guard.step.adapter import SampleFindings
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.policy import SamplePolicy
+from d2_ddp_guard.step.samples import check_truth, is_unsafe, rows_without
+from d2_ddp_guard.step.state import StepState
+
+
+class BatchScreen:
+    label = "ground truth"
+
+    def __init__(self, job: Job, runner: Runner, lost_files: list[str]) -> None:
+        self._job, self._runner, self._policy = job, runner, SamplePolicy(lost_files)
+        self._settled: frozenset[str] = frozenset()
+
+    def __call__(self, step: StepState, call: Call) -> Call:
+        """What the model is to get: `call` itself, unless objects were dropped."""
+        runner, settings, terms, first = self._runner, step.run.settings, step.run.adapter.terms, len(step.truths)
+        call, earlier = runner.ask("take_findings", call)
+        truths, rules = runner.ask("ground_truth", call), runner.ask("target_rules")
+        _record(step, truths, first)
+        step.pixels += sum(_pixels(truth) for truth in truths)
+        self._policy.count(len(truths), sum(len(truth.boxes) for truth in truths))
+        if findings := runner.collect("on_batch", step, call, truths):
+            if any(each.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id) for each in findings):
+                self._settled = GEOMETRY_RULES  # what else is wrong with the boxes follows from their format
+            runner.report(step, findings)
+
+        faults, silent = {}, self._settled | rules.silent
+        for at, truth in enumerate(truths):
+            found = check_truth(truth, rules.head, rules.sample_name.format(index=first + at), terms)
+            if (found := [fault for fault in found if fault.finding.rule not in silent]) or at in earlier:
+                faults[at] = found
+        if not faults:
+            return call
+
+        unsafe = {
+            at: [each for each in found if is_unsafe(each, rules.needs_area) and settings.may_act_on(each.finding)]
+            for at, found in faults.items()
+        }
+        lost = [at for at in faults if unsafe[at] or (at in earlier and earlier[at].dropped)]
+        keep = {at: rows_without(unsafe[at]) & np.ones(len(truths[at].boxes), dtype=bool) for at in lost}
+        mended = runner.ask("drop_objects", call, keep) if keep else None
+        # If nothing can be dropped, each fault keeps its own severity: an error stops, and a warning goes on.
+        is_dropped = mended is not None or settings.on_bad_sample == "stop"
+        for at, found in faults.items():
+            dropped = unsafe[at] if is_dropped else []
+            for finding, key in self._policy.judge(step, found, dropped, earlier.get(at) or SampleFindings()):
+                if errors := errors_in(located := step.locate([finding])):
+                    self._job.stop(errors)
+                self._job.reporter.report_recurring(located[0], key)
+        if mended is not None:
+            _record(step, runner.ask("ground_truth", mended), first)
+        return mended or call
+
+
+def _record(step: StepState, truths: Sequence[GroundTruth], first: int) -> None:
+    """What the user has said of the images stays."""
+    if step.images[first:] == _names(step.truths[first:]) and len(step.images) == len(step.truths):
+        step.images[first:] = _names(truths)
+    step.truths[first:] = truths
+
+
+def _names(truths: Sequence[GroundTruth]) -> list[dict[str, object]]:
+    return [{"file_name": truth.file_name, "image_id": truth.image_id} for truth in truths]
+
+
+def _pixels(truth: GroundTruth) -> int:
+    return int(math.prod(getattr(truth.image, "shape", (0,))[-2:] if truth.image_size is None else truth.image_size))

@@ -1,0 +1,194 @@
+"""The order of a step."""
+
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.ddp.controller import ReducerController
+from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.dist.progress import Phase
+from d2_ddp_guard.engine.diagnoser import Diagnoser
+from d2_ddp_guard.engine.optimizers import Optimizers
+from d2_ddp_guard.engine.runner import Runner
+from d2_ddp_guard.engine.screen import BatchScreen
+from d2_ddp_guard.engine.updates import UpdateGate
+from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.model import OnlyFor, is_time_to_refresh
+from d2_ddp_guard.step.state import RunState, StepState
+
+
+class StepOrder:
+    """A healthy step is `begin` to `end`, from top to bottom."""
+
+    def __init__(self, job: Job, runner: Runner, run: RunState) -> None:
+        self._job, self._progress, self._runner, self._run = job, job.progress, runner, run
+        self.state = StepState(run)
+        self.diagnoser = Diagnoser(job, runner, self.state)
+        self.optimizers = Optimizers(self.before_update)
+        self._gate = UpdateGate(job, runner, self.diagnoser, self.optimizers)
+        self._screen = BatchScreen(job, runner, run.lost_files)
+        self._reducer: ReducerController | None = None
+        self._voted_since_update = False
+        job.diagnose_with(self.diagnoser)
+
+    def begin(self, iteration: int | None) -> None:
+        self.state.undo.close()
+        iteration = self._job.begin_step(iteration)
+        self.state = step = self.diagnoser.step = StepState(self._run, self._progress.steps, iteration)
+        self._run.history.begin(iteration)
+        self._hook(step)
+        self._runner.run("begin_step", step)
+
+    def before_forward(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call | None:
+        step, call, recorded = self.state, Call(arguments, keywords), len(self.state.forwards)
+        self._progress.in_model = step.saw_forward = True
+        self._progress.enter(Phase.FORWARD)
+        if torch.is_grad_enabled():
+            self._runner.run("before_forward", step, call)
+        screened = self.screen(call) if self._run.adapter.screens_forward else call
+        if screened is not call and len(step.forwards) > recorded:
+            step.forwards[-1].take(screened)
+        return None if screened is call else screened
+
+    def after_forward(self, _inputs: Any, output: Any) -> None:
+        self._progress.in_model = False
+        self._progress.enter(Phase.BACKWARD)
+        self._runner.call(self, self._keep_losses, self.state, self._runner.ask("losses", output), label="losses")
+
+    def after_backward(self, *, is_asked: bool, may_vote: bool = True) -> None:
+        step, passed_over = self.state, bool(self.state.losses) and not (is_asked or self.state.had_backward)
+        self._progress.enter(Phase.VOTE)
+        findings = step.locate(self._runner.collect("probe", step)) + self._runner.read_probes(step)
+        errors = self._gate.judge(step, findings, passed_over=passed_over)
+        step.losses, step.had_backward, step.is_judged = {}, False, True
+        if may_vote and self._ranks_meet(is_asked):
+            self.vote(step, errors)
+        elif errors:
+            self._job.stop(errors)
+        self._progress.enter(Phase.UPDATE)
+
+    def vote(self, step: StepState, errors: list[Finding]) -> None:
+        ballot = [*self._gate.ballot(), *self._runner.ballot(step)]
+        tally = self._tally(errors, np.concatenate([ballot, self._reducer.ballot()]) if self._reducer else ballot)
+        step.run.rounds += not step.voted
+        step.seconds = self._progress.seconds_until(self._reducer.own_gradients_at if self._reducer else 0.0)
+        self._gate.settle(step, tally[: UpdateGate.BALLOT_WIDTH].tolist())
+        if self._reducer:
+            self._reducer.settle(tally[len(ballot) :])
+        self._runner.settle(step, tally[UpdateGate.BALLOT_WIDTH : len(ballot)].tolist())
+        step.voted, step.was_reduced, self._voted_since_update = True, False, True
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        step, is_the_models = self.state, self._run.model.is_updated_by(optimizer)
+        if self._progress.in_step and not self._progress.in_model:
+            self._catch_up(step, optimizer, is_the_models)
+        if is_the_models and step.number:
+            self._runner.run("before_update", step, optimizer)
+            step.updated, self._voted_since_update = True, False
+        self._gate.before_update(step, optimizer, is_the_models=is_the_models)
+
+    def end(self) -> None:
+        self._progress.in_model = False
+        if self.vote_is_due:
+            self.after_backward(is_asked=False)
+        if self.state.skipping:
+            self._gate.discard(self.state)
+        self.drop(Phase.BETWEEN_STEPS)
+
+    def follow(self, reducer: ReducerController | None) -> None:
+        """A wrapper on another group of ranks votes there, by itself."""
+        job, run = self._job, self._run
+        self._reducer = reducer if reducer and reducer.comm is job.comm else None
+        run.comm = job.comm if self._reducer or self._meets_every_step else Comm(rank=job.comm.rank)
+
+    def screen(self, call: Call) -> Call:
+        return self._runner.call(self._screen, self._screen, self.state, call, default=call)
+
+    @property
+    def vote_is_due(self) -> bool:
+        """Once a step, and again after any later backward."""
+        is_open = self._progress.in_step and not self._progress.in_model
+        return is_open and (self.state.had_backward or self.state.was_reduced or not self.state.is_judged)
+
+    def drop(self, phase: Phase) -> None:
+        self.state.undo.close()
+        self.state = self.diagnoser.step = StepState(self._run, iteration=self._progress.iteration)
+        self._progress.enter(phase)
+
+    def begin_late(self) -> None:
+        """For a loop that calls nothing but `after_backward`."""
+        self.begin(None)
+        self.state.undo.close()
+        self.state.saw_forward, self.state.was_reduced = True, bool(self._reducer and self._reducer.usage.open)
+
+    def leave_loop(self) -> None:
+        """The state stays: an exception may have ended the loop, and may yet reach the guard."""
+        self.state.undo.close()
+        self._progress.enter(Phase.IDLE)
+        self._gate.warn_of_suspect()
+
+    @property
+    def _meets_every_step(self) -> bool:
+        """To skip together without a wrapper, ranks must."""
+        skips = self._run.settings.on_bad_step == "skip"
+        return self._run.setup.is_trainer or (skips and self._reducer is None)
+
+    def _ranks_meet(self, is_asked: bool) -> bool:
+        """Only where they meet without the guard. A rank may pass over a batch, or accumulate more than another."""
+        if self._run.comm.size == 1 or self.state.was_reduced:
+            return True
+        return self._meets_every_step and (is_asked or not self.state.voted)
+
+    def _tally(self, errors: list[Finding], ballot: Any) -> Any:
+        if self._run.comm is self._job.comm:
+            return self._job.vote(errors, ballot)
+        return self._job.stop(errors) if errors else np.array(ballot, dtype=np.int64)
+
+    def _catch_up(self, step: StepState, optimizer: torch.optim.Optimizer, is_the_models: bool) -> None:
+        """For a loop that did not call `after_backward`. Another model's optimizer may be on one rank alone."""
+        if self.vote_is_due and (is_the_models or step.had_backward):
+            self.after_backward(is_asked=False, may_vote=is_the_models)
+        # Replicas that are updated with no reduction drift apart, and only a vote can show that.
+        is_unreduced = is_the_models and self._reducer and not (step.voted or self._voted_since_update)
+        if is_unreduced and any(each.grad is not None for group in optimizer.param_groups for each in group["params"]):
+            self.vote(step, [])
+
+    def _hook(self, step: StepState) -> None:
+        model = self._run.model
+        if is_time_to_refresh(step.number):
+            model.refresh()
+        self.optimizers.hook()
+        if model.is_given and model.takes_hooks:
+            outer, before = model.outer, OnlyFor(model.outer, self.before_forward)
+            step.undo.enter_context(outer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            step.undo.enter_context(outer.register_forward_hook(OnlyFor(outer, self.after_forward)))
+        self._runner.hook_modules(step)
+        if self._reducer:
+            self._reducer.on_reduction = partial(self._on_reduction, step)
+            step.undo.callback(setattr, self._reducer, "on_reduction", None)
+
+    def _on_reduction(self, step: StepState, *, is_done: bool) -> None:
+        step.had_backward = step.was_reduced = True
+        self._runner.run("after_reduction" if is_done else "before_reduction", step)
+
+    @staticmethod
+    def _keep_losses(step: StepState, losses: Mapping[str, Any]) -> None:
+        step_ref = weakref.ref(step)  # a graph that the script keeps must not keep the batch
+
+        def note_backward(_: Any) -> None:
+            if current := step_ref():
+                current.had_backward = True
+
+        for name, value in losses.items():
+            terms = list(tensors_in(value))
+            step.losses[name] = [term.detach() for term in terms]
+            for term in terms:
+                if term.grad_fn:
+                    term.grad_fn.register_prehook(note_backward)

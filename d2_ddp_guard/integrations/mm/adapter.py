@@ -1,0 +1,86 @@
+"""What MMDetection's batches and outputs mean."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from mmengine.structures import BaseDataElement
+
+from d2_ddp_guard.core.unchecked import NotChecked, not_checked
+from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE, GEOMETRY_RULES
+from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.integrations.mm import datasets
+from d2_ddp_guard.integrations.mm.rules import BATCH_TERMS
+from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, TargetRules
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.checks.formats import FormatCheck
+from d2_ddp_guard.step.ground_truth import GroundTruth, on_host
+
+_FORMATS = {4: "xyxy", 5: "cxcywha"}
+
+
+class MMDetectionAdapter(Adapter):
+    """The forward's arguments are on the device, so each batch is screened before the data preprocessor."""
+
+    name, terms, screens_forward = "mmdet", BATCH_TERMS, False
+
+    def __init__(self, runner: Any, head: Head | None, settled: frozenset[str] | None) -> None:
+        """`settled` holds the rules that the pre-flight has reported. It is None if that could not judge the data."""
+        self._runner, self._is_settled = runner, settled is not None
+        # Stock pipelines, such as CenterNet's, leave boxes outside the image on purpose.
+        silent = (GEOMETRY_RULES & (settled or frozenset())) | {BOX_OUTSIDE_IMAGE.id}
+        # Most assigners pass over an empty box, so it is reported and left in.
+        self._rules = TargetRules(head, needs_area=False, silent=silent, sample_name="a sample from the pipeline")
+
+    def target_rules(self) -> TargetRules:
+        return self._rules
+
+    def ground_truth(self, call: Call) -> list[GroundTruth]:
+        batch = call.arguments[0] if call.arguments else call.keywords
+        samples = batch.get("data_samples") if isinstance(batch, Mapping) else None
+        if not isinstance(samples, list) or not all(map(_has_objects, samples)):
+            raise NotChecked(not_checked("ground truth", 'the batch has no "data_samples" list with gt_instances'))
+        images = batch.get("inputs")
+        if not isinstance(images, (list, torch.Tensor)) or len(images) != len(samples):
+            images = [None] * len(samples)
+        return on_host([_read_sample(sample, image) for sample, image in zip(samples, images, strict=True)])
+
+    def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
+        """The loop holds the batch, so a sample is replaced in its list. The sample itself is never changed."""
+        samples = (call.arguments[0] if call.arguments else call.keywords)["data_samples"]
+        for at, rows in keep.items():
+            samples[at] = samples[at].new()
+            samples[at].gt_instances = samples[at].gt_instances[torch.from_numpy(rows)]
+        return call
+
+    def losses(self, output: Any) -> Mapping[str, Any]:
+        """As `parse_losses` does: the other entries, such as "acc", are only logged, and may well be NaN."""
+        return (
+            {name: each for name, each in output.items() if "loss" in str(name)} if isinstance(output, Mapping) else {}
+        )
+
+    def checks(self) -> Sequence[Check]:
+        return [] if self._is_settled else [FormatCheck()]
+
+    def replay_info(self) -> ReplayInfo:
+        cfg, source = self._runner.cfg, next(datasets.sources_in(self._runner.train_dataloader.dataset, ""))
+        flags, names = ("--config-file", cfg.filename or "YOUR_CONFIG.py"), datasets.names_in(source.dataset) or ()
+        return ReplayInfo(cfg.to_dict(), flags, tuple(names), is_bgr=True)  # as OpenCV reads images
+
+
+def _has_objects(sample: Any) -> bool:
+    return isinstance(sample, BaseDataElement) and "gt_instances" in sample
+
+
+def _read_sample(sample: Any, image: Any) -> GroundTruth:
+    objects = sample.gt_instances
+    boxes = objects.get("bboxes")
+    boxes = getattr(boxes, "tensor", boxes)
+    box_format = None if boxes is None else _FORMATS.get(boxes.shape[-1])
+    if box_format is None:  # masks alone, or quadrilaterals: the labels are still checked
+        boxes, box_format = torch.zeros(len(objects), 4), "unknown"
+    size = image.shape[-2:] if isinstance(image, torch.Tensor) else None
+    identity = sample.get("img_path"), sample.get("img_id")
+    return GroundTruth(boxes, objects.get("labels"), box_format, size, *identity, image=image)

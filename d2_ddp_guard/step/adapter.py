@@ -1,0 +1,110 @@
+"""What a framework's data means. A driver says when a step happens, and a check what is wrong."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import PLAIN_LOOP
+from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.ground_truth import GroundTruth
+
+
+@dataclass(frozen=True)
+class TargetRules:
+    """What a model asks of its ground truth."""
+
+    head: Head | None = None
+    needs_area: bool = False
+    """An empty box would crash it or give NaN. A model that the guard does not know may well bear one."""
+    silent: frozenset[str] = frozenset()
+    """Rules that were settled before the first step, or that do not apply."""
+    sample_name: str = "target {index} of the batch"
+
+
+@dataclass
+class SampleFindings:
+    """What was found as a sample was made. A loader worker cannot report, so they travel inside the sample."""
+
+    kept: list[Finding] = field(default_factory=list)
+    """About objects that went on to the mapper."""
+    dropped: list[Finding] = field(default_factory=list)
+    replaced: list[Finding] = field(default_factory=list)
+    """About the image in whose place this sample stands."""
+
+
+@dataclass(frozen=True)
+class ReplayInfo:
+    """What an incident needs to know of the framework."""
+
+    config: Any = None
+    """A mapping. It is stored as plain JSON."""
+    flags: tuple[str, ...] | None = None
+    """What `d2-guard replay` needs to build the model. None if only the user can."""
+    class_names: tuple[str, ...] = ()
+    is_bgr: bool = False
+
+
+class Adapter:
+    """One for each attached model. A method that breaks is reported, and its default stands in from then on.
+    Any may raise `NotChecked` to say that it cannot read this input."""
+
+    name = "loop"
+    """Stored in incidents."""
+    terms = PLAIN_LOOP
+    screens_forward = True
+    """False if the driver passes each batch to `Guard.screen` itself, before it is moved to the device."""
+
+    def target_rules(self) -> TargetRules:
+        return TargetRules()
+
+    def take_findings(self, call: Call) -> tuple[Call, Mapping[int, SampleFindings]]:
+        """The call without them, and those of each sample by its place."""
+        return call, {}
+
+    def ground_truth(self, call: Call) -> list[GroundTruth]:
+        """On the host, one for each image."""
+        return []
+
+    def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
+        """A new call in which these images have only these rows. None if that cannot be done."""
+        return None
+
+    def losses(self, output: Any) -> Mapping[str, Any]:
+        """Each a tensor or a list of them. They count unless the driver names the losses."""
+        terms = loss_terms(output) if isinstance(output, (Mapping, torch.Tensor)) else {}
+        return {name: each for name, each in terms.items() if all(term.numel() == 1 for term in each)}
+
+    def checks(self) -> Sequence[Any]:
+        """`Check`s of its own: the same on every rank."""
+        return ()
+
+    def explain(self, error: Exception, files: Sequence[str]) -> list[Finding]:
+        """The causes behind the framework's own exceptions. `files` were being read, if it came from the loader."""
+        return []
+
+    def forward_context(self, iteration: int) -> AbstractContextManager[Any]:
+        """What the model needs around it when it is run outside the trainer."""
+        return nullcontext()
+
+    def replay_info(self) -> ReplayInfo:
+        return ReplayInfo()
+
+
+def loss_terms(output: Any) -> dict[str, list[torch.Tensor]]:
+    """Scalars with a graph, and whatever has a graph and is called a loss."""
+    if isinstance(output, (list, tuple)):
+        found = filter(None, map(loss_terms, output))
+        return {name + "'" * at: terms for at, each in enumerate(found) for name, terms in each.items()}
+    losses = {}
+    for name, value in (output if isinstance(output, Mapping) else {"": output}).items():
+        terms = [each for each in tensors_in(value) if each.requires_grad]
+        if terms and ("loss" in str(name) or all(each.numel() == 1 for each in terms)):
+            losses[str(name) or "loss"] = terms
+    return losses

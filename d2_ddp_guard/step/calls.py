@@ -1,0 +1,58 @@
+"""A call of the model, and what is kept of it for running it again."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.pytorch.randomness import RandomState
+from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt
+
+
+class Call(NamedTuple):
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+@dataclass
+class Forward:
+    """It holds the batch itself, and no copy of its tensors."""
+
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    random: RandomState
+    autocast: torch.dtype | None = None
+    first_image: int = 0
+    """Where its images start among those of the step."""
+    edits: tuple[list[torch.Tensor], list[int]] = ([], [])
+
+    @classmethod
+    def of(cls, call: Call, device: torch.device, first_image: int) -> "Forward":
+        forward = cls((), {}, RandomState.now(), _autocast_type(device.type), first_image)
+        forward.take(call)
+        return forward
+
+    def take(self, call: Call) -> None:
+        """In containers of its own, since some models pop keys from their input."""
+        tensors: list[torch.Tensor] = []
+
+        def keep(value: Any) -> Any:
+            if isinstance(value, torch.Tensor) and not value.is_inference():
+                tensors.append(value)
+            return GO_DEEPER if type(value) in (dict, list, tuple) else value
+
+        self.arguments, self.keywords = (rebuilt(each, keep, 3) for each in call)
+        self.edits = tensors, torch_private.edits_of(tensors)
+
+    def was_edited(self) -> bool:
+        return torch_private.edits_of(self.edits[0]) != self.edits[1]
+
+
+def _autocast_type(device: str) -> torch.dtype | None:
+    if hasattr(torch, "get_autocast_dtype"):
+        is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        return torch.get_autocast_dtype(device) if is_on else None
+    if device == "cpu":
+        return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
+    return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None

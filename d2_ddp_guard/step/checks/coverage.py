@@ -1,0 +1,27 @@
+"""Says what cannot be checked on a model of this kind."""
+
+from collections.abc import Iterator
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.state import RunState, StepState
+
+_NEEDS_THE_FORWARD = "ground truth, statistics and the cause of a bad step"
+
+
+class CoverageNotes(Check):
+    label = "what is not checked"
+
+    def on_start(self, run: RunState) -> Iterator[Finding]:
+        if not run.model.takes_hooks:
+            fix = "use model = torch.compile(model) in place of TorchScript or model.compile()"
+            yield not_checked(_NEEDS_THE_FORWARD, "a model like this one takes no hooks", fix)
+        if run.model.is_sharded:
+            yield not_checked("unused parameters, drift and the cause of a bad step", "the model is sharded")
+
+    def before_update(self, step: StepState, optimizer: object) -> Iterator[Finding]:
+        model = step.run.model
+        if step.number == 1 and not step.saw_forward and model.takes_hooks and step.run.adapter.screens_forward:
+            why = "the guard did not see the model called, as happens inside a compiled function"
+            yield not_checked(_NEEDS_THE_FORWARD, why, "call the model itself; compile it with torch.compile(model)")

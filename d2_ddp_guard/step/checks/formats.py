@@ -1,0 +1,35 @@
+"""The format of the boxes in the first batches, where no pre-flight has judged the dataset."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.terms import Terms
+from d2_ddp_guard.data.pool import FormatPool
+from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.check import Check, Findings
+from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.rules.targets import check_pooled_format
+from d2_ddp_guard.step.samples import table_of
+from d2_ddp_guard.step.state import StepState
+
+
+class FormatCheck(Check):
+    label = "the format of the first boxes"
+
+    def __init__(self) -> None:
+        self._pool: FormatPool[GroundTruth] = FormatPool()
+
+    def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
+        # As stored: one more pixel would hide the sides of a box in another format.
+        stored = (replace(each, image=None, box_format=each.box_format.removesuffix("_inclusive")) for each in truths)
+        return self._pool.add(stored, lambda pooled: self._judge_pooled(pooled, step.run.adapter.terms))
+
+    def judge(self, table: Table) -> list[Finding] | None:
+        finding = check_pooled_format(table, in_pixels=False)
+        return [finding] if finding else None
+
+    def _judge_pooled(self, truths: Sequence[GroundTruth], terms: Terms) -> list[Finding] | None:
+        readable = [each for each in truths if each.box_format in ("xyxy", "xywh")]
+        return self.judge(table_of(readable, "the first batches", "records", terms)) if readable else None

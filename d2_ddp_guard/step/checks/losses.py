@@ -1,0 +1,47 @@
+"""Each loss term is finite, and their sum does not run away."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.pytorch.finite import values_of
+from d2_ddp_guard.step.check import Check, Findings
+from d2_ddp_guard.step.rules.losses import check_losses, loss_growing
+from d2_ddp_guard.step.state import StepState
+
+
+class LossCheck(Check):
+    label, ballot_width = "losses", 1
+    _was_growing = False
+
+    def probe(self, step: StepState) -> None:
+        names, history = list(step.losses), step.run.history
+
+        def judge(values: list[float]) -> list[Finding]:
+            named = dict(zip(names, values, strict=True))
+            history.add_losses(named)
+            return check_losses(named)
+
+        step.probes.add([_scalar(loss) for loss in step.losses.values()], judge)
+
+    def ballot(self, step: StepState) -> Sequence[int]:
+        return [step.run.history.is_growing]
+
+    def settle(self, step: StepState, tally: Sequence[int]) -> Findings:
+        was_growing, self._was_growing, history = self._was_growing, bool(tally[0]), step.run.history
+        if was_growing or not tally[0]:
+            return None
+        mine = [history.first_loss or 0.0, sum(history.current.losses.values())] if history.is_growing else None
+        first, latest = next(filter(None, step.run.comm.gather(mine)))
+        return [loss_growing(first, latest, step.run.adapter.terms.learning_rate)]
+
+
+def _scalar(loss: Any) -> torch.Tensor:
+    if isinstance(loss, (list, tuple)):
+        return _scalar(loss[0] if len(loss) == 1 else sum(map(_scalar, loss)))
+    if not isinstance(loss, torch.Tensor):
+        return torch.tensor(float(loss), device="cpu")
+    loss = values_of(loss)
+    return loss.float().sum() if loss.dim() or loss.dtype is not torch.float32 else loss

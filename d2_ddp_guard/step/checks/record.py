@@ -1,0 +1,32 @@
+"""Keeps what a diagnosis needs: each forward's batch, the learning rate and the size of the first weights."""
+
+import torch
+
+from d2_ddp_guard.step.calls import Call, Forward
+from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.checks.gradients import norms_by_kind
+from d2_ddp_guard.step.state import StepState
+
+_MOST_FORWARDS = 8
+
+
+class BatchRecord(Check):
+    label = "the batch for a replay"
+
+    def before_forward(self, step: StepState, call: Call) -> None:
+        if len(step.forwards) < _MOST_FORWARDS:
+            first_image = len(step.truths) if step.run.adapter.screens_forward else 0
+            step.forwards.append(Forward.of(call, step.run.model.device, first_image))
+
+
+class TrendRecord(Check):
+    label = "the first weights and the learning rate"
+
+    def begin_step(self, step: StepState) -> None:
+        if step.number == 1:
+            real = (each for each in step.run.model.parameters if not torch.nn.parameter.is_lazy(each))
+            weights = [each.detach() for each in real if each.is_floating_point() and not each.is_meta]
+            step.probes.add(norms_by_kind(weights), step.run.history.add_first_weights)
+
+    def before_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> None:
+        step.run.history.add_rate(optimizer)
