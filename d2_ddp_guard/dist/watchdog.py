@@ -90,7 +90,8 @@ class Watchdog:
             self._stopper.propose(cause)
         elif (number := self._fatal_signal(after=GRACE / 2)) and self._stopper.state is State.RUNNING:
             # A launcher sends SIGTERM when a rank has died, and then that death is the cause.
-            self._stopper.look_for_the_dead() or self._stopper.leave(StopCause(signal=number))
+            if not self._stopper.look_for_the_dead():
+                self._stopper.leave(StopCause(signal=number))
         elif (progress.in_step or progress.blocked) and self._is_gone(self._next_rank()):
             self._stopper.look_for_the_dead()
 
