@@ -5,9 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from d2_ddp_guard._moved import MovedModules
-from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding, GuardError, hint_if_missing
 
 if TYPE_CHECKING:
     from d2_ddp_guard.check import check_dataset

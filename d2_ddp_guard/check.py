@@ -5,17 +5,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import worst_first
+from d2_ddp_guard.core import GuardError, hint_if_missing, worst_first
+from d2_ddp_guard.data import Head, Requirements, Table
 from d2_ddp_guard.data.checks import DatasetReport, examine_for_coco_evaluation, examine_training_data
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.readers.paths import read_path
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
-from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.data.rules.sources import unreadable
 from d2_ddp_guard.data.summary import Observations
-from d2_ddp_guard.data.table import Table
 
 
 def check_dataset(

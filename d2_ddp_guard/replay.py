@@ -12,11 +12,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core.catalogue import tags_of
-from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.error import GuardError, UsageError
-from d2_ddp_guard.core.finding import Finding, Tag, errors_in
-from d2_ddp_guard.core.words import command, listed
+from d2_ddp_guard.core import Finding, GuardError, Tag, UsageError, command, errors_in, hint_if_missing, listed, tags_of
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.debugging import debug
 from d2_ddp_guard.diagnosis.incident.reading import read_batch, restore_model

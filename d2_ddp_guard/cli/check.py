@@ -8,10 +8,8 @@ from typing import Any
 
 from d2_ddp_guard.cli.output import refuse_unfit_for_page, write_output
 from d2_ddp_guard.cli.usage import UsageError, add_coco_flag, add_import_flag, import_code, positive
-from d2_ddp_guard.core import text
-from d2_ddp_guard.core.dependencies import hint_if_missing
+from d2_ddp_guard.core import counted, hint_if_missing, text
 from d2_ddp_guard.core.terminal import has_colour
-from d2_ddp_guard.core.words import counted
 
 HELP = "check a dataset, alone or under a config"
 
@@ -81,7 +79,7 @@ def _write_page(path: str, report: Any, observed: Any) -> None:
 
 def _check(args: argparse.Namespace) -> tuple[Any, Any]:
     from d2_ddp_guard.check import check_and_observe
-    from d2_ddp_guard.data.requirements import Head
+    from d2_ddp_guard.data import Head
 
     has_path = len(args.words) % 2 == 1
     source, overrides = (args.words[0], args.words[1:]) if has_path else (None, args.words)

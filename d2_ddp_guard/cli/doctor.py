@@ -6,8 +6,7 @@ import platform
 import socket
 from importlib import import_module, metadata
 
-from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core import GuardError, hint_if_missing
 from d2_ddp_guard.dist import process
 
 HELP = "print versions and devices, try detectron2's compiled ops, and test the links between ranks"

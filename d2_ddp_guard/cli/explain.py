@@ -6,8 +6,7 @@ import textwrap
 
 from d2_ddp_guard.cli.pages import PAGES, parts_of
 from d2_ddp_guard.cli.usage import UsageError
-from d2_ddp_guard.core.catalogue import Rule, all_rules
-from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.core import Rule, all_rules, did_you_mean
 
 HELP = "say what a rule means, or list the rules"
 

@@ -6,8 +6,7 @@ import sys
 
 from d2_ddp_guard.cli.output import refuse_to_replace, write_output
 from d2_ddp_guard.cli.usage import UsageError
-from d2_ddp_guard.core import text
-from d2_ddp_guard.core.finding import errors_in
+from d2_ddp_guard.core import errors_in, text
 from d2_ddp_guard.core.terminal import has_colour
 
 HELP = "write a repaired copy of a COCO file"

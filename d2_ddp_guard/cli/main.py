@@ -6,9 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from d2_ddp_guard.cli import check, doctor, explain, fix, replay, report, train
-from d2_ddp_guard.core.error import GuardError, UsageError
-from d2_ddp_guard.core.settings import SettingsError
-from d2_ddp_guard.core.text import printable
+from d2_ddp_guard.core import GuardError, SettingsError, UsageError, printable
 
 _COMMANDS = {"check": check, "fix": fix, "explain": explain, "replay": replay, "report": report, "doctor": doctor}
 

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.files import write_atomically
+from d2_ddp_guard.core import UsageError, write_atomically
 
 _SIGNATURE = b'<meta name="generator" content="d2_ddp_guard">'
 

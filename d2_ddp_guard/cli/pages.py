@@ -1,6 +1,6 @@
 """The pages of the docs that are made from the rules."""
 
-from d2_ddp_guard.core.catalogue import Rule, all_rules
+from d2_ddp_guard.core import Rule, all_rules
 
 
 def parts_of(rule: Rule) -> list[tuple[str, str]]:

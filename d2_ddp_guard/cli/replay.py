@@ -8,12 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from d2_ddp_guard.cli.usage import UsageError, add_import_flag, import_code
-from d2_ddp_guard.core import text
-from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.finding import Tag
-from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core import Tag, format_error, hint_if_missing, listed, near, text
 from d2_ddp_guard.core.terminal import has_colour
-from d2_ddp_guard.core.words import listed, near
 
 HELP = "run the step of an incident again, in one process on the CPU"
 

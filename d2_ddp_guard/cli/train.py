@@ -5,8 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from d2_ddp_guard.cli.usage import UsageError, add_coco_flag
-from d2_ddp_guard.core.dependencies import hint_if_missing
-from d2_ddp_guard.core.settings import SettingsError
+from d2_ddp_guard.core import SettingsError, hint_if_missing
 
 _EXAMPLE = """examples:
   %(prog)s --guard --config-file configs/mask_rcnn_tiny_cpu.yaml --num-gpus 2 \\

@@ -8,8 +8,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core import UsageError, format_error
 
 __all__ = ["UsageError", "add_coco_flag", "add_import_flag", "import_code", "positive"]
 

@@ -39,7 +39,6 @@ class Rule:
 
 @cache
 def all_rules() -> dict[str, Rule]:
-    import_module("d2_ddp_guard.core.unchecked")
     for path in sorted(_PACKAGE.glob("*/rules/[!_]*.py")):
         import_module(".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts))
     return dict(sorted(_RULES.items()))

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import SCHEMA, Finding, errors_in
-from d2_ddp_guard.core.words import counted
-from d2_ddp_guard.data.fault import Fault, run_dataset_checks
+from d2_ddp_guard.core import SCHEMA, Finding, counted, errors_in
+from d2_ddp_guard.data import Fault, Head, Requirements, Table
+from d2_ddp_guard.data.fault import run_dataset_checks
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
-from d2_ddp_guard.data.requirements import Head, Requirements
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
 from d2_ddp_guard.data.rules.classes import check_class_order, check_classes
 from d2_ddp_guard.data.rules.evaluation import check_evaluation
@@ -22,7 +21,6 @@ from d2_ddp_guard.data.rules.images import check_images, check_labels
 from d2_ddp_guard.data.rules.keypoints import check_keypoints, check_sigmas
 from d2_ddp_guard.data.rules.masks import check_flat_polygons, check_masks
 from d2_ddp_guard.data.rules.object_counts import check_crowds, check_lost_objects, count_objects
-from d2_ddp_guard.data.table import Table
 
 _MOST_LOOKED_INTO = 200
 _FORMAT_NAMES = {"coco": "COCO", "lvis": "LVIS", "panoptic": "COCO panoptic, things only", "voc": "Pascal VOC"}

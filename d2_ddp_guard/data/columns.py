@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, MODES, Floats, Ints, Mask
-from d2_ddp_guard.data.table import MISSING
+from d2_ddp_guard.data import MISSING, Floats, Ints, Mask
+from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, MODES
 
 Odd = dict[int, Any]
 

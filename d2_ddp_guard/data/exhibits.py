@@ -7,14 +7,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.geometry import XYWHA, Floats, Ints, Mask
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.data import XYWHA, Fault, Floats, Ints, Mask, Table
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
 from d2_ddp_guard.data.rules.images import IMAGE_MISSING, IMAGE_UNREADABLE
 from d2_ddp_guard.data.rules.masks import BOX_MASK_DISAGREE
-from d2_ddp_guard.data.table import Table
 
 _MOST_IMAGES, _MOST_BOXES, _LONGEST_LABEL, _LONGEST_PATH = 3, 60, 60, 4096
 NOTHING_TO_SEE = frozenset({IMAGE_MISSING.id, IMAGE_UNREADABLE.id})

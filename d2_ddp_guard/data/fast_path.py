@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from d2_ddp_guard.data.geometry import ROUNDING_PIXELS, XYWH, XYXY
+from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYXY
 
 _NUMBERS = (int, float)
 _LARGEST_FRACTION = 1.05

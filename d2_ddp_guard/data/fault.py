@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from d2_ddp_guard.core.catalogue import Rule, all_rules
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding, Rule, all_rules
 from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import Table

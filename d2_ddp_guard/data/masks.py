@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from d2_ddp_guard.data import MISSING, Floats, Ints, MaskKind, Masks
 from d2_ddp_guard.data.columns import is_number
-from d2_ddp_guard.data.geometry import Floats, Ints
-from d2_ddp_guard.data.table import MISSING, MaskKind, Masks
 
 FEWEST_NUMBERS = 6
 

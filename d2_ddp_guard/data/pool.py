@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 
 T = TypeVar("T")
 _MOST_IMAGES = 128

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core.terms import YACS, Terms
+from d2_ddp_guard.core import YACS, Terms
 
 
 @dataclass(frozen=True)

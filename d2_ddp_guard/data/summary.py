@@ -9,13 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data import geometry
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.data import Fault, Floats, Mask, Table, geometry
 from d2_ddp_guard.data.exhibits import Exhibit, class_label, exhibits_of, faults_behind
-from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.geometry import Floats, Mask
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_SMALL
-from d2_ddp_guard.data.table import Table
 
 MOST_CLASSES, MOST_POINTS, MOST_ANCHORS, _MOST_EXHIBITS = 1300, 1500, 200, 48
 

@@ -9,9 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import MAX_EXAMPLES
-from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.core.words import command
+from d2_ddp_guard.core import MAX_EXAMPLES, YACS, Terms, command
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.geometry import Floats, Ints, Mask
 

@@ -12,9 +12,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in
 from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
 from d2_ddp_guard.ddp.flag import flag_works
 from d2_ddp_guard.ddp.rules import parameters as rules

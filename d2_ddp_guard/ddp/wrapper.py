@@ -8,9 +8,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import Finding, GuardError, Settings
 from d2_ddp_guard.ddp import graph, neighbours
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.rules.parameters import unsupported

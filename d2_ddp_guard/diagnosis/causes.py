@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding, Tag
-from d2_ddp_guard.core.terms import Terms
-from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Tag, Terms, counted, listed
 from d2_ddp_guard.step.rules.losses import TRAINING_DIVERGED
 from d2_ddp_guard.stored.runs import Step
 

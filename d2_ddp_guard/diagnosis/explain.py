@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.diagnosis.causes import Diagnosis, Trend, with_cause
 from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.diagnosis.search import diagnose

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from d2_ddp_guard.core.finding import MAX_EXAMPLES
-from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.core import MAX_EXAMPLES, first_line
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.causes import Diagnosis, Origin
 from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from d2_ddp_guard.core.words import near
+from d2_ddp_guard.core import near
 from d2_ddp_guard.diagnosis.causes import Origin
 from d2_ddp_guard.pytorch.finite import is_finite, values_of
 from d2_ddp_guard.pytorch.walk import tensors_in

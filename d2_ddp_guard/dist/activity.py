@@ -10,7 +10,7 @@ from types import CodeType
 
 import torch
 
-from d2_ddp_guard.core.stacks import format_frames
+from d2_ddp_guard.core import format_frames
 
 # (part of a file name, function or None for any): frames under which any wait is normal.
 _PATIENT_FRAMES = (

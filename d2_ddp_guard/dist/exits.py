@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.text import headline
+from d2_ddp_guard.core import headline
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.stop import StopCause

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding, errors_in, worst_first
-from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import Finding, errors_in, worst_first
+from d2_ddp_guard.core import Reporter
+from d2_ddp_guard.core import Settings
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm, Ints
 from d2_ddp_guard.dist.diagnosing import Diagnoser

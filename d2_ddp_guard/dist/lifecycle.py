@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import GuardError
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import Reporter
+from d2_ddp_guard.core import Settings
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.diagnosing import SECONDS_TO_RECORD, Diagnoser, settle_on_cause

@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import Settings
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.progress import Phase

@@ -16,9 +16,9 @@ from types import FrameType, TracebackType
 from typing import NoReturn, Protocol
 
 from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.unchecked import check_broke
+from d2_ddp_guard.core import GuardError
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import check_broke
 
 TICK = 0.2
 _SILENT = "_d2_guard_silent"

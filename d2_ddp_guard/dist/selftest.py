@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.rules.devices import corrupt_collectives
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.dist import exits
 from d2_ddp_guard.dist.rules import failures
 from d2_ddp_guard.dist import process

@@ -3,8 +3,8 @@
 import time
 from dataclasses import asdict, replace
 
-from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import Reporter
+from d2_ddp_guard.core import Settings
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.progress import Progress
 from d2_ddp_guard.dist.rules.stalls import RANK_STALLED, Status, find_stall

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 
 
 @dataclass(frozen=True)

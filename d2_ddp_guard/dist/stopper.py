@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from d2_ddp_guard.core.reporter import Reporter
+from d2_ddp_guard.core import Reporter
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.exits import GRACE

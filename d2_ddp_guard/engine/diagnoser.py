@@ -7,9 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from d2_ddp_guard.core.catalogue import tags_of
-from d2_ddp_guard.core.finding import Finding, Tag, errors_in
-from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.core import Finding, Tag, errors_in, first_line, tags_of
 from d2_ddp_guard.diagnosis.causes import Diagnosis
 from d2_ddp_guard.diagnosis.explain import explain
 from d2_ddp_guard.diagnosis.incident.writing import write_incident

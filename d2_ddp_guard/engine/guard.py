@@ -10,10 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.core.terms import Terms
+from d2_ddp_guard.core import Finding, GuardError, Settings, Terms
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
 from d2_ddp_guard.dist.comm import Comm

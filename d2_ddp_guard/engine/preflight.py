@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding, plain
+from d2_ddp_guard.core import Finding, GuardError, plain
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.rules import agreement
 from d2_ddp_guard.engine.runner import Runner

@@ -5,9 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.unchecked import NOT_CHECKED, NotChecked, check_broke
+from d2_ddp_guard.core import NOT_CHECKED, Finding, GuardError, NotChecked, check_broke
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.rules.failures import is_symptom
 from d2_ddp_guard.step.adapter import Adapter

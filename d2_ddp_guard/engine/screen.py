@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import errors_in
+from d2_ddp_guard.core import errors_in
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
 from d2_ddp_guard.dist.job import Job

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple, replace
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.words import command, counted, listed
+from d2_ddp_guard.core import command, counted, listed, terminal
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.checks.balance import BalanceCheck

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job

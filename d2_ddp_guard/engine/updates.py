@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch.optim import Optimizer
 
-from d2_ddp_guard.core.finding import Finding, Tag, errors_in
+from d2_ddp_guard.core import Finding, Tag, errors_in
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, hold_back

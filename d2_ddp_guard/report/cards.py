@@ -4,10 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core.catalogue import Rule, all_rules
-from d2_ddp_guard.core.finding import SEVERITIES, Finding
-from d2_ddp_guard.core.text import printable, render_example
-from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.core import SEVERITIES, Finding, Rule, all_rules, counted, listed, printable, render_example
 from d2_ddp_guard.report.figures import Figure
 
 _MOST_OF_A_RULE, _MOST_LINES, _MOST_STACK_LINES, _LONGEST_LINE, _LONGEST_ADVICE = 5, 20, 80, 500, 4000

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.core import counted
 from d2_ddp_guard.report import axes
 from d2_ddp_guard.report.axes import Axis
 from d2_ddp_guard.report.histories import Histories, Range, total_loss

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.core import counted
 from d2_ddp_guard.data.exhibits import View
 from d2_ddp_guard.report.pictures import Picture
 

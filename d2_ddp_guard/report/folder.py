@@ -4,8 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core import Finding, UsageError, errors_in
 from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report.histories import Histories
 from d2_ddp_guard.report.logs import Log, checked_finding, read_logs

@@ -8,9 +8,7 @@ from typing import Any
 
 import msgspec
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.text import render
-from d2_ddp_guard.core.words import counted
+from d2_ddp_guard.core import Finding, counted, render
 
 _MOST_BYTES_IN_ALL, _FEWEST_BYTES_EACH, _MOST_BYTES_EACH = 32 << 20, 128 << 10, 8 << 20
 _OPENING = b'{"schema"'

@@ -13,9 +13,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.text import printable
-from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.core import Finding, counted, errors_in, listed, printable
 from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report import axes, dataset_charts, ranks
 from d2_ddp_guard.report.cards import Cards, cards_of, clipped, identity

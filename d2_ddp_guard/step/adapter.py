@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import PLAIN_LOOP
-from d2_ddp_guard.data.geometry import Mask
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.core import PLAIN_LOOP, Finding
+from d2_ddp_guard.data import Head, Mask
 from d2_ddp_guard.pytorch.walk import tensors_in
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth

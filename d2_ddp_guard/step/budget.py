@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import Terms
+from d2_ddp_guard.core import Finding, Terms
 
 FREE_OBJECTS = 50
 FREE_STEPS, MOST_STEPS_IN_A_ROW = 25, 10

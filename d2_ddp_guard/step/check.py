@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.state import RunState, StepState

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.geometry import Floats
+from d2_ddp_guard.data import Floats, geometry
 
 _COLUMNS = {"xyxy": 4, "xyxy_inclusive": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5, "3d": 6, "unknown": 4}
 _READ_BACK = ("boxes", "labels", "ignored", "image_id")

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.stored.runs import Step
 
 _MOST_STEPS = 500

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.data import Fault
 from d2_ddp_guard.step.adapter import SampleFindings
 from d2_ddp_guard.step.budget import DropBudget, ImageBudget
 from d2_ddp_guard.step.state import StepState

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 
 Judge = Callable[[list[float]], list[Finding]]
 BoxCheck = Callable[[list[NDArray[Any]]], list[Finding]]

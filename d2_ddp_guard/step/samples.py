@@ -5,13 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from d2_ddp_guard.core.terms import YACS, Terms
+from d2_ddp_guard.core import YACS, Terms
+from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Fault, Floats, Head, Kind, Mask, Table
 from d2_ddp_guard.data.checks import find_faults
-from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.geometry import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Floats, Mask
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_OUTSIDE_IMAGE
-from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, Head
-from d2_ddp_guard.data.table import Kind, Table
+from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
 from d2_ddp_guard.step.ground_truth import GroundTruth
 
 _MODES = {"xywh": XYWH, "cxcywha": XYWHA}

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.core import Finding, Settings
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Forward

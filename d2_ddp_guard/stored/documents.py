@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.files import write_atomically
-from d2_ddp_guard.core.finding import plain
+from d2_ddp_guard.core import UsageError, plain, write_atomically
 
 T = TypeVar("T")
 

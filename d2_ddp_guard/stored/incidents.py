@@ -11,8 +11,7 @@ from typing import Any
 
 import msgspec
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding, UsageError
 from d2_ddp_guard.stored import documents
 from d2_ddp_guard.stored.runs import Step
 

@@ -10,14 +10,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.data import columns
-from d2_ddp_guard.data.geometry import XYWH, Ints, Mask
+from d2_ddp_guard.core import GuardError
+from d2_ddp_guard.data import MISSING, XYWH, Ints, Kind, Mask, Table, columns
 from d2_ddp_guard.data.masks import join_masks
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.coco_objects import Objects, column_of
 from d2_ddp_guard.data.readers.other_formats import what_it_is
-from d2_ddp_guard.data.table import MISSING, Kind, Table
 
 _OPENING, _CLOSING = re.compile(rb'"annotations"\s*:\s*\['), re.compile(rb"\}\s*\]")
 _NO_ANNOTATIONS, _CUT_OUT = msgspec.Raw(b"[ ]"), msgspec.Raw(b"[]")

@@ -9,13 +9,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.data import columns
+from d2_ddp_guard.core import GuardError
+from d2_ddp_guard.data import MISSING, Masks, columns
 from d2_ddp_guard.data.geometry import MODE_MISSING
 from d2_ddp_guard.data.masks import describe_masks
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.json_masks import describe_json_masks
-from d2_ddp_guard.data.table import MISSING, Masks
 
 _BYTES_AT_A_TIME = 1 << 19
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")

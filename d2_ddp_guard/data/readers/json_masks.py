@@ -7,10 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from d2_ddp_guard.data.geometry import Ints, Mask
+from d2_ddp_guard.data import Ints, Mask, Masks
 from d2_ddp_guard.data.masks import copy_masks, describe_masks, enter_polygons, part_extents
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.table import Masks
 
 try:
     import simdjson

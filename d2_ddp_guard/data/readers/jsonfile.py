@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.data.rules.sources import unreadable
 
 MOST_BYTES = 8 << 30

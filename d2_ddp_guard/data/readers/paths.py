@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from d2_ddp_guard.core.words import listed
+from d2_ddp_guard.core import listed
+from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.readers import jsonfile, voc
 from d2_ddp_guard.data.readers.coco import read_coco
-from d2_ddp_guard.data.table import Table
 
 
 def read_path(source: str | os.PathLike[str], images: Any = None, *, find_images: bool = False) -> Table:

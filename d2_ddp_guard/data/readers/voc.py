@@ -9,10 +9,9 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml import EntitiesForbidden
 from defusedxml.ElementTree import iterparse
 
-from d2_ddp_guard.data.geometry import XYXY
+from d2_ddp_guard.data import MISSING, XYXY, Table
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.records import table_from_records
-from d2_ddp_guard.data.table import MISSING, Table
 
 MOST_BYTES = 16 << 20
 MOST_LEVELS = 64

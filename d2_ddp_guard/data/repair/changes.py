@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.readers.coco import table_from_json
-from d2_ddp_guard.data.table import Table
 
 
 @dataclass

@@ -3,12 +3,12 @@
 import json
 import os
 
+from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.geometry import Reading
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.coco import table_from_json
 from d2_ddp_guard.data.repair import fields, shapes
 from d2_ddp_guard.data.repair.changes import Repair
-from d2_ddp_guard.data.table import Table
 
 
 def repair(

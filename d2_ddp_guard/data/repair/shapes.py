@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core.words import counted
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, XYWH, Floats, Mask, Reading
+from d2_ddp_guard.core import counted
+from d2_ddp_guard.data import XYWH, Floats, Mask, Table, geometry
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
 from d2_ddp_guard.data.lookalikes import Lookalikes
 from d2_ddp_guard.data.probing import Probing, probe_all, probe_image
 from d2_ddp_guard.data.repair.changes import Repair
 from d2_ddp_guard.data.repair.fields import area_of, is_box
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
-from d2_ddp_guard.data.table import Table
 
 # Left in the file after a stated format was applied, so that stating it again converts nothing twice.
 _MARK = "d2_guard_fix"

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.data.geometry import Floats, Mask
+from d2_ddp_guard.core import YACS, Finding, Rule, Terms
+from d2_ddp_guard.data import Floats, Mask
 
 ANCHORS_MISS_OBJECTS = Rule(
     "anchors-miss-objects",

@@ -5,22 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.geometry import (
-    AS_CENTRED,
-    AS_XYWH,
-    AS_XYXY,
-    READING_OF_MODE,
-    READINGS,
-    XYXY,
-    Floats,
-    Mask,
-    Reading,
-)
+from d2_ddp_guard.core import Finding, Rule
+from d2_ddp_guard.data import XYXY, Floats, Mask, Table, geometry
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, READING_OF_MODE, READINGS, Reading
 from d2_ddp_guard.data.rules.box_hints import seem_centred
-from d2_ddp_guard.data.table import Table
 
 BBOX_MODE_MISMATCH = Rule(
     "bbox-mode-mismatch",

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, ROUNDING_PIXELS, Floats, Mask
+from d2_ddp_guard.data import ROUNDING_PIXELS, Floats, Mask, geometry
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH
 
 _FEWEST_OUTSIDE, _FEWEST_NEAR_THE_FAR_EDGES = 3, 10
 _MOST_NEAR_TO_FAR = 0.01

@@ -4,14 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.words import counted
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault, fault_in, faults_in
-from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, XYWHA, Mask, across
+from d2_ddp_guard.core import Rule, counted
+from d2_ddp_guard.data import XYWHA, Fault, Mask, Table, fault_in, faults_in, geometry
+from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, across
 from d2_ddp_guard.data.rules.box_format import judge_formats, mismatch
 from d2_ddp_guard.data.rules.fields import FIELD_INVALID
-from d2_ddp_guard.data.table import Table
 
 BBOX_MODE_MISSING = Rule(
     "bbox-mode-missing",

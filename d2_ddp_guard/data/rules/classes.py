@@ -5,12 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data.fault import Fault, fault_in, file_fault
-from d2_ddp_guard.data.geometry import Ints, Mask
-from d2_ddp_guard.data.requirements import Head
-from d2_ddp_guard.data.table import MISSING, Table
+from d2_ddp_guard.core import Rule, counted, listed
+from d2_ddp_guard.data import MISSING, Fault, Head, Ints, Mask, Table, fault_in, file_fault
 
 NUM_CLASSES_TOO_SMALL = Rule(
     "num-classes-too-small",

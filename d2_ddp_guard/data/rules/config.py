@@ -4,10 +4,7 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
-from d2_ddp_guard.core.terms import Terms
-from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, listed
 
 CONFIG_KEY_UNKNOWN = Rule(
     "config-key-unknown",

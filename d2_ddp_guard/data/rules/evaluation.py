@@ -4,15 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import MAX_EXAMPLES, Finding
-from d2_ddp_guard.core.terms import Terms
-from d2_ddp_guard.core.words import counted, first_line
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, first_line
+from d2_ddp_guard.data import Fault, Mask, MaskKind, Requirements, Table, fault_in, faults_in, file_fault
 from d2_ddp_guard.data.columns import to_float
-from d2_ddp_guard.data.fault import Fault, fault_in, faults_in, file_fault
-from d2_ddp_guard.data.geometry import Mask
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.table import MaskKind, Table
 
 EVALUATION_WOULD_FAIL = Rule(
     "evaluation-would-fail",

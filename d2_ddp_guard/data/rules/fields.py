@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import MAX_EXAMPLES
-from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data.fault import Fault, faults_in, file_fault
+from d2_ddp_guard.core import MAX_EXAMPLES, Rule, counted, listed
+from d2_ddp_guard.data import MISSING, Fault, Table, faults_in, file_fault
 from d2_ddp_guard.data.rules.sources import DATASET_UNREADABLE
-from d2_ddp_guard.data.table import MISSING, Table
 
 FIELD_INVALID = Rule(
     "field-invalid",

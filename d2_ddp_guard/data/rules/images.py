@@ -7,14 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import MAX_EXAMPLES
-from d2_ddp_guard.core.words import listed
-from d2_ddp_guard.data.fault import Fault, file_fault
+from d2_ddp_guard.core import MAX_EXAMPLES, Rule, listed
+from d2_ddp_guard.data import Fault, Requirements, Table, file_fault
 from d2_ddp_guard.data.probing import Probe
-from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.masks import MASK_SIZE_MISMATCH
-from d2_ddp_guard.data.table import Table
 
 IMAGE_MISSING = Rule(
     "image-missing",

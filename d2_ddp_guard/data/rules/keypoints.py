@@ -3,11 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.words import listed
-from d2_ddp_guard.data.fault import Fault, dataset_check, fault_in, file_fault
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.core import Rule, listed
+from d2_ddp_guard.data import Fault, Requirements, Table, dataset_check, fault_in, file_fault
 
 KEYPOINTS_INVALID = Rule(
     "keypoints-invalid",

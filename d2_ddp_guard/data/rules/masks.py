@@ -4,13 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault, fault_in, faults_in
-from d2_ddp_guard.data.geometry import XYWHA, Mask
-from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.core import Rule
+from d2_ddp_guard.data import XYWHA, Fault, Mask, MaskKind, Masks, Requirements, Table, fault_in, faults_in, geometry
 from d2_ddp_guard.data.rules.fields import FIELD_INVALID
-from d2_ddp_guard.data.table import MaskKind, Masks, Table
 
 POLYGON_INVALID = Rule(
     "polygon-invalid",

@@ -4,12 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault, fault_in
-from d2_ddp_guard.data.geometry import XYWHA, Mask
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.core import Rule
+from d2_ddp_guard.data import XYWHA, Fault, Mask, Requirements, Table, fault_in, geometry
 
 OBJECTS_DROPPED = Rule(
     "objects-dropped",

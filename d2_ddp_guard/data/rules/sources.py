@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import Terms
-from d2_ddp_guard.core.words import did_you_mean
+from d2_ddp_guard.core import Finding, Rule, Terms, did_you_mean
 
 DATASET_NOT_REGISTERED = Rule(
     "dataset-not-registered",

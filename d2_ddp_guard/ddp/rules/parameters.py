@@ -3,10 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding, Tag
-from d2_ddp_guard.core.terms import Terms
-from d2_ddp_guard.core.words import counted, listed, ranks_named
+from d2_ddp_guard.core import Finding, Rule, Tag, Terms, counted, listed, ranks_named
 
 UNUSED_PARAMETERS = Rule(
     "unused-parameters",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from d2_ddp_guard.core.finding import Finding, plain
+from d2_ddp_guard.core import Finding, plain
 from d2_ddp_guard.step.adapter import ReplayInfo
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.state import StepState

@@ -9,8 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.core import UsageError, counted, listed
 from d2_ddp_guard.diagnosis.incident.packing import Unpacker
 from d2_ddp_guard.pytorch.randomness import RandomState
 from d2_ddp_guard.step.calls import Forward

@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from d2_ddp_guard.core.finding import Finding, Tag, plain
-from d2_ddp_guard.core.words import command, first_line, listed, near
+from d2_ddp_guard.core import Finding, Tag, command, first_line, listed, near, plain
 from d2_ddp_guard.diagnosis.causes import Diagnosis
 from d2_ddp_guard.diagnosis.incident.packing import Packer
 from d2_ddp_guard.diagnosis.incident.pictures import write_samples

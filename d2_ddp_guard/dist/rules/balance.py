@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Rule
+from d2_ddp_guard.core import Finding
 
 RANKS_UNBALANCED = Rule(
     "ranks-unbalanced",

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.words import counted, listed, ranks_named
+from d2_ddp_guard.core import Rule
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import counted, listed, ranks_named
 
 DEVICE_MISMATCH = Rule(
     "device-mismatch",

@@ -5,10 +5,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.stacks import format_error
-from d2_ddp_guard.core.words import counted, ranks_named
+from d2_ddp_guard.core import Rule
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import format_error
+from d2_ddp_guard.core import counted, ranks_named
 
 RANK_FAILED = Rule(
     "rank-failed",

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.core.words import ranks_named
+from d2_ddp_guard.core import Rule
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import YACS, Terms
+from d2_ddp_guard.core import ranks_named
 
 RANK_STALLED = Rule(
     "rank-stalled",

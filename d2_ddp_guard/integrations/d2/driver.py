@@ -11,7 +11,7 @@ from detectron2.engine import SimpleTrainer
 from detectron2.engine.hooks import EvalHook
 from msgspec.structs import asdict
 
-from d2_ddp_guard.core.error import GuardError
+from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private

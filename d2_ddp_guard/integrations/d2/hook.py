@@ -9,8 +9,8 @@ from typing import Any
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 
+from d2_ddp_guard.core import Settings
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.core import first_line
 
 
 def try_compiled_ops(device: str) -> dict[str, str | None]:

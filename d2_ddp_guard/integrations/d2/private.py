@@ -19,7 +19,7 @@ from detectron2.utils import comm
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
-from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.data import Requirements
 from d2_ddp_guard.pytorch import torch_private
 
 _MAPS = (common.MapDataset, getattr(common, "_MapIterableDataset", common.MapDataset))

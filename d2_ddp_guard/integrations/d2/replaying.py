@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 
-from d2_ddp_guard.core.error import UsageError
+from d2_ddp_guard.core import UsageError
 from d2_ddp_guard.integrations.d2.script import yacs_script
 from d2_ddp_guard.integrations.d2.step import adapter
 from d2_ddp_guard.step.adapter import Adapter

@@ -9,11 +9,8 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.utils import comm
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.core.terms import YACS
-from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.core import YACS, Finding, GuardError, Settings
+from d2_ddp_guard.data import Requirements
 from d2_ddp_guard.data.rules.classes import check_classes
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from mmengine.structures import BaseDataElement
 
-from d2_ddp_guard.core.unchecked import NotChecked, not_checked
-from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.core import NotChecked, not_checked
+from d2_ddp_guard.data import Head, Mask
 from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE, GEOMETRY_RULES
-from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.integrations.mm import datasets
 from d2_ddp_guard.integrations.mm.rules import BATCH_TERMS
 from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, TargetRules

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from d2_ddp_guard.core.finding import plain
+from d2_ddp_guard.core import plain
 from d2_ddp_guard.integrations.mm.datasets import Source
 from d2_ddp_guard.integrations.mm.heads import is_openmmlabs
 

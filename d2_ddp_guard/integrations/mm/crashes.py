@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core import Finding, errors_in
 from d2_ddp_guard.integrations.mm import datasets, private
 from d2_ddp_guard.integrations.mm.rules import check_metainfo
 

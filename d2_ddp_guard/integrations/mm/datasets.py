@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.data.geometry import XYXY
+from d2_ddp_guard.data import XYXY, Table
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import table_from_records
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.mm.rules import FILE_TERMS, LOADED_TERMS, Selection
 
 # Each image's entry is unpickled to be read. An even sample shows a format or a class count as well as all do.

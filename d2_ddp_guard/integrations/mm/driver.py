@@ -10,8 +10,8 @@ from mmengine.optim import OptimWrapperDict
 from mmengine.runner import IterBasedTrainLoop, ValLoop
 from torch.nn.parallel import DistributedDataParallel
 
+from d2_ddp_guard.core import not_checked
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.core.unchecked import not_checked
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm.adapter import MMDetectionAdapter
 from d2_ddp_guard.integrations.mm.heads import heads_of

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from d2_ddp_guard.data.requirements import Head
+from d2_ddp_guard.data import Head
 
 _COUNTS = {"bbox_head": "num_classes", "mask_head": "num_classes", "panoptic_head": "num_things_classes"}
 _HEAD_NAME = re.compile(rf"(?:.*\.)?({'|'.join(_COUNTS)})(?:\.\d+)?")

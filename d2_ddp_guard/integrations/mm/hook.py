@@ -8,10 +8,8 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from d2_ddp_guard.core.finding import errors_in
+from d2_ddp_guard.core import Reporter, Settings, errors_in
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.settings import Settings
 from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm import private

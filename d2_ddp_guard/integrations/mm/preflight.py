@@ -4,11 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.core.words import counted
-from d2_ddp_guard.data.fault import Fault
+from d2_ddp_guard.core import Finding, GuardError, counted, errors_in, not_checked
+from d2_ddp_guard.data import Fault
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
 from d2_ddp_guard.data.rules.object_counts import check_lost_objects

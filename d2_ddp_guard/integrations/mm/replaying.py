@@ -8,8 +8,7 @@ import torch
 from mmengine import Config, DictAction
 from mmengine.registry import MODELS, init_default_scope
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.core import UsageError, first_line
 from d2_ddp_guard.integrations.mm.adapter import MMDetectionAdapter
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.stored.incidents import Incident

@@ -6,15 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import PLAIN_LOOP, Terms
-from d2_ddp_guard.core.words import counted, listed
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.core import PLAIN_LOOP, Finding, Terms, counted, listed
+from d2_ddp_guard.data import Mask, Table, geometry
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_NOT_FINITE, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, ObjectCounts
-from d2_ddp_guard.data.table import Table
 
 FILE_TERMS = Terms(
     settings_in="keywords",

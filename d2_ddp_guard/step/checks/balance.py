@@ -8,7 +8,7 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.dist.rules.balance import Load, check_memory, check_speed
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import StepState

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import is_finite
 from d2_ddp_guard.step.calls import Call

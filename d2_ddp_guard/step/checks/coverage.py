@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core import Finding, not_checked
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import RunState, StepState
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.dist.comm import digest
 from d2_ddp_guard.dist.rules.agreement import replicas_drifted
 from d2_ddp_guard.step.check import Check

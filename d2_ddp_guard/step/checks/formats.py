@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import Terms
+from d2_ddp_guard.core import Finding, Terms
+from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.pool import FormatPool
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth

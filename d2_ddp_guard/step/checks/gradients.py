@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import not_finite, values_of
 from d2_ddp_guard.step.check import Check

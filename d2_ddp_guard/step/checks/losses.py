@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch.finite import values_of
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.rules.losses import check_losses, loss_growing

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.unchecked import NOT_CHECKED, NotChecked, not_checked
-from d2_ddp_guard.data.geometry import Mask
-from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.core import NOT_CHECKED, Finding, NotChecked, not_checked
+from d2_ddp_guard.data import Mask, Table
 from d2_ddp_guard.step.adapter import Adapter, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.data.rules.classes import Head
+from d2_ddp_guard.data import Head
 
 _TORCHVISION = "torchvision.models.detection."
 # By the module that defines the forward: where the count is, whether label -1 is ignored, whether 0 is background.

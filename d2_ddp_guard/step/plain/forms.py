@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.data import Mask
 from d2_ddp_guard.step.ground_truth import GroundTruth
 
 _PER_IMAGE_KEYS = frozenset({"image_id", "size", "orig_size", "file_name"})

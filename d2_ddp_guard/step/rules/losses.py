@@ -4,9 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding, Tag
-from d2_ddp_guard.core.words import counted, listed
+from d2_ddp_guard.core import Finding, Rule, Tag, counted, listed
 from d2_ddp_guard.ddp.rules.parameters import by_module
 
 LOSS_NOT_FINITE = Rule(

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from d2_ddp_guard.core.catalogue import Rule
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.core.words import listed
+from d2_ddp_guard.core import YACS, Finding, Rule, Terms, listed
 
 ANCHORS_INVALID = Rule(
     "anchors-invalid",

@@ -4,16 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import fault_in
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.data import Table, fault_in, geometry
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import (
     BBOX_NORMALIZED,
     check_boxes,
 )
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
-from d2_ddp_guard.data.table import Table
 
 _FEWEST_FRACTIONS = 3
 _FEWEST_FOR_ALL_BACKGROUND = 50

@@ -7,8 +7,7 @@ from detectron2.config import CfgNode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from d2_ddp_guard.core.settings import Settings, SettingsError
-from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.core import Settings, SettingsError, first_line
 
 
 def add_guard_config(cfg: CfgNode) -> None:

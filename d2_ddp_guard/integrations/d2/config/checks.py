@@ -7,9 +7,7 @@ from detectron2.config import CfgNode, get_cfg
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.solver import build_lr_scheduler
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.settings import Settings, flatten
-from d2_ddp_guard.core.terms import YACS
+from d2_ddp_guard.core import YACS, Finding, Settings, flatten
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.data.rules.sources import not_a_tuple
 from d2_ddp_guard.integrations.d2.config import lazy_checks

@@ -8,7 +8,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, RetinaNe
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.proposal_generator import RPN
 
-from d2_ddp_guard.data.requirements import Head
+from d2_ddp_guard.data import Head
 from d2_ddp_guard.integrations.d2.config.access import value_at
 
 _ROI_KEY, _RETINANET_KEY = "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"

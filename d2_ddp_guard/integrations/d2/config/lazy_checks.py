@@ -8,7 +8,7 @@ from detectron2.modeling.roi_heads import FastRCNNOutputLayers, Res5ROIHeads, St
 from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from omegaconf import DictConfig
 
-from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.integrations.d2.config import lazy
 from d2_ddp_guard.integrations.d2.config.access import value_at

@@ -14,9 +14,7 @@ from detectron2.engine import hooks
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.settings import Settings, SettingsError
-from d2_ddp_guard.core.words import did_you_mean, first_line
+from d2_ddp_guard.core import Settings, SettingsError, UsageError, did_you_mean, first_line
 from d2_ddp_guard.integrations.d2.config import lazy
 from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
 

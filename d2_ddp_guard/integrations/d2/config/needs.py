@@ -9,8 +9,8 @@ from detectron2.data import DatasetMapper
 from detectron2.modeling import ROIHeads
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
 
-from d2_ddp_guard.core.terms import YACS
-from d2_ddp_guard.data.requirements import Head, Requirements
+from d2_ddp_guard.core import YACS
+from d2_ddp_guard.data import Head, Requirements
 from d2_ddp_guard.integrations.d2.config import heads, lazy
 from d2_ddp_guard.integrations.d2.config.access import value_at
 from d2_ddp_guard.integrations.d2.config.terms import terms_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core.terms import YACS, Terms
+from d2_ddp_guard.core import YACS, Terms
 from d2_ddp_guard.integrations.d2.config.access import is_lazy
 
 _MAPPER = "dataloader.train.mapper"

@@ -12,11 +12,8 @@ import numpy as np
 import torch
 from detectron2.structures import BoxMode, Instances
 
-from d2_ddp_guard.core.finding import plain
-from d2_ddp_guard.data import geometry
-from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.geometry import XYWH, XYXY, Floats, Mask
-from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.core import plain
+from d2_ddp_guard.data import XYWH, XYXY, Fault, Floats, Mask, Requirements, geometry
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_DEGENERATE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, NUM_CLASSES_TOO_LARGE, NUM_CLASSES_TOO_SMALL
 from d2_ddp_guard.data.rules.images import SEMANTIC_LABEL_INVALID

@@ -5,8 +5,7 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import YACS, Terms
+from d2_ddp_guard.core import YACS, Finding, Terms
 from d2_ddp_guard.data.probing import probe_image
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules import images

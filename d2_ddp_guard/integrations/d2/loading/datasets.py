@@ -11,16 +11,12 @@ from typing import Any
 import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.stacks import format_frames
-from d2_ddp_guard.core.terms import YACS, Terms
+from d2_ddp_guard.core import YACS, Finding, GuardError, Terms, errors_in, format_frames
+from d2_ddp_guard.data import Requirements, Table
 from d2_ddp_guard.data.checks import examine_test_data
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
-from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules import sources
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2.config import lazy
 from d2_ddp_guard.integrations.d2.config.access import is_lazy
 from d2_ddp_guard.pytorch.randomness import random_state_kept

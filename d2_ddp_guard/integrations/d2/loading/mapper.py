@@ -11,19 +11,13 @@ from typing import Any
 import numpy as np
 from detectron2.data import DatasetMapper
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.core.unchecked import check_broke
+from d2_ddp_guard.core import YACS, Finding, Reporter, Settings, Terms, check_broke, errors_in, terminal
+from d2_ddp_guard.data import Fault, Head
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.fast_path import is_plainly_sound
-from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.pool import FormatPool
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
 from d2_ddp_guard.data.rules.boxes import BOX_NOT_FINITE, GEOMETRY_RULES, check_boxes
-from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm_format

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 
-from d2_ddp_guard.data.fault import Fault
-from d2_ddp_guard.data.geometry import Mask
-from d2_ddp_guard.data.rules.classes import Head
-from d2_ddp_guard.data.table import Table
+from d2_ddp_guard.data import Fault, Head, Mask, Table
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.samples import check_truth, table_of

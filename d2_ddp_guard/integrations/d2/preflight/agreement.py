@@ -8,8 +8,7 @@ from typing import Any
 
 from detectron2.data import MetadataCatalog
 
-from d2_ddp_guard.core.finding import plain
-from d2_ddp_guard.core.settings import Settings, flatten
+from d2_ddp_guard.core import Settings, flatten, plain
 from d2_ddp_guard.dist.comm import digest
 from d2_ddp_guard.dist.rules.agreement import compare_hooks, compare_records
 from d2_ddp_guard.engine.guard import Guard

@@ -11,11 +11,10 @@ from detectron2.data import transforms as T
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
 from detectron2.modeling.matcher import Matcher
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data.geometry import XYWHA, Floats, Mask
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.data import XYWHA, Floats, Mask, Table
 from d2_ddp_guard.data.rules.anchor_fit import Anchors, best_overlaps, check_fit
 from d2_ddp_guard.data.summary import Observations
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 _MOST_OBJECTS = 4000

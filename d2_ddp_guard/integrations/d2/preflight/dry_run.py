@@ -15,15 +15,11 @@ from detectron2.engine import DefaultTrainer
 from detectron2.evaluation import COCOEvaluator
 from detectron2.modeling import build_model
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import errors_in
-from d2_ddp_guard.core.settings import Settings, flatten
-from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core import GuardError, Settings, errors_in, flatten, format_error
+from d2_ddp_guard.data import Requirements, Table
 from d2_ddp_guard.data.probing import Probing
-from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.config import inconsistent
 from d2_ddp_guard.data.rules.evaluation import stale_conversion
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2.config import checks as config_checks
 from d2_ddp_guard.integrations.d2.config import needs
 from d2_ddp_guard.integrations.d2.config.access import guard_node

@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core.finding import Finding, errors_in
+from d2_ddp_guard.core import Finding, errors_in
+from d2_ddp_guard.data import Fault, Requirements, Table
 from d2_ddp_guard.data.checks import DatasetReport, counts_in_words, examine_training_data
-from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.probing import Probing
-from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_DEGENERATE, GEOMETRY_RULES
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE
 from d2_ddp_guard.data.summary import DatasetSummary, Observations, joined
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2.preflight.anchor_fit import check_anchor_fit, upright_anchors_in
 from d2_ddp_guard.stored.data import DataRecord, data_path, starting_now, write_data
 

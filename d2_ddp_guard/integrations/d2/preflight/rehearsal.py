@@ -11,17 +11,14 @@ import torch
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluators
 from detectron2.structures import Boxes, Instances
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.stacks import format_error
+from d2_ddp_guard.core import Finding, GuardError, errors_in, format_error
+from d2_ddp_guard.data import Requirements, Table
 from d2_ddp_guard.data.checks import Examination, examine_for_coco_evaluation, examine_test_data
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.readers.coco import read_coco
-from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules import evaluation as rules
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.classes import CLASSES_DIFFER
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.pytorch.randomness import random_state_kept

@@ -9,14 +9,10 @@ from typing import Any
 import torch
 from detectron2.utils import comm
 
-from d2_ddp_guard.core.error import GuardError
-from d2_ddp_guard.core.finding import errors_in
-from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core import GuardError, errors_in, not_checked
+from d2_ddp_guard.data import Fault, Requirements, Table
 from d2_ddp_guard.data.checks import counts_in_words, examine_training_data
-from d2_ddp_guard.data.fault import Fault
 from d2_ddp_guard.data.probing import Probing
-from d2_ddp_guard.data.requirements import Requirements
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
 from d2_ddp_guard.integrations.d2 import private

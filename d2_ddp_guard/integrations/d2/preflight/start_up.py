@@ -9,9 +9,8 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 from detectron2.engine.hooks import EvalHook
 
-from d2_ddp_guard.core.settings import Settings
-from d2_ddp_guard.core.unchecked import not_checked
-from d2_ddp_guard.data.requirements import Requirements
+from d2_ddp_guard.core import Settings, not_checked
+from d2_ddp_guard.data import Requirements
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import checks as config_checks

@@ -10,8 +10,7 @@ from detectron2.config import instantiate
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from d2_ddp_guard.core.stacks import format_error
-from d2_ddp_guard.core.words import first_line
+from d2_ddp_guard.core import first_line, format_error
 from d2_ddp_guard.data.rules.config import inconsistent
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2.trainer import explain_loading

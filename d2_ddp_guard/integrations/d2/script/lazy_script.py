@@ -16,7 +16,7 @@ from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils import comm
 from omegaconf import DictConfig
 
-from d2_ddp_guard.core.error import UsageError
+from d2_ddp_guard.core import UsageError
 from d2_ddp_guard.data.rules.config import head_discarded
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private

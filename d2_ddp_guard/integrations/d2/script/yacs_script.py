@@ -21,10 +21,7 @@ from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 from omegaconf import DictConfig
 
-from d2_ddp_guard.core.error import UsageError
-from d2_ddp_guard.core.settings import Settings, flatten
-from d2_ddp_guard.core.terms import YACS
-from d2_ddp_guard.core.words import did_you_mean, first_line
+from d2_ddp_guard.core import YACS, Settings, UsageError, did_you_mean, first_line, flatten
 from d2_ddp_guard.data.rules.config import head_discarded
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private

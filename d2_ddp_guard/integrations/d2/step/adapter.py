@@ -9,10 +9,8 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.unchecked import NotChecked, not_checked
-from d2_ddp_guard.core.words import near
-from d2_ddp_guard.data.geometry import Mask
+from d2_ddp_guard.core import Finding, NotChecked, near, not_checked
+from d2_ddp_guard.data import Mask
 from d2_ddp_guard.integrations.d2.config import heads, lazy
 from d2_ddp_guard.integrations.d2.config.access import is_lazy, value_at
 from d2_ddp_guard.integrations.d2.config.terms import terms_of

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.data.geometry import AS_XYWH, ROUNDING_PIXELS
+from d2_ddp_guard.core import Finding
+from d2_ddp_guard.data import ROUNDING_PIXELS, Table
+from d2_ddp_guard.data.geometry import AS_XYWH
 from d2_ddp_guard.data.pool import FormatPool
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.box_hints import converted_twice
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_OUTSIDE_IMAGE, check_boxes
-from d2_ddp_guard.data.table import Table
 from d2_ddp_guard.integrations.d2.loading import samples
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings

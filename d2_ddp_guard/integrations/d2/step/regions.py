@@ -10,9 +10,7 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.structures import Boxes, Instances
 
-from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.terms import YACS, Terms
-from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core import YACS, Finding, Terms, not_checked
 from d2_ddp_guard.integrations.d2.loading.samples import batch_in
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
