@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from d2_ddp_guard.check import check_dataset
     from d2_ddp_guard.ddp.wrapper import GuardedDDP
     from d2_ddp_guard.engine.guard import Guard
-    from d2_ddp_guard.integrations.d2.config.access import add_guard_config
+    from d2_ddp_guard.integrations.d2.config import add_guard_config
     from d2_ddp_guard.integrations.d2.hook import GuardHook
     from d2_ddp_guard.integrations.d2.launch import launch
     from d2_ddp_guard.integrations.d2.loading.mapper import GuardedMapper
@@ -40,7 +40,7 @@ _HOMES = {
     "GuardedDDP": "ddp.wrapper",
     "GuardedMapper": "integrations.d2.loading.mapper",
     "GuardedTrainer": "integrations.d2.trainer",
-    "add_guard_config": "integrations.d2.config.access",
+    "add_guard_config": "integrations.d2.config",
     "check_dataset": "check",
     "launch": "integrations.d2.launch",
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 _MOVED = {
     "d2": "integrations.d2",
-    "d2.config": "integrations.d2.config.access",
+    "d2.config": "integrations.d2.config",
     "d2.hook": "integrations.d2.hook",
     "d2.launch": "integrations.d2.launch",
     "d2.mapper": "integrations.d2.loading.mapper",

@@ -65,7 +65,7 @@ def check_and_observe(
     elif table is None:
         raise ValueError("check_dataset needs a source or a cfg")
     else:
-        report, observed = _check_alone(table, Requirements(head=head), probing)
+        report, observed = _check_alone(table, head, probing)
     if test_set and table is not None:
         faults = examine_for_coco_evaluation(table, Requirements())
         report.findings += [fault.finding for fault in faults]
@@ -76,21 +76,16 @@ def check_and_observe(
     return DatasetReport(worst_first(distinct), report.summary, list(dict.fromkeys(report.not_checked))), observed
 
 
-def _check_alone(
-    table: Table, requirements: Requirements, probing: Probing | None
-) -> tuple[DatasetReport, Observations]:
-    examined = examine_training_data([table], requirements, probing)
+def _check_alone(table: Table, head: Head | None, probing: Probing | None) -> tuple[DatasetReport, Observations]:
+    examined = examine_training_data([table], Requirements(head=head), probing)
     not_checked = [*examined.not_checked, "masks, keypoints and anchors against a config"]
-    if requirements.head is None:
+    if head is None:
         not_checked.append("class ids against a model's class count")
     if table.kind == "panoptic":
         not_checked.append("the panoptic PNG files and the stuff segments")
-    report = DatasetReport(
-        [fault.finding for fault in examined.faults], {**examined.summary, "format": table.kind}, not_checked
-    )
-    return report, Observations(
-        [table], examined.faults, model_classes=requirements.head.count if requirements.head else None
-    )
+    findings = [fault.finding for fault in examined.faults]
+    report = DatasetReport(findings, {**examined.summary, "format": table.kind}, not_checked)
+    return report, Observations([table], examined.faults, model_classes=head.count if head else None)
 
 
 def _read(source: Any, images: Any, *, find_images: bool) -> Table:

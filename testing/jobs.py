@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from d2_ddp_guard.core import log
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.terminal import render
 
 ROOT = Path(__file__).resolve().parents[1]
 _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from d2_ddp_guard import check_dataset
-from d2_ddp_guard.cli.pages import PAGES
+from d2_ddp_guard.cli.explain import PAGES
 from d2_ddp_guard.core.settings import Settings
 from testing.commands import TINY
 from testing.jobs import ENVIRONMENT, ROOT, free_port

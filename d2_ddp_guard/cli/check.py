@@ -6,10 +6,15 @@ import json
 import sys
 from typing import Any
 
-from d2_ddp_guard.cli.output import refuse_unfit_for_page, write_output
-from d2_ddp_guard.cli.usage import UsageError, add_coco_flag, add_import_flag, import_code, positive
-from d2_ddp_guard.core import counted, hint_if_missing, text
-from d2_ddp_guard.core.terminal import has_colour
+from d2_ddp_guard.cli.usage import (
+    add_coco_flag,
+    add_import_flag,
+    import_code,
+    positive,
+    refuse_unfit_for_page,
+    write_output,
+)
+from d2_ddp_guard.core import UsageError, has_colour, hint_if_missing, printable, render, tally
 
 HELP = "check a dataset, alone or under a config"
 
@@ -57,14 +62,11 @@ def run(args: argparse.Namespace) -> int:
 def render_report(report: Any) -> str:
     from d2_ddp_guard.data.checks import counts_in_words
 
-    severities = [finding.severity for finding in report.findings]
-    verdict = ", ".join(
-        counted(severities.count(each), each) for each in ("error", "warning", "note") if each in severities
-    )
+    verdict = tally(report.findings)
     lines = [*counts_in_words(report.summary), "Not checked:", *(f"  {each}" for each in report.not_checked)]
     lines.append(f"Found {verdict}; `d2-guard explain RULE` says more." if verdict else "Found no fault.")
-    findings = text.render(report.findings, colour=has_colour(sys.stdout))
-    return "\n\n".join(filter(None, [findings, "\n".join(map(text.printable, lines))]))
+    findings = render(report.findings, colour=has_colour(sys.stdout))
+    return "\n\n".join(filter(None, [findings, "\n".join(map(printable, lines))]))
 
 
 def _write_page(path: str, report: Any, observed: Any) -> None:
@@ -74,7 +76,7 @@ def _write_page(path: str, report: Any, observed: Any) -> None:
     summary = observed.summarise(counts_in_words(report.summary), report.not_checked)
     sys.stdout.flush()
     write_output(path, page_of_check(report.findings, summary).encode())
-    print(text.printable(f"Wrote {path}"), file=sys.stderr)
+    print(printable(f"Wrote {path}"), file=sys.stderr)
 
 
 def _check(args: argparse.Namespace) -> tuple[Any, Any]:

@@ -70,28 +70,23 @@ def _devices_and_ops() -> list[tuple[str, str]]:
         import torch
     except ImportError:
         return []
-    lines = [
-        ("", f"{os.cpu_count()} CPU cores, {torch.cuda.device_count()} GPUs, CUDA {torch.version.cuda or 'absent'}")
-    ]
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    lines = [("", f"{os.cpu_count()} CPU cores, {len(gpus)} GPUs, CUDA {torch.version.cuda or 'absent'}")]
     for gpu in gpus:
         about = torch.cuda.get_device_properties(gpu)
         lines.append(("", f"{gpu}: {about.name}, {about.total_memory >> 30} GiB, sm_{about.major}{about.minor}"))
-    lines += [
-        ("", f"{name}={value}") for name, value in sorted(os.environ.items()) if name.startswith(("NCCL_", "GLOO_"))
-    ]
+    variables = sorted(name for name in os.environ if name.startswith(("NCCL_", "GLOO_")))
+    lines += [("", f"{name}={os.environ[name]}") for name in variables]
     rebuild = "build detectron2 and torchvision again for this torch and GPU"
     try:
         from d2_ddp_guard.integrations.d2.ops import try_compiled_ops
 
         for device in ["cpu", *gpus]:
             for name, fault in try_compiled_ops(device).items():
-                lines.append(
-                    ("FAILED", f"{name} on {device}: {fault}; {rebuild}") if fault else ("ok", f"{name} on {device}")
-                )
+                trial = f"{name} on {device}"
+                lines.append(("FAILED", f"{trial}: {fault}; {rebuild}") if fault else ("ok", trial))
     except Exception as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "detectron2"
-        lines.append(
-            ("skipped", "compiled ops: no detectron2") if absent else ("FAILED", f"compiled ops: {error}; {rebuild}")
-        )
+        if isinstance(error, ModuleNotFoundError) and error.name == "detectron2":
+            return [*lines, ("skipped", "compiled ops: no detectron2")]
+        lines.append(("FAILED", f"compiled ops: {error}; {rebuild}"))
     return lines

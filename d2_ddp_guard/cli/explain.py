@@ -1,34 +1,31 @@
-"""`d2-guard explain`: the long text of a rule."""
+"""`d2-guard explain`: the long text of a rule, and the pages of the docs that are made from the rules."""
 
 import argparse
 import re
 import textwrap
 
-from d2_ddp_guard.cli.pages import PAGES, parts_of
-from d2_ddp_guard.cli.usage import UsageError
-from d2_ddp_guard.core import Rule, all_rules, did_you_mean
+from d2_ddp_guard.core import Rule, UsageError, all_rules, did_you_mean
 
 HELP = "say what a rule means, or list the rules"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rule", nargs="?", metavar="RULE", help="a rule id, or words from an error message")
-    parser.add_argument("--markdown", nargs="?", const="rules", choices=PAGES, help="print that page of the docs")
+    parser.add_argument("--markdown", nargs="?", const="rules", choices=_PAGES, help="print that page of the docs")
 
 
 def run(args: argparse.Namespace) -> int:
     rules = all_rules()
     if args.markdown:
-        print(PAGES[args.markdown](), end="")
+        print(_PAGES[args.markdown](), end="")
     elif args.rule is None:
         print("\n".join(f"{rule.id:26}{rule.severity}" for rule in rules.values()))
     else:
         words = args.rule.casefold()
         found = [rules[words]] if words in rules else [each for each in rules.values() if _is_about(each, words)]
         if not found:
-            raise UsageError(
-                f"there is no rule {args.rule}{did_you_mean(words, rules) or '; `d2-guard explain` lists them'}"
-            )
+            hint = did_you_mean(words, rules) or "; `d2-guard explain` lists them"
+            raise UsageError(f"there is no rule {args.rule}{hint}")
         print("\n\n".join(_as_text(rule) for rule in found))
     return 0
 
@@ -42,6 +39,40 @@ def _is_about(rule: Rule, words: str) -> bool:
 def _as_text(rule: Rule) -> str:
     parts = [
         f"{title}:\n" + textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
-        for title, text in parts_of(rule)
+        for title, text in _parts_of(rule)
     ]
     return "\n".join([f"{rule.severity}[{rule.id}]", *parts])
+
+
+def _parts_of(rule: Rule) -> list[tuple[str, str]]:
+    return [("Cause", rule.cause), ("Without the guard", rule.unguarded), ("Remedy", rule.remedy)]
+
+
+def _rules_page() -> str:
+    head = "# Rules\n\n`d2-guard explain RULE` prints each of these. `make docs` writes this page.\n"
+    return head + "".join(
+        f"\n## {rule.id}\n\nSeverity: {rule.severity}.\n\n"
+        + "".join(f"- **{title}.** {text}\n" for title, text in _parts_of(rule))
+        for rule in all_rules().values()
+    )
+
+
+def _errors_page() -> str:
+    causes: dict[str, list[str]] = {}
+    for rule in all_rules().values():
+        for message in rule.stock_errors:
+            causes.setdefault(message, []).append(f"[{rule.id}](rules.md#{rule.id})")
+    rows = [f"| `{message}` | {', '.join(causes[message])} |\n" for message in sorted(causes, key=str.casefold)]
+    return (
+        "# Stock error messages\n\n"
+        "What detectron2, PyTorch and MMDetection print without the guard, and the rules that explain it. "
+        "`d2-guard explain` takes a\nmessage too. `make docs` writes this page.\n\n"
+        "For a run that ends with no error and an AP near 0, see [bbox-mode-mismatch](rules.md#bbox-mode-mismatch),\n"
+        "[classes-differ](rules.md#classes-differ), [objects-dropped](rules.md#objects-dropped) and\n"
+        "[model-mostly-unused](rules.md#model-mostly-unused). For a hang, see [rank-stalled](rules.md#rank-stalled) "
+        "and\n[unused-parameters](rules.md#unused-parameters).\n\n"
+        "| Message | Rules |\n|---|---|\n" + "".join(rows)
+    )
+
+
+_PAGES = {"rules": _rules_page, "errors": _errors_page}

@@ -4,10 +4,8 @@ import argparse
 import os
 import sys
 
-from d2_ddp_guard.cli.output import refuse_to_replace, write_output
-from d2_ddp_guard.cli.usage import UsageError
-from d2_ddp_guard.core import errors_in, text
-from d2_ddp_guard.core.terminal import has_colour
+from d2_ddp_guard.cli.usage import refuse_to_replace, write_output
+from d2_ddp_guard.core import UsageError, errors_in, has_colour, printable, render
 
 HELP = "write a repaired copy of a COCO file"
 _FORMATS = {"xywh": "XYWH", "xyxy": "XYXY", "cxcywh": "centre-based", "yxyx": "YXYX", "yxhw": "YXHW"}
@@ -45,10 +43,9 @@ def run(args: argparse.Namespace) -> int:
 
     changes = [f"{count:>9,}  {change}" for change, count in job.changes.items() if count]
     lines = [f"Wrote {args.output}, with {'these changes:' if changes else 'no changes.'}", *changes]
-    print("\n".join(map(text.printable, [*lines, *(f"Left as it is: {doubt}." for doubt in job.doubts)])))
-    findings = check_dataset(
-        os.path.join(".", args.output) if os.sep not in args.output else args.output, images=job.images
-    ).findings
+    print("\n".join(map(printable, [*lines, *(f"Left as it is: {doubt}." for doubt in job.doubts)])))
+    as_path = args.output if os.sep in args.output else os.path.join(".", args.output)
+    findings = check_dataset(as_path, images=job.images).findings
     if remaining := [finding for finding in findings if finding.severity != "note"]:
-        print(f"\nWhat remains needs a person:\n\n{text.render(remaining, colour=has_colour(sys.stdout))}")
+        print(f"\nWhat remains needs a person:\n\n{render(remaining, colour=has_colour(sys.stdout))}")
     return int(bool(errors_in(remaining)))

@@ -7,9 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from d2_ddp_guard.cli.usage import UsageError, add_import_flag, import_code
-from d2_ddp_guard.core import Tag, format_error, hint_if_missing, listed, near, text
-from d2_ddp_guard.core.terminal import has_colour
+from d2_ddp_guard.cli.usage import add_import_flag, import_code
+from d2_ddp_guard.core import (
+    Tag,
+    UsageError,
+    format_error,
+    has_colour,
+    hint_if_missing,
+    listed,
+    near,
+    printable,
+    render,
+)
 
 HELP = "run the step of an incident again, in one process on the CPU"
 
@@ -51,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     for remark in result.remarks:
         _say(f"Note: {remark}.")
     if result.findings:
-        print(f"\n{text.render(result.findings, colour=has_colour(sys.stdout))}\n")
+        print(f"\n{render(result.findings, colour=has_colour(sys.stdout))}\n")
     _say(_verdict(result))
     if args.debug:
         result.debug()
@@ -59,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _say(line: str) -> None:
-    print(text.printable(line), flush=True)
+    print(printable(line), flush=True)
 
 
 def _verdict(result: Any) -> str:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from d2_ddp_guard.cli.output import refuse_unfit_for_page, write_output
+from d2_ddp_guard.cli.usage import refuse_unfit_for_page, write_output
 from d2_ddp_guard.core import printable
 
 HELP = "write a run's findings, pictures and curves as one HTML page"

@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 
-from d2_ddp_guard.cli.usage import UsageError, add_coco_flag
-from d2_ddp_guard.core import SettingsError, hint_if_missing
+from d2_ddp_guard.cli.usage import add_coco_flag
+from d2_ddp_guard.core import SettingsError, UsageError, hint_if_missing
 
 _EXAMPLE = """examples:
   %(prog)s --guard --config-file configs/mask_rcnn_tiny_cpu.yaml --num-gpus 2 \\

@@ -1,16 +1,16 @@
-"""What the command lines share."""
+"""What the commands share: their flags, the user's code, and where they may write, which is never over their input."""
 
 import argparse
 import importlib
 import os
 import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from d2_ddp_guard.core import UsageError, format_error
+from d2_ddp_guard.core import UsageError, format_error, write_atomically
 
-__all__ = ["UsageError", "add_coco_flag", "add_import_flag", "import_code", "positive"]
+_SIGNATURE = b'<meta name="generator" content="d2_ddp_guard">'
 
 
 def add_coco_flag(parser: argparse.ArgumentParser) -> None:
@@ -51,3 +51,44 @@ def import_code(name: str, flag: str = "--import") -> Mapping[str, Any]:
         return runpy.run_path(name) if is_file else vars(importlib.import_module(name))
     except Exception as error:
         raise UsageError(f"{flag} {name} failed:\n{format_error(error)}") from None
+
+
+def refuse_unfit_for_page(path: str, inputs: Sequence[str] = ()) -> None:
+    """A page never replaces a file that is not one.
+
+    Raises UsageError. Call it before the work, so that a typo does not waste a long check.
+    """
+    if not os.path.basename(path):
+        raise UsageError(f'"{path}" is not a file name; name the page, such as report.html')
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise UsageError(f"cannot write {path}: there is no folder {os.path.dirname(path)}")
+    if not os.path.exists(path):
+        return
+    refuse_to_replace(path, inputs)
+    # This also spares the inputs that no flag names: images, logs, and the files of registered datasets.
+    if not path.lower().endswith((".html", ".htm")) and not _is_empty_or_ours(path):
+        raise UsageError(f"{path} already holds something that is not a page; choose another name")
+
+
+def refuse_to_replace(path: str, inputs: Sequence[str]) -> None:
+    """Raises UsageError if `path` is one of the `inputs`, or is there and is no regular file."""
+    if os.path.exists(path) and any(os.path.exists(each) and os.path.samefile(each, path) for each in inputs):
+        raise UsageError(f"{path} is the input itself, which is never overwritten; choose another name")
+    if os.path.lexists(path) and not os.path.isfile(path):
+        raise UsageError(f"{path} is not a regular file; choose another name")
+
+
+def write_output(path: str, data: bytes) -> None:
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_empty_or_ours(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            head = file.read(200)
+    except OSError:
+        return False
+    return not head or _SIGNATURE in head

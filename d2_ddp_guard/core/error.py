@@ -1,10 +1,18 @@
-"""The exceptions that the guard raises."""
+"""The exceptions that the guard raises, with hints for the dependencies that pip is not asked to install."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from d2_ddp_guard.core.finding import Finding
-from d2_ddp_guard.core.text import headlines_in, render
+from d2_ddp_guard.core.terminal import headlines_in, render
+
+_HINTS = {
+    "torch": "PyTorch: install the build for your machine (https://pytorch.org/get-started)",
+    "detectron2": "detectron2: install it from conda-forge or from source, or run `make env`",
+    "mmengine": "MMDetection 3: run this in the environment that you train in",
+    "cv2": "OpenCV: pip install opencv-python-headless",
+}
 
 
 class UsageError(ValueError):
@@ -22,3 +30,14 @@ class GuardError(RuntimeError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source,)
+
+
+@contextmanager
+def hint_if_missing(needed_by: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _HINTS:
+            raise
+        raise ModuleNotFoundError(f"{needed_by} needs {_HINTS[package]}", name=package) from None

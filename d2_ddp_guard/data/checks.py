@@ -9,21 +9,23 @@ from typing import Any
 import numpy as np
 
 from d2_ddp_guard.core import SCHEMA, Finding, counted, errors_in
-from d2_ddp_guard.data import Fault, Head, Requirements, Table
+from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYXY, Fault, Head, Requirements, Table
 from d2_ddp_guard.data.fault import run_dataset_checks
-from d2_ddp_guard.data.lookalikes import Lookalikes
-from d2_ddp_guard.data.probing import Probe, Probing, probe_all, probe_image, probe_labels
+from d2_ddp_guard.data.probing import Lookalikes, Probe, Probing, probe_all, probe_image, probe_labels
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
 from d2_ddp_guard.data.rules.classes import check_class_order, check_classes
 from d2_ddp_guard.data.rules.evaluation import check_evaluation
-from d2_ddp_guard.data.rules.fields import ID_DANGLING, check_fields
 from d2_ddp_guard.data.rules.images import check_images, check_labels
 from d2_ddp_guard.data.rules.keypoints import check_keypoints, check_sigmas
 from d2_ddp_guard.data.rules.masks import check_flat_polygons, check_masks
 from d2_ddp_guard.data.rules.object_counts import check_crowds, check_lost_objects, count_objects
+from d2_ddp_guard.data.rules.sources import ID_DANGLING, check_fields
 
 _MOST_LOOKED_INTO = 200
 _FORMAT_NAMES = {"coco": "COCO", "lvis": "LVIS", "panoptic": "COCO panoptic, things only", "voc": "Pascal VOC"}
+
+_NUMBERS = (int, float)
+_LARGEST_FRACTION = 1.05
 
 
 @dataclass
@@ -142,3 +144,33 @@ def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing
     if label_files:
         result.faults += check_labels(table, examine(label_files, probe_labels, "label images"), requirements)
     return len(probes)
+
+
+def is_plainly_sound(record: Any, classes: float) -> bool:
+    """True only for a record in which no rule about boxes or class ids would find anything.
+
+    It takes a few microseconds, since the mapper looks at every record. `find_faults` judges the rest.
+    """
+    try:
+        width, height = record["width"], record["height"]
+        if type(width) is not int or type(height) is not int or type(record["annotations"]) is not list:
+            return False
+        right, bottom = width + ROUNDING_PIXELS, height + ROUNDING_PIXELS
+        for each in record["annotations"]:
+            box, mode, category = each["bbox"], each["bbox_mode"], each["category_id"]
+            if type(box) is not list or type(category) is not int or not 0 <= category < classes:
+                return False
+            x0, y0, x1, y1 = box
+            if not (type(x0) in _NUMBERS and type(y0) in _NUMBERS and type(x1) in _NUMBERS and type(y1) in _NUMBERS):
+                return False
+            if max(box) <= _LARGEST_FRACTION or isinstance(mode, (bool, float)):
+                return False
+            if mode == XYWH:
+                x1, y1 = x0 + x1, y0 + y1
+            elif mode != XYXY:
+                return False
+            if not (0 <= x0 < x1 <= right and 0 <= y0 < y1 <= bottom and x0 < width and y0 < height):
+                return False
+    except (TypeError, ValueError, LookupError):
+        return False
+    return True

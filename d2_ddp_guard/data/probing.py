@@ -5,10 +5,12 @@ import stat
 import sys
 import threading
 import time
+import unicodedata
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ T = TypeVar("T")
 _THREADS = 8
 _SHARE_FOR_A_SAMPLE, _FEWEST_IN_A_SAMPLE = 0.1, 1000
 _ORIENTATION, _QUARTER_TURNS = 274, (5, 6, 7, 8)
+_MODE_NAMES = {"P": "a palette image", "RGB": "an RGB image", "RGBA": "an RGB image"}
 _TRAILERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 
 
@@ -99,9 +102,7 @@ def probe_labels(path: str) -> Probe:
         same = (stored[..., :3] == as_read[..., None]).all() if stored.ndim == 3 and stored.shape[2] >= 3 else None
         if same is None:
             same = image.mode in ("L", "LA") or (image.mode != "1" and np.array_equal(stored, as_read))
-        kind = {"P": "a palette image", "RGB": "an RGB image", "RGBA": "an RGB image"}.get(
-            image.mode, f"mode {image.mode}"
-        )
+        kind = _MODE_NAMES.get(image.mode, f"mode {image.mode}")
         size = image.size[::-1] if _is_turned(image) else image.size
         return Probe(size=size, misread="" if same else kind, values=tuple(np.unique(as_read).tolist()))
 
@@ -142,3 +143,49 @@ def _ends_properly(image: Any, file: Any) -> bool:
     tail = file.read()
     file.seek(position)
     return _TRAILERS.get(image.format, b"") in tail
+
+
+class Lookalikes:
+    """Why is a file not where its name says? Looks for the same image under a name that a person would take for it."""
+
+    def __init__(self, folder: str | None) -> None:
+        """`folder` is the image folder, if the names are relative to one."""
+        self._folder = folder
+        self._listing = lru_cache(maxsize=64)(_listing)
+
+    def find(self, path: str) -> tuple[str, str] | None:
+        """The reason, and the file that was meant."""
+        forward = path.replace("\\", "/")
+        if forward != path and os.path.isfile(forward):
+            return "the name has backslashes", forward
+        parent, name = os.path.split(forward)
+        for entry in self._listing(parent).get(_stem(name), ()):
+            if unicodedata.normalize("NFC", entry) == unicodedata.normalize("NFC", name):
+                return "accents are encoded differently (NFC against NFD)", os.path.join(parent, entry)
+            same = entry.casefold() == name.casefold()
+            return f"the {'letter case' if same else 'extension'} differs", os.path.join(parent, entry)
+        if self._folder is None:
+            return None
+        inside = os.path.relpath(forward, self._folder)
+        absolute = not forward.startswith(self._folder) or ":" in inside.partition("/")[0]
+        for folder in (self._folder, os.path.join(self._folder, "images")):
+            if os.path.isfile(candidate := os.path.join(folder, name)):
+                why = "the name is an absolute path of another machine" if absolute else "it is in another folder"
+                return why, candidate
+        return None
+
+
+def _stem(name: str) -> str:
+    return unicodedata.normalize("NFC", os.path.splitext(name)[0]).casefold()
+
+
+def _listing(folder: str) -> dict[str, list[str]]:
+    entries: dict[str, list[str]] = {}
+    try:
+        names = sorted(os.listdir(folder or "."))
+    except (OSError, ValueError):
+        return entries
+    for name in names:
+        if not name.lower().endswith((".xml", ".json", ".txt")):
+            entries.setdefault(_stem(name), []).append(name)
+    return entries

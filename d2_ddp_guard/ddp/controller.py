@@ -8,15 +8,15 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in
 from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
-from d2_ddp_guard.ddp.flag import flag_works
 from d2_ddp_guard.ddp.rules import parameters as rules
-from d2_ddp_guard.ddp.usage import Skips, Usage
+from d2_ddp_guard.ddp.usage import Usage
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job
@@ -42,9 +42,8 @@ class ReducerController:
         self._tally: NDArray[np.int64] | None = None
         self._passive = False
         self._flag_works: bool | None = None
-        self._named = {
-            name: each for name, each in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore
-        }
+        named = ddp.module.named_parameters()
+        self._named = {name: each for name, each in named if name not in ddp.parameters_to_ignore}
         self._want_flag = mode == "always" or ddp.find_unused_parameters
         if is_copy and self._want_flag:  # the original has tried it
             self._flag_works = ddp.find_unused_parameters
@@ -95,8 +94,8 @@ class ReducerController:
         if self.usage.open:
             self.watch.release_graph()
         steps_before = self.usage.steps
-        if skips := self.usage.settle(tally, self.comm):
-            self._report([self._explain(skips)])
+        if skipped_on := self.usage.settle(tally, self.comm):
+            self._report([self._explain(skipped_on)])
         if steps_before < self.usage.steps == STEPS_BEFORE_MOSTLY_UNUSED:
             sizes = {name: each.numel() for name, each in self.usage.parameters.items()}
             self._report(rules.mostly_unused(sizes, self.usage.never_used(), self.usage.steps))
@@ -124,7 +123,7 @@ class ReducerController:
         names = self.usage.names
         self._refuse(rules.static_graph_changed({names[index] for index in changed}, names))
 
-    def _explain(self, skips: Skips) -> Finding:
+    def _explain(self, skipped_on: dict[str, list[int]]) -> Finding:
         if self.mode == "never":
             action = None
         elif self._ddp.static_graph:
@@ -135,8 +134,8 @@ class ReducerController:
             if not (self._ddp.find_unused_parameters or self._can_use_flag()):
                 action = "find_unused_parameters cannot work here, so training goes on correctly without it"
         return rules.unused_parameters(
-            skips.ranks,
-            never_used=skips.never_used,
+            skipped_on,
+            never_used=self.usage.never_used(),
             trainable=self.usage.names,
             world_size=self.comm.size,
             iteration=self._iteration(steps_ago=1),
@@ -149,7 +148,7 @@ class ReducerController:
         if self._flag_works is None:
             # Stock DDP cannot combine the flag with reentrant checkpoints, and the guard does not need to.
             unfit = self.watch.saw_nested_backward or not torch_private.can_rebuild_reducer(self._ddp)
-            self._flag_works = not self.comm.vote([unfit])[0] and flag_works(self._ddp, self.comm)
+            self._flag_works = not self.comm.vote([unfit])[0] and _try_flag(self._ddp, self.comm)
         return self._flag_works
 
     def _set_flag(self) -> None:
@@ -171,9 +170,8 @@ class ReducerController:
             for finding in compare(self.comm.group_by_value(facts)):
                 self._refuse(finding)
         self._rebuild()
-        self._report(
-            [replace(rules.trainable_set_changed(change, before, after), iteration=self._iteration())], recurring=True
-        )
+        changed = rules.trainable_set_changed(change, before, after)
+        self._report([replace(changed, iteration=self._iteration())], recurring=True)
 
     def _changed_alone(self, change: str, others: list[int]) -> None:
         self._refuse(trainable_on_some_ranks(change, self.comm.rank, others))
@@ -215,8 +213,32 @@ class ReducerController:
             return self._job.report(findings, on_every_rank=True, recurring=recurring)
         if errors := errors_in(findings):
             raise process.guard_error(errors)
+        report = self.reporter.report_recurring if recurring else self.reporter.report
         for finding in findings:
-            if recurring:
-                self.reporter.report_recurring(finding, on_every_rank=True)
-            else:
-                self.reporter.report(finding, on_every_rank=True)
+            report(finding, on_every_rank=True)
+
+
+class _HalfUsed(torch.nn.Module):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        # No random initialisation: the run's random state must not move.
+        self.used = torch.nn.Parameter(torch.ones(1, device=device))
+        self.unused = torch.nn.Parameter(torch.ones(1, device=device))
+
+    def forward(self) -> torch.Tensor:
+        return self.used.sum()
+
+
+def _try_flag(like: DistributedDataParallel, comm: Comm) -> bool:
+    """Collective. Some vendors' builds of torch assert under the flag, so it is tried on a toy, which harms nothing."""
+    try:
+        with torch.enable_grad():
+            toy = DistributedDataParallel(
+                _HalfUsed(like.device), process_group=like.process_group, find_unused_parameters=True
+            )
+            for _ in range(2):
+                toy().backward()
+        failed = toy.module.unused.grad is not None
+    except (RuntimeError, AssertionError, NotImplementedError, TypeError, ValueError):
+        failed = True
+    return not comm.vote([failed])[0]

@@ -1,5 +1,6 @@
 """Looks at the autograd graph behind a model's outputs. Nothing here changes a gradient."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -43,9 +44,7 @@ def communicates(function: type) -> bool:
 
 @cache
 def _words_of(function: Any) -> str:
-    backward = function.backward
-    while hasattr(backward, "__wrapped__"):
-        backward = backward.__wrapped__
+    backward = inspect.unwrap(function.backward)
     return " ".join([function.__name__, *getattr(getattr(backward, "__code__", None), "co_names", ())])
 
 

@@ -1,7 +1,5 @@
 """Which parameters got a gradient on which rank: the wrapper's part of the vote, and what follows from it."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -10,14 +8,6 @@ from d2_ddp_guard.ddp.backward import Pass
 from d2_ddp_guard.dist.comm import Comm
 
 _SKIPPED, _USED, _HAS_GRADIENT = range(3)
-
-
-@dataclass(frozen=True)
-class Skips:
-    """Parameters that went unused for the first time."""
-
-    ranks: dict[str, list[int]]
-    never_used: set[str]
 
 
 class Usage:
@@ -70,8 +60,8 @@ class Usage:
                 ]
         return {self.names[index]: self._skipped_on[index] for index in new}
 
-    def settle(self, tally: NDArray[np.int64], comm: Comm) -> Skips | None:
-        """Enter `tally` in the history."""
+    def settle(self, tally: NDArray[np.int64], comm: Comm) -> dict[str, list[int]]:
+        """Enter `tally` in the history. Returns the ranks for each parameter that went unused for the first time."""
         self.clear_placeholders(tally)
         new = self.ask_who_skipped(tally, comm)
         skipped, used, _ = tally.reshape(3, -1).astype(bool)
@@ -79,7 +69,7 @@ class Usage:
         self._ever_used |= used
         self._ever_skipped |= skipped
         self._unused, self._skipped_on, self.open = set(), {}, False
-        return Skips(new, self.never_used()) if new else None
+        return new
 
     def never_used(self) -> set[str]:
         return {self.names[index] for index in np.flatnonzero(~self._ever_used)}

@@ -1,15 +1,18 @@
 """`DistributedDataParallel` that sets `find_unused_parameters` by itself."""
 
+import gc
 import inspect
 import itertools
+import weakref
 from functools import cache
 from typing import Any, SupportsIndex
 
 import torch
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core import Finding, GuardError, Settings
-from d2_ddp_guard.ddp import graph, neighbours
+from d2_ddp_guard.ddp import graph
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.rules.parameters import unsupported
 from d2_ddp_guard.dist import process
@@ -18,6 +21,8 @@ from d2_ddp_guard.pytorch import torch_private
 
 # Ranks make their wrappers in the same order, though one may make more of them.
 _turns = itertools.count()
+
+_wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 
 class GuardedDDP(DistributedDataParallel):
@@ -35,7 +40,7 @@ class GuardedDDP(DistributedDataParallel):
 
     def __init__(self, module: torch.nn.Module, *args: Any, find_unused: str = "auto", **kwargs: Any) -> None:
         mode = Settings(find_unused=find_unused).find_unused
-        # The keeper turns the flag on once it has seen that this build of torch can bear it.
+        # The controller turns the flag on once it has seen that this build of torch can bear it.
         if kwargs.pop("find_unused_parameters", False) and mode == "auto":
             mode = "always"
         given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
@@ -45,7 +50,7 @@ class GuardedDDP(DistributedDataParallel):
         if errors := check_replicas(module, given.get("device_ids"), group):
             raise process.guard_error(errors)
         super().__init__(module, *args, **kwargs)
-        self._start_keeping(mode)
+        self._start_controller(mode)
 
     @staticmethod
     def adopt(ddp: DistributedDataParallel) -> "GuardedDDP":
@@ -55,7 +60,7 @@ class GuardedDDP(DistributedDataParallel):
             GuardedDDP._check_support(ddp)
             ddp.__class__ = _guarded_subclass(type(ddp))
             assert isinstance(ddp, GuardedDDP)
-            ddp._start_keeping("auto")
+            ddp._start_controller("auto")
         return ddp
 
     @property
@@ -97,23 +102,25 @@ class GuardedDDP(DistributedDataParallel):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy, such as an EMA model, may be made on one rank only: it gets a keeper when it first trains.
+        # A copy, such as an EMA model, may be made on one rank only: it gets a controller when it first trains.
         super().__setstate__(state)
         self._mode_of_copy, self._turn = self.__dict__.pop("keeper"), next(_turns)
 
     def __getattr__(self, name: str) -> Any:
         if name == "keeper" and "_mode_of_copy" in self.__dict__:
-            self._start_keeping(self.__dict__.pop("_mode_of_copy"), is_copy=True)
+            self._start_controller(self.__dict__.pop("_mode_of_copy"), is_copy=True)
             return self.keeper
         return super().__getattr__(name)
 
-    def _start_keeping(self, mode: str, *, is_copy: bool = False) -> None:
+    def _start_controller(self, mode: str, *, is_copy: bool = False) -> None:
         self._check_support()
         if not is_copy:
             self._turn = next(_turns)
         self._can_reduce_late = torch_private.can_reduce_late(self)
         self.keeper = ReducerController(self, mode, is_copy=is_copy)
-        neighbours.enrol(self)
+        _wrappers.add(self)
+        if self.process_group.size() > 1:
+            _follow_stock_wrappers()
 
     def _check_support(self: DistributedDataParallel) -> None:
         if not torch_private.can_watch_backward():
@@ -127,17 +134,17 @@ class GuardedDDP(DistributedDataParallel):
         """Returns what to put back afterwards."""
         self.keeper.before_forward()
         reducer, self.keeper.watch.turn = self.reducer, self._turn
-        if self._can_reduce_late and neighbours.of(self):
+        if self._can_reduce_late and _neighbours_of(self):
             self.keeper.watch.arm_in_backward(self._has_company)
             self.reducer = torch_private.UnarmedReducer(reducer)
         # With the attribute set, stock searches from the outputs that it can find, and ties them together.
-        # The keeper gives the reducer the exact set instead, when backward starts from the real loss.
+        # The controller gives the reducer the exact set instead, when backward starts from the real loss.
         flag, self.find_unused_parameters = self.find_unused_parameters, False
         return flag, reducer
 
     def _has_company(self) -> bool:
         """During backward: whether another wrapper reduces on our group in this pass."""
-        return any(_takes_part(other, beside=self) for other in neighbours.of(self))
+        return any(_takes_part(other, beside=self) for other in _neighbours_of(self))
 
     @torch_private.never_compiled
     def _after_forward(self, output: Any) -> None:
@@ -147,8 +154,8 @@ class GuardedDDP(DistributedDataParallel):
 
 
 def _takes_part(ddp: DistributedDataParallel, *, beside: GuardedDDP) -> bool:
-    if keeper := vars(ddp).get("keeper") if isinstance(ddp, GuardedDDP) else None:
-        return bool(keeper.watch.takes_part())
+    if controller := vars(ddp).get("keeper") if isinstance(ddp, GuardedDDP) else None:
+        return bool(controller.watch.takes_part())
     if not vars(ddp).get("require_forward_param_sync"):  # its last forward did not arm it
         return False
     # An earlier wrapper of the same module may linger on some ranks, until their collectors run.
@@ -167,3 +174,25 @@ def _guarded_subclass(stock: type) -> type:
 def _blank_guarded(stock: type) -> Any:
     """Pickles name this function."""
     return object.__new__(_guarded_subclass(stock))
+
+
+def _neighbours_of(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
+    """The other DDP wrappers, guarded or not, that reduce on the same process group."""
+    group = ddp.process_group
+    others = [each for each in _wrappers if each is not ddp and vars(each).get("process_group") is group]
+    return others if others and group.size() > 1 else []
+
+
+@cache
+def _follow_stock_wrappers() -> None:
+    """torch keeps no list of them. The collector knows those that exist, and a hook sees later ones being built."""
+    kinds = [DistributedDataParallel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    _wrappers.update(each for each in gc.get_referrers(*kinds) if type(each) in kinds)
+    register_module_module_registration_hook(_on_submodule)
+
+
+def _on_submodule(parent: Any, _name: str, _child: Any) -> None:
+    if isinstance(parent, DistributedDataParallel):
+        _wrappers.add(parent)

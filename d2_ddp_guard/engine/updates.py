@@ -11,7 +11,7 @@ from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, hold_back
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.pytorch.finite import not_finite
-from d2_ddp_guard.step.budget import SkipBudget
+from d2_ddp_guard.step.policy import SkipBudget
 from d2_ddp_guard.step.rules import losses as rules
 from d2_ddp_guard.step.state import Gradients, StepState
 

@@ -3,14 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from d2_ddp_guard.core import counted
 from d2_ddp_guard.report import axes
 from d2_ddp_guard.report.axes import Axis
-from d2_ddp_guard.report.histories import Histories, Range, total_loss
 from d2_ddp_guard.stored.runs import Step
+
+Range = dict[int, tuple[float, float]]
+"""By iteration, the least and the greatest finite value."""
 
 _HEIGHT, _MOST_TERMS = 230, 6
 _LOGARITHMIC_FROM = 50
@@ -21,25 +23,64 @@ Series = list[tuple[int, float]]
 
 
 @dataclass
+class Histories:
+    """The recent steps of many ranks: one rank's in full, and the range of all."""
+
+    wanted_rank: int | None = None
+    """The one to keep in full, if it turns up. Otherwise the first is kept."""
+    rank: int | None = None
+    steps: Sequence[Step] = ()
+    count: int = 0
+    losses: Range = field(default_factory=dict)
+    gradient_norms: Range = field(default_factory=dict)
+
+    def add(self, rank: int, steps: Sequence[Step]) -> None:
+        if not steps:
+            return
+        self.count += 1
+        if self.rank is None or rank == self.wanted_rank:
+            self.rank, self.steps = rank, steps
+        for step in steps:
+            _widen(self.losses, step.iteration, total_loss(step))
+            _widen(self.gradient_norms, step.iteration, step.gradient_norm)
+
+
+def total_loss(step: Step) -> float | None:
+    return sum(step.losses.values()) if step.losses else None
+
+
+def _widen(extremes: Range, iteration: int, value: float | None) -> None:
+    if value is not None and math.isfinite(value):
+        low, high = extremes.get(iteration, (value, value))
+        extremes[iteration] = min(low, value), max(high, value)
+
+
+@dataclass
 class Line:
     name: str
     path: str
     last: str
 
 
-@dataclass
 class Curves:
-    title: str
-    x: Axis
-    y: Axis
-    lines: list[Line]
-    band: str
-    """The outline of the range over all ranks."""
-    not_finite: list[float]
-    skipped: list[float]
-    summary: str
-    ends_not_finite: bool
-    height: int = _HEIGHT
+    height = _HEIGHT
+
+    def __init__(self, title: str, x: Axis, lines: list[tuple[str, Series]], band: Range, skipped: list[float]) -> None:
+        band = {iteration: each for iteration, each in sorted(band.items()) if x.low <= iteration <= x.high}
+        values = [value for _, series in lines for _, value in series if math.isfinite(value)]
+        values += [value for extremes in band.values() for value in extremes]
+        main_line = lines[0][1]
+        self.title, self.x, self.skipped = title, x, skipped
+        self.y = _value_axis(values, [value for _, value in main_line if 0 < value < math.inf])
+        self.lines = [Line(name, _path(series, x, self.y), f"{series[-1][1]:.4g}") for name, series in lines]
+        self.band = _outline(band, x, self.y)
+        """The outline of the range over all ranks."""
+        broken = [iteration for iteration, value in main_line if not math.isfinite(value)]
+        self.not_finite = sorted({float(round(x.place(iteration))) for iteration in broken})
+        self.ends_not_finite = not math.isfinite(main_line[-1][1])
+        self.summary = f"Not finite at iteration {broken[-1]:,}" if broken else ""
+        if len(broken) > 1:
+            self.summary += f", and at {counted(len(broken) - 1, 'step')} before it, from iteration {broken[0]:,}"
 
 
 def curves_of(steps: Sequence[Step], all_ranks: Histories | None = None) -> list[Curves]:
@@ -59,33 +100,11 @@ def curves_of(steps: Sequence[Step], all_ranks: Histories | None = None) -> list
     ]
     x = axes.linear([steps[0].iteration, steps[-1].iteration], axes.LEFT, axes.RIGHT, whole=True)
     skipped = sorted({x.place(step.iteration) for step in steps if step.skipped})
-    return [_chart(title, x, lines, band, skipped) for title, lines, band in charts if lines[0][1]]
+    return [Curves(title, x, lines, band, skipped) for title, lines, band in charts if lines[0][1]]
 
 
 def _series(steps: Sequence[Step], values: Sequence[float | None]) -> Series:
     return [(step.iteration, value) for step, value in zip(steps, values, strict=True) if value is not None]
-
-
-def _chart(title: str, x: Axis, lines: Sequence[tuple[str, Series]], band: Range, skipped: list[float]) -> Curves:
-    band = {iteration: each for iteration, each in sorted(band.items()) if x.low <= iteration <= x.high}
-    values = [value for _, series in lines for _, value in series if math.isfinite(value)]
-    values += [value for extremes in band.values() for value in extremes]
-    y = _value_axis(values, [value for _, value in lines[0][1] if 0 < value < math.inf])
-    broken = [iteration for iteration, value in lines[0][1] if not math.isfinite(value)]
-    summary = f"Not finite at iteration {broken[-1]:,}" if broken else ""
-    if len(broken) > 1:
-        summary += f", and at {counted(len(broken) - 1, 'step')} before it, from iteration {broken[0]:,}"
-    return Curves(
-        title,
-        x,
-        y,
-        lines=[Line(name, _path(series, x, y), f"{series[-1][1]:.4g}") for name, series in lines],
-        band=_outline(band, x, y),
-        not_finite=sorted({float(round(x.place(iteration))) for iteration in broken}),
-        skipped=skipped,
-        summary=summary,
-        ends_not_finite=not math.isfinite(lines[0][1][-1][1]),
-    )
 
 
 def _value_axis(values: Sequence[float], of_main_line: Sequence[float]) -> Axis:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from d2_ddp_guard.core import counted
-from d2_ddp_guard.data.exhibits import View
+from d2_ddp_guard.data.summary import View
 from d2_ddp_guard.report.pictures import Picture
 
 _SPAN, _PAD = 400.0, 6.0
@@ -49,7 +49,10 @@ def draw(
     faulty: Sequence[int] = (),
     objects: int = 0,
 ) -> Figure:
-    """`size` is what the boxes' numbers refer to. A second view shows the faulty boxes mended."""
+    """Lays boxes over a picture, in the units of an SVG. Margins show the boxes that leave the image.
+
+    `size` is what the boxes' numbers refer to. A second view shows the faulty boxes mended.
+    """
     figure = Figure(caption, picture if isinstance(picture, Picture) else None)
     if isinstance(picture, str):
         figure.notes.append(f"No picture: {picture}.")

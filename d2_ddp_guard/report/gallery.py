@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.data.exhibits import NOTHING_TO_SEE, Exhibit, View
+from d2_ddp_guard.data.summary import NOTHING_TO_SEE, Exhibit, View
 from d2_ddp_guard.report.figures import Figure, draw
 from d2_ddp_guard.report.folder import StoredIncident
 from d2_ddp_guard.report.pictures import Picture, PictureCache

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from d2_ddp_guard.core import Finding, counted, errors_in, listed, printable
 from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report import axes, dataset_charts, ranks
-from d2_ddp_guard.report.cards import Cards, cards_of, clipped, identity
+from d2_ddp_guard.report.cards import Cards, clipped, identity
 from d2_ddp_guard.report.curves import Curves, curves_of
 from d2_ddp_guard.report.figures import Figure
 from d2_ddp_guard.report.folder import Folder, StoredIncident
@@ -36,7 +36,7 @@ class _IncidentView:
 
 
 def page_of_check(findings: Sequence[Finding], summary: DatasetSummary) -> str:
-    gallery, cards = Gallery(summary.exhibits), cards_of(findings, **_LATEST)
+    gallery, cards = Gallery(summary.exhibits), Cards(findings, **_LATEST)
     _illustrate(cards, gallery)
     tone = "error" if errors_in(findings) else "warning" if any(f.severity == "warning" for f in findings) else "good"
     verdict = f"Found {cards.tally}" if findings else "Found no fault"
@@ -54,7 +54,7 @@ def page_of_run(folder: Folder) -> str:
     earlier += [finding for log in folder.logs.values() for finding in reversed(log.earlier)]
     repeated = set(map(identity, latest))
 
-    cards, views = cards_of(latest, **_LATEST), [_view(each, gallery, with_curves=False) for each in incidents]
+    cards, views = Cards(latest, **_LATEST), [_view(each, gallery, with_curves=False) for each in incidents]
     _illustrate(cards, gallery)
     rank, steps = folder.histories.rank, folder.histories.steps
     if incidents and incidents[0].incident.history:
@@ -72,8 +72,8 @@ def page_of_run(folder: Folder) -> str:
         incidents=views,
         curves=curves_of(steps, folder.histories),
         curves_rank=rank,
-        ranks=ranks.table_of(folder),
-        earlier=cards_of((each for each in earlier if identity(each) not in repeated), **_EARLIER),
+        ranks=ranks.RankTable(folder),
+        earlier=Cards((each for each in earlier if identity(each) not in repeated), **_EARLIER),
         earlier_incidents=[_view(each, gallery, with_curves=True) for each in folder.incidents if not each.is_latest],
     )
 

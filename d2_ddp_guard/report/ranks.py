@@ -16,50 +16,36 @@ class Row:
     absence: str
 
 
-@dataclass
 class RankTable:
-    count: int
-    notable: list[Row]
-    rest: list[Row]
-    without_record: int
-    totals: Counts
-    lost_files: list[str]
-    lost_count: int
+    """False if nothing is known of any rank."""
 
+    def __init__(self, folder: Folder) -> None:
+        runs = folder.runs
+        self._known = {*range(min(folder.ranks or 0, _MOST_ROWS)), *runs}
+        self._known |= {rank for rank, log in folder.logs.items() if log.latest}
+        blamed = {error.rank for error in folder.errors if error.rank is not None}
+        order = sorted(self._known | blamed)
+        silent, left_over = [rank for rank in order if rank not in runs], set(folder.earlier_runs)
+        measures = ("data_seconds", "compute_seconds", "peak_memory") if runs else ()
+        extremes = [max(runs, key=lambda rank: getattr(runs[rank], measure)) for measure in measures]
+        notable = set(list(dict.fromkeys([*sorted(blamed)[:8], *extremes, *silent[:4], *order]))[:_MOST_UNFOLDED])
 
-def table_of(folder: Folder) -> RankTable | None:
-    runs = folder.runs
-    known = {*range(min(folder.ranks or 0, _MOST_ROWS)), *runs}
-    known |= {rank for rank, log in folder.logs.items() if log.latest}
-    blamed = {error.rank for error in folder.errors if error.rank is not None}
-    if not known:
-        return None
-    order = sorted(known | blamed)
-    silent, left_over = [rank for rank in order if rank not in runs], set(folder.earlier_runs)
-    extremes = [
-        max(runs, key=lambda rank: getattr(runs[rank], measure))
-        for measure in ("data_seconds", "compute_seconds", "peak_memory")
-        if runs
-    ]
-    notable = set(list(dict.fromkeys([*sorted(blamed)[:8], *extremes, *silent[:4], *order]))[:_MOST_UNFOLDED])
+        def row(rank: int) -> Row:
+            absence = "only an earlier run's record" if rank in left_over else "no record"
+            return Row(rank, runs.get(rank), rank in blamed, absence)
 
-    def row(rank: int) -> Row:
-        absence = "only an earlier run's record" if rank in left_over else "no record"
-        return Row(rank, runs.get(rank), rank in blamed, absence)
-
-    lost = list(dict.fromkeys(name for run in runs.values() for name in run.lost_files))
-    count = max(folder.ranks or 0, len(order))
-    return RankTable(
-        count=count,
-        notable=[row(rank) for rank in order if rank in notable],
-        rest=[row(rank) for rank in order if rank not in notable][:_MOST_ROWS],
-        without_record=count - len(runs),
-        totals=Counts(
+        self.notable = [row(rank) for rank in order if rank in notable]
+        self.rest = [row(rank) for rank in order if rank not in notable][:_MOST_ROWS]
+        self.count = max(folder.ranks or 0, len(order))
+        self.without_record = self.count - len(runs)
+        self.totals = Counts(
             # All ranks skip a step together.
             skipped_steps=max((run.counts.skipped_steps for run in runs.values()), default=0),
             dropped_objects=sum(run.counts.dropped_objects for run in runs.values()),
             replaced_images=sum(run.counts.replaced_images for run in runs.values()),
-        ),
-        lost_files=lost[:_MOST_FILES],
-        lost_count=len(lost),
-    )
+        )
+        lost = list(dict.fromkeys(name for run in runs.values() for name in run.lost_files))
+        self.lost_files, self.lost_count = lost[:_MOST_FILES], len(lost)
+
+    def __bool__(self) -> bool:
+        return bool(self._known)

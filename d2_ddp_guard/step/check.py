@@ -23,19 +23,15 @@ class Check:
 
     def on_start(self, run: RunState) -> Findings:
         """When the model is attached. Its findings are those of every rank."""
-        return None
 
     def begin_step(self, step: StepState) -> Findings:
         """Before the batch is loaded."""
-        return None
 
     def before_forward(self, step: StepState, call: Call) -> Findings:
         """Of a pass that records a graph."""
-        return None
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
         """Before any object is dropped."""
-        return None
 
     def modules(self) -> Mapping[str, torch.nn.Module]:
         """Those for which `after_module` is called."""
@@ -46,14 +42,12 @@ class Check:
 
     def before_reduction(self, step: StepState) -> Findings:
         """Under DDP: the gradients are complete, and still this rank's own."""
-        return None
 
     def after_reduction(self, step: StepState) -> Findings:
         return None
 
     def probe(self, step: StepState) -> Findings:
         """After backward. It adds to `step.probes`, and reads nothing from a device itself."""
-        return None
 
     def ballot(self, step: StepState) -> Sequence[int]:
         """`ballot_width` numbers. Their tally is the maximum over the ranks."""
@@ -61,15 +55,12 @@ class Check:
 
     def settle(self, step: StepState, tally: Sequence[int]) -> Findings:
         """On all of `step.run.comm` together, with the same tally. Its findings are those of every rank."""
-        return None
 
     def before_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> Findings:
         return None
 
     def undo(self, step: StepState) -> Findings:
         """The step is skipped, or has stopped the run, for a value that is not finite."""
-        return None
 
     def before_saving(self, step: StepState) -> Findings:
         """On the rank that saves, also between steps."""
-        return None

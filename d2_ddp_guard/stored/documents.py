@@ -14,15 +14,11 @@ T = TypeVar("T")
 _MOST_BYTES = 64 << 20
 
 
-def encode(document: msgspec.Struct, schema: int) -> bytes:
+def write(path: Path, document: msgspec.Struct, schema: int) -> None:
     """Strict JSON: NaN and Infinity are text."""
     fields = plain(msgspec.to_builtins(document, enc_hook=plain))
-    return json.dumps({"schema": schema, **fields}, allow_nan=False).encode()
-
-
-def write(path: Path, document: msgspec.Struct, schema: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, encode(document, schema))
+    write_atomically(path, json.dumps({"schema": schema, **fields}, allow_nan=False).encode())
 
 
 def read(path: str | os.PathLike[str], kind: type[T], schema: int) -> T:

@@ -116,7 +116,4 @@ def new_incident(target: Path) -> Iterator[Path]:
 
 
 def write_manifest(folder: Path, incident: Incident) -> None:
-    with open(folder / MANIFEST, "wb") as file:
-        file.write(documents.encode(incident, SCHEMA))
-        file.flush()
-        os.fsync(file.fileno())
+    documents.write(folder / MANIFEST, incident, SCHEMA)

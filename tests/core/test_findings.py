@@ -8,7 +8,7 @@ import pytest
 from d2_ddp_guard import Finding, GuardError
 from d2_ddp_guard.core import log
 from d2_ddp_guard.core.reporter import Reporter
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.terminal import render
 
 EXAMPLE = {
     "file_name": "images/3.jpg",

@@ -19,7 +19,7 @@ from d2_ddp_guard import GuardHook
 from d2_ddp_guard.cli.train import parse_arguments
 from d2_ddp_guard.core.error import UsageError
 from d2_ddp_guard.core.settings import SettingsError
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.terminal import render
 from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
 from d2_ddp_guard.integrations.d2.script import lazy_script, yacs_script
 from testing import detectors as d2

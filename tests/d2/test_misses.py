@@ -7,7 +7,7 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import Boxes, Instances, PolygonMasks
 
-from d2_ddp_guard.integrations.d2.step.first_samples import FirstSamplesCheck
+from d2_ddp_guard.integrations.d2.step.checks import FirstSamplesCheck
 from d2_ddp_guard.step.calls import Call
 from testing import detectors as d2
 from testing.records import edited, every, scatter

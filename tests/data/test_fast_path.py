@@ -1,8 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from d2_ddp_guard.data.checks import find_faults
-from d2_ddp_guard.data.fast_path import is_plainly_sound
+from d2_ddp_guard.data.checks import find_faults, is_plainly_sound
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules.classes import Head
 

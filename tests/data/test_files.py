@@ -15,7 +15,7 @@ from pycocotools import mask as coco_mask
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.data.checks import examine_training_data
 from d2_ddp_guard.data.masks import describe_masks, runs_of
-from d2_ddp_guard.data.readers import coco_objects, json_masks
+from d2_ddp_guard.data.readers import json_masks
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.requirements import Requirements
@@ -197,7 +197,7 @@ def test_the_fast_reader_agrees_with_the_plain_one(tmp_path_factory, stored, ind
     path = tmp_path_factory.getbasetemp() / "polygons.json"
     path.write_text(json.dumps({"annotations": objects, "images": [{"id": 1}], "categories": []}, indent=indent))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(coco_objects, "_BYTES_AT_A_TIME", piece)
+        patch.setattr("d2_ddp_guard.data.readers.coco._BYTES_AT_A_TIME", piece)
         fast = read_coco(path).masks
         patch.setattr(json_masks, "simdjson", None)
         plain = read_coco(path).masks

@@ -11,7 +11,7 @@ from pycocotools.coco import COCO
 
 from d2_ddp_guard import GuardError, check_dataset
 from d2_ddp_guard.cli.main import main
-from d2_ddp_guard.data.readers import coco_objects, jsonfile
+from d2_ddp_guard.data.readers import jsonfile
 from testing.records import edited, every, first, rules
 
 VOC = """<annotation><filename>größe.JPG</filename><size><width>100</width><height>80</height></size>
@@ -51,7 +51,7 @@ def test_what_only_python_reads_changes_nothing_around_it(shapes, tmp_path, monk
     coco = json.loads(shapes.read_text())
     coco["info"]["mean"] = coco["annotations"][5]["score"] = float("nan")
     (tmp_path / "a.json").write_text(json.dumps(coco | after))
-    monkeypatch.setattr(coco_objects, "_BYTES_AT_A_TIME", piece)
+    monkeypatch.setattr("d2_ddp_guard.data.readers.coco._BYTES_AT_A_TIME", piece)
     assert check_dataset(tmp_path / "a.json") == check_dataset(shapes)
 
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
+from d2_ddp_guard.core.terminal import render
 from d2_ddp_guard.core.terms import PLAIN_LOOP, YACS
-from d2_ddp_guard.core.text import render
 from d2_ddp_guard.data.checks import examine_training_data, find_faults
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.classes import Head
 from d2_ddp_guard.data.rules.config import frozen_without_weights
-from d2_ddp_guard.integrations.d2.config.terms import terms_of
+from d2_ddp_guard.integrations.d2.config import terms_of
 from d2_ddp_guard.integrations.mm.rules import BATCH_TERMS, FILE_TERMS, LOADED_TERMS
 from testing.records import objects, scatter, with_first
 

@@ -1,6 +1,6 @@
 """How a job on GPUs ended."""
 
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.terminal import render
 
 
 def the_cause(job, *, dead=()):

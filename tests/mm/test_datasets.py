@@ -1,6 +1,6 @@
 import pytest
 
-from d2_ddp_guard.core.text import render
+from d2_ddp_guard.core.terminal import render
 from d2_ddp_guard.data.rules.classes import Head
 from tests.mm import NEEDS_MMDET
 

@@ -3,22 +3,28 @@
 import gc
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from d2_ddp_guard.core import GuardError
-from d2_ddp_guard.data import MISSING, XYWH, Ints, Kind, Mask, Table, columns
-from d2_ddp_guard.data.masks import join_masks
+from d2_ddp_guard.data import MISSING, XYWH, Ints, Kind, Mask, Masks, Table, columns
+from d2_ddp_guard.data.geometry import MODE_MISSING
+from d2_ddp_guard.data.masks import describe_masks, join_masks
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.coco_objects import Objects, column_of
-from d2_ddp_guard.data.readers.other_formats import what_it_is
+from d2_ddp_guard.data.readers.json_masks import describe_json_masks
+from d2_ddp_guard.data.readers.jsonfile import what_it_is
 
 _OPENING, _CLOSING = re.compile(rb'"annotations"\s*:\s*\['), re.compile(rb"\}\s*\]")
 _NO_ANNOTATIONS, _CUT_OUT = msgspec.Raw(b"[ ]"), msgspec.Raw(b"[]")
+
+_BYTES_AT_A_TIME = 1 << 19
+_BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -76,9 +82,9 @@ def _split_by_guess(data: bytes, path: str) -> tuple[_File, memoryview] | None:
 
 
 def _to_table(content: _File, annotations: Any, path: str, folder: str, **about: Any) -> Table:
-    image_ids, odd_image_ids = columns.identities(column_of(content.images, "id"))
+    image_ids, odd_image_ids = columns.identities(_column_of(content.images, "id"))
     stuff = [category.get("id") for category in content.categories if not category.get("isthing", 1)]
-    objects = Objects.read(annotations, image_ids, stuff, path)
+    objects = _Objects(annotations, image_ids, stuff, path)
     is_lvis = bool(content.images) and content.images[0].neg_category_ids is not MISSING
     kind: Kind = "panoptic" if objects.panoptic else "lvis" if is_lvis else "coco"
 
@@ -90,7 +96,7 @@ def _to_table(content: _File, annotations: Any, path: str, folder: str, **about:
     undeclared = np.flatnonzero(class_column < 0).tolist()
     class_column[undeclared] = np.nan
 
-    sizes, odd_sizes = columns.sizes(column_of(content.images, "width"), column_of(content.images, "height"))
+    sizes, odd_sizes = columns.sizes(_column_of(content.images, "width"), _column_of(content.images, "height"))
     file_names = [_file_name(each, kind) for each in content.images]
     image = objects.joined("image")
     table = Table(
@@ -158,3 +164,118 @@ def _positions(image: Ints, loaded: Mask) -> Ints:
     positions = np.empty_like(image)
     positions[order] = before - before[np.repeat(np.cumsum(counts) - counts, counts)]
     return positions
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    id: Any = MISSING
+    image_id: Any = MISSING
+    category_id: Any = MISSING
+    bbox: Any = MISSING
+    area: Any = MISSING
+    iscrowd: Any = MISSING
+    ignore: Any = 0
+    bbox_mode: Any = MISSING
+    num_keypoints: Any = MISSING
+    segmentation: Any = None
+    keypoints: Any = None
+    segments_info: "list[_Annotation] | None" = None
+
+
+class _RawAnnotation(_Annotation, gc=False):
+    segmentation: msgspec.Raw = msgspec.Raw(b"")
+
+
+def _column_of(entries: Sequence[Any], key: str) -> list[Any]:
+    return list(map(attrgetter(key), entries))
+
+
+class _Objects:
+    """The annotations that belong to an image, read a piece at a time, so that each stays in the processor's cache."""
+
+    def __init__(self, stored: Any, image_ids: Sequence[Any], stuff: Sequence[Any], path: str) -> None:
+        """`stored` is JSON or its value. `stuff` holds the category ids of which a panoptic file has no self."""
+        self.panoptic = False
+        self.ids: list[Any] = []
+        self.category_ids: list[Any] = []
+        self.masks: list[Masks] = []
+        self.strays: list[tuple[Any, Any]] = []
+        self.odd: dict[str, columns.Odd] = defaultdict(dict)
+        self._pieces: dict[str, list[Any]] = defaultdict(list)
+        find_images = columns.finder(image_ids)
+        for annotations in _pieces_of(stored, path):
+            self.panoptic |= bool(annotations) and annotations[0].segments_info is not None
+            if self.panoptic:
+                annotations = [
+                    msgspec.structs.replace(segment, image_id=entry.image_id)
+                    for entry in annotations
+                    for segment in entry.segments_info or ()
+                    if segment.category_id not in stuff
+                ]
+            references, _ = columns.identities(_column_of(annotations, "image_id"))
+            image = find_images(references)
+            if (image < 0).any():
+                self.strays += [(annotations[row].id, references[row]) for row in np.flatnonzero(image < 0).tolist()]
+                annotations = [annotations[row] for row in np.flatnonzero(image >= 0).tolist()]
+            self._add(annotations, image[image >= 0], path)
+
+    def joined(self, name: str) -> Any:
+        return np.concatenate(self._pieces.pop(name))
+
+    def _add(self, annotations: list[_Annotation], image: Any, path: str) -> None:
+        count, odd = len(annotations), {}
+        ids, odd["id"] = columns.identities(_column_of(annotations, "id"))
+        boxes, odd["bbox"] = columns.boxes(_column_of(annotations, "bbox"), np.zeros(count, dtype=bool))
+        crowd, flagless, odd["iscrowd"] = columns.crowds(_column_of(annotations, "iscrowd"))
+        areas, odd["area"] = columns.numbers(_column_of(annotations, "area"))
+        ignored, modes, points = (_column_of(annotations, key) for key in ("ignore", "bbox_mode", "keypoints"))
+        odd["ignore"] = (
+            {} if ignored.count(0) == count else {row: each for row, each in enumerate(ignored) if each != 0}
+        )
+        numbers, visible = np.zeros((2, count), dtype=np.int64)
+        uncounted = np.zeros(count, dtype=bool)
+        if points.count(None) < count:
+            numbers, visible = columns.keypoints(points)
+            uncounted = np.array([each.num_keypoints is MISSING for each in annotations])
+        piece = {
+            "image": image,
+            "boxes": boxes,
+            "crowd": crowd,
+            "flagless": flagless,
+            "areas": areas,
+            "modes": np.full(count, MODE_MISSING) if modes.count(MISSING) == count else columns.modes(modes)[0],
+            "keypoint_numbers": numbers,
+            "keypoints_visible": visible,
+            "uncounted": uncounted,
+        }
+        for name, values in piece.items():
+            self._pieces[name].append(values)
+        for name, rows in odd.items():
+            self.odd[name].update({len(self.ids) + row: value for row, value in rows.items()})
+        masks = _column_of(annotations, "segmentation")
+        is_raw = count and isinstance(masks[0], msgspec.Raw)
+        self.masks.append(
+            describe_json_masks(masks, crowd, path) if is_raw else describe_masks(masks, extents_of=~crowd)
+        )
+        self.ids += ids
+        self.category_ids += columns.identities(_column_of(annotations, "category_id"))[0]
+
+
+def _pieces_of(stored: Any, path: str) -> Iterator[list[_Annotation]]:
+    """A cut is a guess. One inside a string or a nested list leaves a piece that does not parse."""
+    if isinstance(stored, list):
+        yield msgspec.convert(stored, list[_Annotation])
+        return
+    if not isinstance(stored, (memoryview, msgspec.Raw)) or (text := memoryview(stored))[:1] != b"[":
+        raise msgspec.ValidationError('"annotations" is not a list')
+
+    def parse(start: int, end: int) -> Any:
+        return jsonfile.decode(b"".join([b"[", text[start:end], b"]"]), path, list[_Annotation], list[_RawAnnotation])
+
+    start, reach = 1, _BYTES_AT_A_TIME
+    while cut := _BETWEEN_OBJECTS.search(text, start + reach):
+        try:
+            yield parse(start, cut.start() + 1)
+            start, reach = cut.end() - 1, _BYTES_AT_A_TIME
+        except (GuardError, msgspec.ValidationError):
+            reach *= 2
+    yield parse(start, -1)

@@ -1,4 +1,4 @@
-"""Reads JSON as people save it, at the speed of a strict parser."""
+"""Reads JSON as people save it, at the speed of a strict parser, and says what a file is when it is not COCO."""
 
 import codecs
 import json
@@ -28,6 +28,8 @@ _YOLO_FILES = {
     rb"\A\s*\d+( +[\d.e-]+){4,}\s*(\n|\Z)": "a YOLO label file",
     rb"(?m)^(names|nc):": "a YOLO dataset description",
 }
+
+_CONVERT = "; export or convert it to COCO first"
 
 
 def refuse(path: str, reason: str) -> NoReturn:
@@ -115,3 +117,32 @@ def _where_it_breaks(data: bytes, error: json.JSONDecodeError) -> str:
         return f"it is JSON Lines, not COCO: a second value starts on line {error.lineno}"
     near = error.doc[max(0, error.pos - 15) : error.pos + 15]
     return f"it is not valid JSON: it breaks at line {error.lineno:,}, column {error.colno:,}, near {near!r}"
+
+
+def what_it_is(data: bytes, path: str, complaint: str) -> str:
+    """Names a JSON file that is not COCO annotations. `complaint` is the parser's reason for refusing it."""
+    try:
+        top = decode(data, path, list | dict, list[msgspec.Raw] | dict[str, msgspec.Raw])
+    except msgspec.ValidationError:
+        return "it is not a COCO annotation file: it holds a single value"
+    first = next(iter(top.values() if isinstance(top, dict) else top), None)
+    inner = _keys_of(first, path)
+    if isinstance(top, list):
+        if {"image_id", "score"} <= inner:
+            return "it is a list of predictions (COCO results), not annotations; give the ground-truth file"
+        if "data" in inner or "annotation_id" in inner or "completions" in inner:
+            return f"it is a Label Studio export, not COCO{_CONVERT}"
+        if {"file_name", "annotations"} <= inner:
+            return "it is a list of detectron2 records, not COCO; register it, and check it by name with --import"
+        return "it is not a COCO annotation file: its top level is a list, not an object"
+    if "regions" in inner or any(key.startswith("_via_") for key in top) or {"project", "metadata"} <= top.keys():
+        return f"it is a VIA (VGG Image Annotator) file, not COCO{_CONVERT}"
+    if "shapes" in top:
+        return f"it is a LabelMe file, not COCO{_CONVERT}"
+    return f"it is not a COCO annotation file: {complaint}"
+
+
+def _keys_of(value: Any, path: str) -> set[str]:
+    if isinstance(value, msgspec.Raw) and memoryview(value)[:1] == b"{":
+        value = decode(bytes(value), path, dict, dict[str, msgspec.Raw])
+    return set(value) if isinstance(value, dict) else set()

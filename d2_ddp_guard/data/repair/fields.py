@@ -105,13 +105,10 @@ def polygons(job: Repair) -> None:
             parts = [[number for point in ring for number in point] for ring in rings]
             job.set(each, "segmentation", parts, "polygons written as pairs of points flattened")
         sound = [part for part in parts if _is_polygon(part)]
-        change = "bad polygons removed from objects that have a good one"
-        job.set(
-            each,
-            "segmentation",
-            sound,
-            change if sound else "objects with no valid polygon kept as boxes, with no mask",
-        )
+        if sound:
+            job.set(each, "segmentation", sound, "bad polygons removed from objects that have a good one")
+        else:
+            job.set(each, "segmentation", [], "objects with no valid polygon kept as boxes, with no mask")
 
 
 def _are_points(items: list[Any]) -> bool:

@@ -8,8 +8,7 @@ import numpy as np
 from d2_ddp_guard.core import counted
 from d2_ddp_guard.data import XYWH, Floats, Mask, Table, geometry
 from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
-from d2_ddp_guard.data.lookalikes import Lookalikes
-from d2_ddp_guard.data.probing import Probing, probe_all, probe_image
+from d2_ddp_guard.data.probing import Lookalikes, Probing, probe_all, probe_image
 from d2_ddp_guard.data.repair.changes import Repair
 from d2_ddp_guard.data.repair.fields import area_of, is_box
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes

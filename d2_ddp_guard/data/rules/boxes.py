@@ -8,7 +8,7 @@ from d2_ddp_guard.core import Rule, counted
 from d2_ddp_guard.data import XYWHA, Fault, Mask, Table, fault_in, faults_in, geometry
 from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, across
 from d2_ddp_guard.data.rules.box_format import judge_formats, mismatch
-from d2_ddp_guard.data.rules.fields import FIELD_INVALID
+from d2_ddp_guard.data.rules.sources import FIELD_INVALID
 
 BBOX_MODE_MISSING = Rule(
     "bbox-mode-missing",

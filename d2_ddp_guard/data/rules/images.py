@@ -67,18 +67,12 @@ def check_images(
     fault = partial(_fault, table, names, len(probes))
     if missing := [row for row, probe in probes.items() if probe.missing]:
         reasons = Counter(reason for reason, _ in meant.values())
-        everything = len(missing) == len(probes) and table.image_folder and not reasons
-        yield fault(
-            IMAGE_MISSING,
-            "cannot be found",
-            {row: {"found as": meant[row][1]} if row in meant else {} for row in missing},
-            evidence=[f"{reason} ({count:,} of those looked into)" for reason, count in reasons.most_common()],
-            fix="check the image folder: none of the files is in it"
-            if everything
-            else table.advice("correct the file names")
-            if reasons
-            else "add these files, or remove their entries",
-        )
+        fix = table.advice("correct the file names") if reasons else "add these files, or remove their entries"
+        if len(missing) == len(probes) and table.image_folder and not reasons:
+            fix = "check the image folder: none of the files is in it"
+        facts = {row: {"found as": meant[row][1]} if row in meant else {} for row in missing}
+        looked_into = [f"{reason} ({count:,} of those looked into)" for reason, count in reasons.most_common()]
+        yield fault(IMAGE_MISSING, "cannot be found", facts, evidence=looked_into, fix=fix)
     if broken := {row: {"because": probe.fault} for row, probe in probes.items() if probe.fault}:
         yield fault(IMAGE_UNREADABLE, "cannot be read", broken, fix="copy these files again, or remove their entries")
 
@@ -87,8 +81,8 @@ def check_images(
         width, height = table.sizes[row].tolist()
         if all(probe.size) and np.isfinite(width + height) and probe.size != (width, height):
             cause = "other" if probe.size != (height, width) else "exif" if probe.turned else "swapped"
-            facts = {"declared": f"{width:g}x{height:g}", "but the file is": "{}x{}".format(*probe.size)}
-            by_cause.setdefault("labels" if labels else cause, {})[row] = facts
+            both = {"declared": f"{width:g}x{height:g}", "but the file is": "{}x{}".format(*probe.size)}
+            by_cause.setdefault("labels" if labels else cause, {})[row] = both
     if wrong := by_cause.pop("labels", None):
         fix = "save each label image at the size of its image, resizing with nearest-neighbour sampling"
         yield fault(MASK_SIZE_MISMATCH, "differ in size from their images", wrong, fix=fix)

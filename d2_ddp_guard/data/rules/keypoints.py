@@ -36,15 +36,9 @@ def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]
         else:
             fix = "give every object x, y and visibility for each keypoint, with 0, 0, 0 for one that is not labelled"
         source = table.terms.keypoint_count if count else "keypoint_names"
-        yield fault_in(
-            table,
-            rows,
-            KEYPOINTS_INVALID,
-            f"keypoints that do not fit the {expected} of {source}" if expected else "keypoints that are not triples",
-            of="",
-            evidence=[f"they have {listed(['unreadable' if each < 0 else each for each in found])} numbers"],
-            fix=fix,
-        )
+        what = f"keypoints that do not fit the {expected} of {source}" if expected else "keypoints that are not triples"
+        evidence = [f"they have {listed(['unreadable' if each < 0 else each for each in found])} numbers"]
+        yield fault_in(table, rows, KEYPOINTS_INVALID, what, of="", evidence=evidence, fix=fix)
     elif count and requirements.needs_flip_map and (problem := _metadata_problem(table, count)):
         fix = (
             f"register the dataset with keypoint_names, a list of {count} names, and keypoint_flip_map, "

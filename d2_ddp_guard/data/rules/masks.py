@@ -6,7 +6,7 @@ import numpy as np
 
 from d2_ddp_guard.core import Rule
 from d2_ddp_guard.data import XYWHA, Fault, Mask, MaskKind, Masks, Requirements, Table, fault_in, faults_in, geometry
-from d2_ddp_guard.data.rules.fields import FIELD_INVALID
+from d2_ddp_guard.data.rules.sources import FIELD_INVALID
 
 POLYGON_INVALID = Rule(
     "polygon-invalid",
@@ -136,12 +136,7 @@ def _disagreeing(table: Table, masks: Masks, sound_boxes: Mask) -> Iterator[Faul
     rows = table.rows_at(suspects[missed | loose])
     if rows.any():
         shown = zip(table.examples(rows), masks.extents[rows][:5].round(1), strict=False)
-        yield fault_in(
-            table,
-            rows,
-            BOX_MASK_DISAGREE,
-            "a box that is far from its mask",
-            evidence=[f"by up to {distance[rows].max():.0f} px"],
-            examples=[{**example, "the mask spans (XYXY)": extent} for example, extent in shown],
-            fix="look at these objects; where the mask is right, make the box from its extent",
-        )
+        examples = [{**example, "the mask spans (XYXY)": extent} for example, extent in shown]
+        what, evidence = "a box that is far from its mask", [f"by up to {distance[rows].max():.0f} px"]
+        fix = "look at these objects; where the mask is right, make the box from its extent"
+        yield fault_in(table, rows, BOX_MASK_DISAGREE, what, evidence=evidence, examples=examples, fix=fix)

@@ -1,8 +1,13 @@
-"""Datasets that cannot be loaded at all."""
+"""Datasets that cannot be loaded at all, and fields on which detectron2's loader crashes, or which it misreads."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from d2_ddp_guard.core import Finding, Rule, Terms, did_you_mean
+import numpy as np
+
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, did_you_mean, listed
+from d2_ddp_guard.data import MISSING, Fault, Table, faults_in, file_fault
 
 DATASET_NOT_REGISTERED = Rule(
     "dataset-not-registered",
@@ -18,6 +23,36 @@ DATASET_UNREADABLE = Rule(
     unguarded="A traceback from inside the loader, which may not name the file.",
     remedy="Correct the file or its path. `d2-guard fix` saves a COCO file again as plain UTF-8.",
 )
+
+FIELD_INVALID = Rule(
+    "field-invalid",
+    "error",
+    cause='A needed field is missing or has a type that breaks: `"iscrowd": "0"`, an empty or five-number box, '
+    "numbers as text, no `id`, a non-zero `ignore`.",
+    unguarded="`KeyError: 'bbox'`, `cannot reshape array`, `contains empty 'bbox' value`, or the object is misread.",
+    remedy="Give the field the type that COCO specifies. `d2-guard fix` repairs ids and numbers stored as text.",
+)
+ID_DUPLICATE = Rule(
+    "id-duplicate",
+    "error",
+    cause="A COCO file repeats an annotation id or an image id, as files merged by hand do.",
+    unguarded="`Annotation ids in '...' are not unique!`. Images with one id collapse into one, with all their "
+    "objects.",
+    remedy="Give each its own id. `d2-guard fix` renumbers annotations.",
+)
+ID_DANGLING = Rule(
+    "id-dangling",
+    "warning",
+    cause='An annotation\'s `image_id` is not among the images, also when it is "27" against 27.',
+    unguarded="The annotation vanishes: `contains N annotations, but only M of them match to images in the file`.",
+    remedy="Add the images, or use one type for both ids. `d2-guard fix` repairs the types.",
+)
+
+_IMAGE_FIELDS = {
+    "id": ('an "id" that is missing, or of another type than the rest', "one type of id"),
+    "file_name": ('no "file_name"', 'a "file_name" that is text'),
+    "size": ('a "width" or "height" that is not a positive whole number', "its size in pixels, as numbers"),
+}
 
 
 def not_registered(name: str, registered: Iterable[str], terms: Terms) -> Finding:
@@ -41,3 +76,94 @@ def unreadable(source: str, reason: str, *, stack: str = "") -> Finding:
         stack=stack,
         fix="correct the dataset's file, its path or the function that loads it",
     )
+
+
+def check_fields(table: Table) -> Iterator[Fault]:
+    yield from _unreadable(table)
+    yield from _odd_images(table)
+    what = 'an "iscrowd" that is not a number, which detectron2 takes for a crowd and skips'
+    yield from _odd_objects(table, "iscrowd", what, table.advice('write "iscrowd" as 0 or 1'))
+    if table.is_coco:
+        yield from (fault.before_the_mapper() for fault in _loader_fields(table))
+        yield from _duplicates(table)
+    yield from _strays(table)
+
+
+def _odd_objects(table: Table, key: str, what: str, fix: str) -> list[Fault]:
+    return faults_in(table, table.is_odd(key), FIELD_INVALID, what, of=key, fix=fix)
+
+
+def _unreadable(table: Table) -> Iterator[Fault]:
+    if table.encoding != "utf-8":
+        encoding = "UTF-8 with a byte-order mark" if table.encoding == "utf-8-sig" else table.encoding.upper()
+        message = f"{table.path} is saved as {encoding}, which detectron2 cannot read"
+        yield file_fault(table, DATASET_UNREADABLE, message, fix=table.advice("save it as plain UTF-8"))
+    if files := table.unreadable_files:
+        message = f"detectron2 cannot read {counted(len(files), 'annotation file')} in {table.name}"
+        examples = [{"file_name": name, "because": why} for name, why in list(files.items())[:MAX_EXAMPLES]]
+        fix = "correct these files, or save them again as UTF-8 from the labelling tool"
+        yield file_fault(table, DATASET_UNREADABLE, message, count=len(files), examples=examples, fix=fix)
+
+
+def _odd_images(table: Table) -> Iterator[Fault]:
+    sizes = {**table.odd_images.get("height", {}), **table.odd_images.get("width", {})}
+    for key, (what, wanted) in _IMAGE_FIELDS.items():
+        if odd := sizes if key == "size" else table.odd_images.get(key):
+            have = "has" if len(odd) == 1 else "have"
+            message = f"{len(odd):,} of {len(table.file_names):,} images in {table.name} {have} {what}"
+            shown = list(odd)[:MAX_EXAMPLES]
+            examples = [table.image_example(row, **{f"stored {key}": repr(odd[row])[:80]}) for row in shown]
+            fix, images = table.advice(f"give every image {wanted}"), list(odd) if key == "size" else ()
+            yield file_fault(table, FIELD_INVALID, message, images=images, count=len(odd), examples=examples, fix=fix)
+
+
+def _loader_fields(table: Table) -> Iterator[Fault]:
+    yield from _odd_objects(table, "id", 'no usable "id"', table.advice("number the annotations"))
+    fix = 'remove "ignore"; to have an object skipped in training, set "iscrowd" to 1'
+    yield from _odd_objects(table, "ignore", 'an "ignore" that is not 0', fix)
+    empty = table.rows_at([row for row, box in table.odd["bbox"].items() if box is None or box == []])
+    rows = empty & ~table.candidates  # the box rules report the rest
+    yield from faults_in(table, rows, FIELD_INVALID, 'an empty "bbox"', fix='give these a "bbox" of four numbers')
+
+
+def _repeated(identities: Sequence[Any]) -> set[Any]:
+    if len(set(identities)) == len(identities):
+        return set()
+    return {each for each, times in Counter(identities).items() if times > 1} - {MISSING, None}
+
+
+def _duplicates(table: Table) -> Iterator[Fault]:
+    # detectron2 lets the old minival files repeat ids.
+    identities = () if table.annotation_ids is None or "minival" in str(table.path) else table.annotation_ids
+    if repeated := _repeated(identities):
+        these = f"{counted(len(repeated), 'annotation id')} in {table.name} {'is' if len(repeated) == 1 else 'are'}"
+        message = f"{these} used more than once, so detectron2 refuses the file"
+        examples = table.examples(np.array([each in repeated for each in identities]))
+        fix = table.advice("give each annotation its own id")
+        yield file_fault(table, ID_DUPLICATE, message, count=len(repeated), examples=examples, fix=fix)
+    if repeated := _repeated(table.image_ids):
+        these = f"{'id' if len(repeated) == 1 else 'ids'} {listed(sorted(repeated, key=str))}"
+        message = f"{table.name} repeats the image {these}, so the last image of each gets the objects of all"
+        rows = [row for row, each in enumerate(table.image_ids) if each in repeated]
+        examples = [table.image_example(row) for row in rows[:MAX_EXAMPLES]]
+        fix = 'give each image its own id, and its annotations that "image_id"'
+        yield file_fault(table, ID_DUPLICATE, message, count=len(repeated), examples=examples, fix=fix)
+
+
+def _strays(table: Table) -> Iterator[Fault]:
+    def fault(rule: Rule, strays: Sequence[tuple[Any, Any]], what: str, **details: Any) -> Fault:
+        message = f"{len(strays):,} of {len(table) + len(table.strays):,} annotations in {table.name} {what}"
+        examples = [
+            {"annotation_id": None if identity is MISSING else identity, "stored image_id": repr(image)[:80]}
+            for identity, image in strays[:MAX_EXAMPLES]
+        ]
+        return file_fault(table, rule, message, count=len(strays), examples=examples, **details)
+
+    if unowned := [(identity, image) for identity, image in table.strays if image is MISSING]:
+        yield fault(FIELD_INVALID, unowned, 'lack an "image_id"', fix="give each annotation the id of its image")
+    if lost := [(identity, image) for identity, image in table.strays if image is not MISSING]:
+        as_text = {str(each) for each in table.image_ids}
+        by_type = sum(str(image) in as_text for _, image in lost)
+        evidence = [f'{by_type:,} match an image but for the type, as "27" against 27'] if by_type else []
+        fix = table.advice("use one type for both ids") if by_type else "add their images, or remove them"
+        yield fault(ID_DANGLING, lost, "belong to no image, so detectron2 drops them", evidence=evidence, fix=fix)

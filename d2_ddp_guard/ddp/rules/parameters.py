@@ -76,14 +76,9 @@ def unused_parameters(
     for ranks, never in dict.fromkeys(kinds.values()):
         same = {name for name, kind in kinds.items() if kind == (ranks, never)}
         for module, names in by_module(same, trainable).items():
-            examples.append(
-                {
-                    "module": module,
-                    "used": "never so far" if never else "sometimes",
-                    "skipped_on": "all ranks" if len(ranks) == world_size else ranks_named(ranks),
-                    "parameters": len(names),
-                }
-            )
+            used = "never so far" if never else "sometimes"
+            where = "all ranks" if len(ranks) == world_size else ranks_named(ranks)
+            examples.append({"module": module, "used": used, "skipped_on": where, "parameters": len(names)})
     idle = [str(example["module"]) for example in examples if example["used"] != "sometimes"]
     branches = [str(example["module"]) for example in examples if example["used"] == "sometimes"]
     ranks_seen = {rank for ranks in skipped_on.values() for rank in ranks}
@@ -115,18 +110,16 @@ def unused_parameters(
 def mostly_unused(sizes: Mapping[str, int], never_used: Collection[str], steps: int) -> list[Finding]:
     """`sizes` holds the number of weights in each trainable parameter."""
     weights = sum(sizes[name] for name in never_used) / max(sum(sizes.values()), 1)
-    # Weights and tensors count alike: one huge spare classifier is not most of a model.
+    # Weights and tensors count alike: one huge idle classifier is not most of a model.
     if (weights + len(never_used) / max(len(sizes), 1)) / 2 <= 0.5:
         return []
-    modules = by_module(never_used, sizes)
+    examples = [{"module": module, "parameters": len(names)} for module, names in by_module(never_used, sizes).items()]
     return [
         MODEL_MOSTLY_UNUSED.finding(
             f"{len(never_used)} of {len(sizes)} trainable parameters, {weights:.0%} of the weights, "
             f"got no gradient in {counted(steps, 'step')}",
             count=len(never_used),
-            examples=[{"module": module, "parameters": len(names)} for module, names in modules.items()][
-                :_MOST_MODULES
-            ],
+            examples=examples[:_MOST_MODULES],
             fix="look for a detach(), a torch.no_grad() or a trip through NumPy between these modules and the "
             "loss; if they are meant to stay fixed, freeze them with requires_grad_(False)",
         )

@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,10 +15,9 @@ from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
-from d2_ddp_guard.integrations.d2.config.terms import terms_of
-from d2_ddp_guard.integrations.d2.preflight import agreement, start_up
-from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
-from d2_ddp_guard.integrations.d2.step import clipping
+from d2_ddp_guard.integrations.d2.config import terms_of, value_at
+from d2_ddp_guard.integrations.d2.preflight import agreement
+from d2_ddp_guard.integrations.d2.preflight.stages import DataStages, check_before_training
 from d2_ddp_guard.integrations.d2.step.adapter import Detectron2Adapter
 from d2_ddp_guard.step.state import Setup
 
@@ -51,7 +50,7 @@ class Driver:
         trainer, guard = self._trainer, self.guard
         with guard.supervise():
             agreement.agree_on_config(guard, self._cfg)
-            files_being_read = start_up.check_before_training(trainer, guard, self._stages, self._follow_model())
+            files_being_read = check_before_training(trainer, guard, self._stages, self._follow_model())
             setup = Setup(
                 scaler=getattr(private.loop_of(trainer), "grad_scaler", None),
                 is_trainer=True,
@@ -75,7 +74,7 @@ class Driver:
             if self._trainer.model is not self._model:  # a later hook has wrapped or replaced it
                 self._follow_model()
             self.guard.begin_step(self._trainer.iter)
-            if clipping.clips_by_value(self._cfg) and isinstance(self._trainer.optimizer, torch.optim.Optimizer):
+            if _clips_by_value(self._cfg) and isinstance(self._trainer.optimizer, torch.optim.Optimizer):
                 wrap_method(self._trainer.optimizer, "step", self._update_used_only, undo)
             result = run_step()
             self.guard.end_step()
@@ -98,7 +97,7 @@ class Driver:
     def _update_used_only(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if self.guard.vote_is_due:
             self.guard.after_backward()
-        with clipping.unused_hidden(self._trainer.optimizer):
+        with _unused_hidden(self._trainer.optimizer):
             return step(*arguments, **keywords)
 
     def _after_backward(self, write_metrics: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -136,3 +135,24 @@ class Driver:
     def _is_news(self, record: logging.LogRecord) -> bool:
         """The loop logs a traceback for every exception; the guard has a better account of a failure."""
         return not (record.exc_info and (self.guard.has_failed or isinstance(record.exc_info[1], GuardError)))
+
+
+def _clips_by_value(cfg: Any) -> bool:
+    clipping = value_at(cfg, "SOLVER.CLIP_GRADIENTS") or {}
+    return bool(clipping.get("ENABLED")) and clipping.get("CLIP_TYPE") == "value"
+
+
+@contextmanager
+def _unused_hidden(optimizer: Any) -> Iterator[None]:
+    """detectron2's clipping by value crashes on a parameter with no gradient, so the optimizer is not shown those.
+
+    Optimizers skip such parameters anyway, so the update is the same.
+    """
+    groups = [(group, group["params"]) for group in optimizer.param_groups]
+    for group, parameters in groups:
+        group["params"] = [parameter for parameter in parameters if parameter.grad is not None]
+    try:
+        yield
+    finally:
+        for group, parameters in groups:
+            group["params"] = parameters

@@ -4,10 +4,11 @@ import copy
 import inspect
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -46,14 +47,8 @@ def writer_is_due(trainer: Any) -> bool:
     return trainer.iter + 1 == trainer.max_iter or any((trainer.iter + 1) % period == 0 for period in periods)
 
 
-@contextmanager
-def hooks_without(trainer: Any, kind: type) -> Iterator[None]:
-    hooks = trainer._hooks
-    trainer._hooks = [hook for hook in hooks if not isinstance(hook, kind)]
-    try:
-        yield
-    finally:
-        trainer._hooks = hooks
+def hooks_without(trainer: Any, kind: type) -> AbstractContextManager[Any]:
+    return patch.object(trainer, "_hooks", [hook for hook in trainer._hooks if not isinstance(hook, kind)])
 
 
 def slow_code() -> dict[CodeType, bool]:
@@ -150,8 +145,7 @@ def datasets_served_from(loaded: dict[str, Any]) -> Iterator[None]:
         DatasetCatalog.data.update(functions)
 
 
-@contextmanager
-def cpu_ranks_allowed() -> Iterator[None]:
+def cpu_ranks_allowed() -> AbstractContextManager[Any]:
     """`create_ddp_model` passes `device_ids` even for a model on the CPU, which torch refuses."""
     stock = defaults.DistributedDataParallel
 
@@ -160,11 +154,7 @@ def cpu_ranks_allowed() -> Iterator[None]:
             kwargs["device_ids"] = None
         return stock(model, **kwargs)  # type: ignore[no-any-return]
 
-    defaults.DistributedDataParallel = wrap
-    try:
-        yield
-    finally:
-        defaults.DistributedDataParallel = stock
+    return patch.object(defaults, "DistributedDataParallel", wrap)
 
 
 def create_local_group(ranks_per_machine: int) -> None:

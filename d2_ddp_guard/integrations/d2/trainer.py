@@ -15,13 +15,11 @@ from d2_ddp_guard.data.rules.classes import check_classes
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import checks as config_checks
-from d2_ddp_guard.integrations.d2.config import heads, needs
-from d2_ddp_guard.integrations.d2.config.access import guard_node
+from d2_ddp_guard.integrations.d2.config import guard_node, needs
 from d2_ddp_guard.integrations.d2.hook import GuardHook
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets
 from d2_ddp_guard.integrations.d2.preflight import agreement
-from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
-from d2_ddp_guard.integrations.d2.preflight.start_up import inherits
+from d2_ddp_guard.integrations.d2.preflight.stages import DataStages, inherits
 
 
 class GuardedTrainer(DefaultTrainer):
@@ -41,9 +39,8 @@ class GuardedTrainer(DefaultTrainer):
         stages = DataStages(self.guard)
         with self._guarded(cfg):
             agreement.agree_on_config(self.guard, cfg)
-            loaded = self._check_before_building(
-                self.auto_scale_workers(cfg, comm.get_world_size()), self.guard, stages
-            )
+            scaled = self.auto_scale_workers(cfg, comm.get_world_size())
+            loaded = self._check_before_building(scaled, self.guard, stages)
             with private.cpu_ranks_allowed(), private.datasets_served_from(loaded):
                 super().__init__(cfg)
             stages.was_for(self.data_loader)
@@ -77,9 +74,8 @@ class GuardedTrainer(DefaultTrainer):
 
 
 def _explain(error: Exception, cfg: CfgNode) -> list[Finding]:
-    if not crashes.raised_in(error, "detectron2/data/"):
-        return crashes.explain_building(error, cfg)
-    return explain_loading(error, cfg)
+    is_from_loader = crashes.raised_in(error, "detectron2/data/")
+    return explain_loading(error, cfg) if is_from_loader else crashes.explain_building(error, cfg)
 
 
 def explain_loading(error: Exception, cfg: Any) -> list[Finding]:
@@ -93,8 +89,6 @@ def explain_loading(error: Exception, cfg: Any) -> list[Finding]:
             return refusal.findings
         # detectron2's constructor reads only the classes, so other faults did not cause this.
         if "category_id" in str(error):
-            return [
-                fault.finding
-                for fault in check_classes([each.table for each in sources if each], heads.head_of_config(cfg))
-            ]
+            tables = [each.table for each in sources if each]
+            return [fault.finding for fault in check_classes(tables, needs.head_of_config(cfg))]
     return []

@@ -56,9 +56,8 @@ class MMDetectionAdapter(Adapter):
 
     def losses(self, output: Any) -> Mapping[str, Any]:
         """As `parse_losses` does: the other entries, such as "acc", are only logged, and may well be NaN."""
-        return (
-            {name: each for name, each in output.items() if "loss" in str(name)} if isinstance(output, Mapping) else {}
-        )
+        entries = output if isinstance(output, Mapping) else {}
+        return {name: each for name, each in entries.items() if "loss" in str(name)}
 
     def checks(self) -> Sequence[Check]:
         return [] if self._is_settled else [FormatCheck()]

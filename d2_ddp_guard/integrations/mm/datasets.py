@@ -1,5 +1,6 @@
-"""Reads MMEngine datasets into tables."""
+"""Reads MMEngine datasets into tables, and tries their pipelines."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from d2_ddp_guard.core import plain
 from d2_ddp_guard.data import XYXY, Table
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import table_from_records
+from d2_ddp_guard.integrations.mm.heads import is_openmmlabs
 from d2_ddp_guard.integrations.mm.rules import FILE_TERMS, LOADED_TERMS, Selection
 
 # Each image's entry is unpickled to be read. An even sample shows a format or a class count as well as all do.
 _MOST_IMAGES_READ = 50_000
+
+_IMAGES_TRIED = 8
 
 
 @dataclass
@@ -60,9 +65,8 @@ def read(source: Source) -> None:
 
 def is_stock_coco(dataset: Any) -> bool:
     """Whether it is certain what the dataset makes of its file."""
-    homes = {
-        getattr(getattr(dataset, name, None), "__module__", None) for name in ("load_data_list", "parse_data_info")
-    }
+    methods = (getattr(dataset, name, None) for name in ("load_data_list", "parse_data_info"))
+    homes = {getattr(method, "__module__", None) for method in methods}
     if homes != {"mmdet.datasets.coco"} or not dataset.get_data_info.__module__.startswith("mmengine."):
         return False
     return hasattr(dataset, "cat_ids") and bool(class_names(dataset)) and os.path.isfile(dataset.ann_file)
@@ -134,3 +138,44 @@ def _as_record(info: Mapping[str, Any]) -> dict[str, Any] | None:
             for each in instances
         ],
     }
+
+
+def transform_that_may_mend(source: Source) -> str | None:
+    """A transform of the user's may convert boxes or renumber labels, and so mend what looks wrong in a dataset.
+
+    Returns the name of the first that changes either, or that cannot be tried.
+    """
+    own = [index for index, each in enumerate(source.transforms) if not _is_stock(each)]
+    if not own:
+        return None
+    count = len(source.dataset)
+    try:
+        transforms = copy.deepcopy(source.transforms[: own[-1] + 1])  # one may keep a cache or a counter
+        for image in range(0, count, 1 + count // _IMAGES_TRIED):
+            results = source.dataset.get_data_info(image)
+            for index, transform in enumerate(transforms):
+                before = _objects(results) if index in own else None
+                results = transform(results)
+                if results is None:
+                    break
+                if index in own and _objects(results) != before:
+                    return _name(transform)
+    except Exception:
+        return _name(source.transforms[own[0]])
+    return None
+
+
+def _is_stock(transform: Any) -> bool:
+    """Compose, RandomChoice and the like hold others."""
+    held = getattr(transform, "transforms", ())
+    return is_openmmlabs(type(transform)) and all(map(_is_stock, held if isinstance(held, (list, tuple)) else [held]))
+
+
+def _name(transform: Any) -> str:
+    return getattr(transform, "__name__", type(transform).__name__)
+
+
+def _objects(results: Any) -> str:
+    boxes = results.get("gt_bboxes")
+    instances = [[each.get("bbox"), each.get("bbox_label")] for each in results.get("instances", ())]
+    return str(plain([instances, getattr(boxes, "tensor", boxes), results.get("gt_bboxes_labels")]))

@@ -13,8 +13,8 @@ from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm import private
-from d2_ddp_guard.integrations.mm.crashes import explain_building
 from d2_ddp_guard.integrations.mm.driver import Driver
+from d2_ddp_guard.integrations.mm.preflight import explain_building
 
 
 @HOOKS.register_module()

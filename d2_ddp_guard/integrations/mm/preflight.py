@@ -1,7 +1,7 @@
 """Checks a Runner's datasets before the first step. One rank does the work, and all get the result."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from d2_ddp_guard.core import Finding, GuardError, counted, errors_in, not_checked
@@ -11,25 +11,19 @@ from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_o
 from d2_ddp_guard.data.rules.object_counts import check_lost_objects
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
-from d2_ddp_guard.integrations.mm import datasets
-from d2_ddp_guard.integrations.mm.confirm import transform_that_may_mend
-from d2_ddp_guard.integrations.mm.datasets import Source
+from d2_ddp_guard.integrations.mm import datasets, private
+from d2_ddp_guard.integrations.mm.datasets import Source, transform_that_may_mend
 from d2_ddp_guard.integrations.mm.heads import Heads
 from d2_ddp_guard.integrations.mm.rules import check_metainfo, count_coco_objects
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 
-
-@dataclass
-class _Inspection:
-    findings: list[Finding] = field(default_factory=list)
-    not_checked: list[str] = field(default_factory=lambda: ["the image files", "masks"])
-    judged_all: bool = True
+_TRAINING_KEY = "train_dataloader.dataset"
 
 
 def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[str] | None:
     """Collective, and stops the job on an error. Returns the rules reported, or None if some data was not judged."""
     preflight = guard.preflight
-    training = list(datasets.sources_in(runner.train_dataloader.dataset, "train_dataloader.dataset"))
+    training = list(datasets.sources_in(runner.train_dataloader.dataset, _TRAINING_KEY))
     facts = {f"{each.key}.metainfo": datasets.class_names(each.dataset) for each in training}
     preflight.compare("the classes", lambda: {**facts, "last iteration": str(runner.max_iters)})
     if heads.why_none:
@@ -38,14 +32,12 @@ def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[
 
     def inspect() -> Inspected:
         with random_state_kept():
-            result = _inspect(runner, training, heads)
-        return result.findings, {each.rule for each in result.findings} if result.judged_all else None
+            return _inspect(runner, training, heads)
 
     return preflight.share("the datasets", None if preflight.position else inspect)
 
 
-def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspection:
-    result = _Inspection()
+def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> Inspected:
     loader = getattr(runner.val_loop, "dataloader", None)
     validation = list(datasets.sources_in(loader.dataset, "val_dataloader.dataset")) if loader else []
     validation = [source for source in validation if datasets.is_stock_coco(source.dataset)]
@@ -54,28 +46,27 @@ def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> _Inspecti
             datasets.read(source)
         except GuardError:  # MMDetection has loaded it, so it is the guard that cannot
             source.not_checked.append(f"{source.key} as a whole, whose file the guard cannot read")
-        result.not_checked += source.not_checked
     read = [source for source in training if source.table is not None]
-    if unread := [why for source in training if source.table is None for why in source.not_checked]:
-        result.judged_all = False
-        result.findings += [not_checked(why, "each batch is still checked") for why in unread]
+    unread = [why for source in training if source.table is None for why in source.not_checked]
+    findings, judged_all = [not_checked(why, "each batch is still checked") for why in unread], not unread
 
-    result.findings += _class_lists([*read, *validation], heads)
+    findings += _class_lists([*read, *validation], heads)
     # With the wrong classes, the counts and the losses that follow are symptoms.
-    faults = [] if errors_in(result.findings) else _boxes_and_labels(read, heads)
+    faults = [] if errors_in(findings) else _boxes_and_labels(read, heads)
     for source in read:
-        findings = [fault.finding for fault in faults if fault.table is source.table]
-        if findings and (transform := transform_that_may_mend(source)):
-            result.judged_all = False
+        its_own = [fault.finding for fault in faults if fault.table is source.table]
+        if its_own and (transform := transform_that_may_mend(source)):
+            judged_all = False
             why = f"{transform} in its pipeline may change boxes or labels, so only the batches are judged"
-            findings = [not_checked(source.key, why)]
-        result.findings += findings
+            its_own = [not_checked(source.key, why)]
+        findings += its_own
 
     objects = sum(len(source.table) for source in read if source.table is not None)
     images = sum(len(source.table.file_names) for source in read if source.table is not None)
+    left = ["the image files", "masks", *(why for source in (*training, *validation) for why in source.not_checked)]
     runner.logger.info(f"The guard checked {counted(objects, 'object')} in {counted(images, 'image')}.")
-    runner.logger.info(f"Not checked: {'; '.join(dict.fromkeys(result.not_checked))}.")
-    return result
+    runner.logger.info(f"Not checked: {'; '.join(dict.fromkeys(left))}.")
+    return findings, {each.rule for each in findings} if judged_all else None
 
 
 def _class_lists(sources: Sequence[Source], heads: Heads) -> list[Finding]:
@@ -103,3 +94,28 @@ def _boxes_and_labels(sources: Sequence[Source], heads: Heads) -> list[Fault]:
         labels = [fault for fault in check_classes(tables, heads.narrowest) if fault.finding.rule != too_large]
         faults += labels or [fault for fault in check_classes(tables, heads.widest) if fault.finding.rule == too_large]
     return faults
+
+
+def explain_building(error: Exception, cfg: Any) -> list[Finding]:
+    """A COCO dataset whose `metainfo` names none of its classes crashes as it is built, before any hook is called.
+
+    Stock says only "need at least one array to concatenate". Empty for any other failure.
+    """
+    dataset = private.emptied_dataset_behind(error)
+    if dataset is None or not datasets.is_stock_coco(dataset):
+        return []
+    named = _files_in((cfg.get("train_dataloader") or {}).get("dataset"), _TRAINING_KEY)
+    key = next((key for key, file in named if dataset.ann_file.endswith(file)), _TRAINING_KEY)
+    source = datasets.Source(dataset, key, [])
+    datasets.read(source)
+    return errors_in(list(check_metainfo(source.selection, dataset.ann_file))) if source.selection else []
+
+
+def _files_in(node: Any, key: str) -> Iterator[tuple[str, str]]:
+    if not isinstance(node, Mapping):
+        return
+    if node.get("ann_file"):
+        yield key, str(node["ann_file"])
+    yield from _files_in(node.get("dataset"), f"{key}.dataset")
+    for index, part in enumerate(node.get("datasets") or ()):
+        yield from _files_in(part, f"{key}.datasets.{index}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from d2_ddp_guard.core import Finding, Terms
 from d2_ddp_guard.data import Table
-from d2_ddp_guard.data.pool import FormatPool
+from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth

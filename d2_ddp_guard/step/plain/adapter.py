@@ -14,7 +14,7 @@ from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.checks.formats import FormatCheck
 from d2_ddp_guard.step.ground_truth import GroundTruth, on_host
 from d2_ddp_guard.step.plain import forms
-from d2_ddp_guard.step.plain.detectors import describe
+from d2_ddp_guard.step.plain.forms import describe
 from d2_ddp_guard.step.rules.targets import check_background, check_pooled_format, unless_meant
 from d2_ddp_guard.step.state import StepState
 
@@ -61,11 +61,8 @@ class PlainAdapter(Adapter):
         if not targets or not all(forms.can_drop(targets.items[at], rows) for at, rows in keep.items()):
             return None
         items = (forms.with_only(item, keep[at]) if at in keep else item for at, item in enumerate(targets.items))
-        (arguments, keywords), place, mended = (
-            call,
-            targets.place,
-            (tuple if isinstance(targets.items, tuple) else list)(items),
-        )
+        mended = (tuple if isinstance(targets.items, tuple) else list)(items)
+        (arguments, keywords), place = call, targets.place
         if isinstance(place, str):
             return Call(arguments, {**keywords, place: mended})
         return Call((*arguments[:place], mended, *arguments[place + 1 :]), keywords)

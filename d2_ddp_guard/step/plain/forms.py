@@ -1,4 +1,4 @@
-"""The forms of targets that the guard knows by sight: torchvision's dicts and maskrcnn-benchmark's BoxList."""
+"""What the guard knows by sight: torchvision's detectors and their dicts, and maskrcnn-benchmark's BoxList."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +7,53 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2_ddp_guard.data import Mask
+from d2_ddp_guard.data import Head, Mask
 from d2_ddp_guard.step.ground_truth import GroundTruth
+
+_TORCHVISION = "torchvision.models.detection."
+# By the module that defines the forward: where the count is, whether label -1 is ignored, whether 0 is background.
+_TORCHVISION_HEADS = {
+    "generalized_rcnn": ("roi_heads.box_predictor.cls_score.out_features", True, True),
+    "ssd": ("head.classification_head.num_columns", False, True),
+    "retinanet": ("head.classification_head.num_classes", False, False),
+    "fcos": ("head.classification_head.num_classes", True, False),
+}
 
 _PER_IMAGE_KEYS = frozenset({"image_id", "size", "orig_size", "file_name"})
 _BOXLIST_FORMATS = {"xyxy": "xyxy_inclusive", "xywh": "xywh"}
 # Fractions of an image may leave it a little after a crop.
 _LARGEST_FRACTION = 2.0
+
+
+@dataclass(frozen=True)
+class Detector:
+    name: str
+    head: Head | None
+    is_torchvision: bool = False
+    """Its targets reach torchvision's own code as they are."""
+    zero_is_background: bool = False
+
+
+def describe(model: torch.nn.Module, num_classes: int | None) -> Detector:
+    """`model` is unwrapped. A count in it wins over `num_classes`, since it is the one that a label must fit."""
+    name, given = type(model).__name__, Head(num_classes) if num_classes else None
+    family = _home_of_forward(model).removeprefix(_TORCHVISION)
+    # A forward or a transform of the user's may convert the boxes and renumber the labels.
+    has_stock_transform = _home_of_forward(getattr(model, "transform", None)) == _TORCHVISION + "transform"
+    if family not in _TORCHVISION_HEADS or not has_stock_transform:
+        return Detector(name, given)
+    path, ignores_minus_one, zero_is_background = _TORCHVISION_HEADS[family]
+    count: Any = model
+    for part in path.split("."):
+        count = getattr(count, part, None)
+    if not isinstance(count, int):
+        return Detector(name, given, is_torchvision=True)
+    key = "num_classes (which counts the background)" if zero_is_background else "num_classes"
+    return Detector(name, Head(count, key, ignores_minus_one), True, zero_is_background)
+
+
+def _home_of_forward(module: object) -> str:
+    return getattr(getattr(module, "forward", None), "__module__", None) or ""
 
 
 @dataclass(frozen=True)
@@ -89,9 +129,8 @@ def _is_boxlist(item: Any) -> bool:
 
 def _read_dict(item: Mapping[str, Any], image: torch.Tensor | None) -> GroundTruth:
     size = None if image is None else tuple(image.shape[-2:])
-    return GroundTruth(
-        item["boxes"], item["labels"], "xyxy", size, item.get("file_name"), item.get("image_id"), image=image
-    )
+    identity = item.get("file_name"), item.get("image_id")
+    return GroundTruth(item["boxes"], item["labels"], "xyxy", size, *identity, image=image)
 
 
 def _read_boxlist(item: Any, image: torch.Tensor | None) -> GroundTruth:

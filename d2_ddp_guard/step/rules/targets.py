@@ -7,10 +7,7 @@ import numpy as np
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.data import Table, fault_in, geometry
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
-from d2_ddp_guard.data.rules.boxes import (
-    BBOX_NORMALIZED,
-    check_boxes,
-)
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
 
 _FEWEST_FRACTIONS = 3

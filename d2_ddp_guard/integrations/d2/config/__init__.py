@@ -1,1 +1,105 @@
-"""What yacs configs, LazyConfigs and built models say."""
+"""What the guard reads from a config, be it a yacs one or a LazyConfig, and what its users call things."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from d2_ddp_guard.core import YACS, Settings, SettingsError, Terms, first_line
+
+_MAPPER = "dataloader.train.mapper"
+LAZY = Terms(
+    settings_in="lazy",
+    learning_rate="optimizer.lr",
+    output_dir="an output folder",
+    weights="train.init_checkpoint",
+    norm="the norm of its stem and stages",
+    anchor_ratios="aspect_ratios",
+    keypoint_count="model.roi_heads.keypoint_head.num_keypoints",
+    semantic_classes="model.sem_seg_head.num_classes",
+    mask_format=f"{_MAPPER}.instance_mask_format",
+    train_size=f"the size in {_MAPPER}.augmentations",
+    batch_size="dataloader.train.total_batch_size",
+    test_sets="dataloader.test.dataset.names",
+    oks_sigmas="dataloader.evaluator.kpt_oks_sigmas",
+    masks_are_on="the model has a mask head",
+    keypoints_off=f"model.roi_heads.keypoint_in_features=null and {_MAPPER}.use_keypoint=False",
+    nothing_frozen="the ResNet's freeze_at to 0",
+    load_weights="the checkpointer's resume_or_load()",
+    after_oks_sigmas="",
+    register_coco=f"{YACS.register_coco}, and give that NAME as dataloader.train.dataset.names or "
+    "dataloader.test.dataset.names",
+)
+"""Without the keys that depend on the model, which `terms_of` adds."""
+
+
+def add_guard_config(cfg: CfgNode) -> None:
+    """Add `GUARD.*` with its defaults. Call it before merging a file or overrides."""
+    if "GUARD" not in cfg:
+        cfg.GUARD = CfgNode(Settings().as_node())
+
+
+def is_lazy(cfg: Any) -> bool:
+    return isinstance(cfg, DictConfig)
+
+
+def guard_node(cfg: Any) -> Mapping[str, Any] | None:
+    if not is_lazy(cfg):
+        node = getattr(cfg, "GUARD", None)
+        return node if isinstance(node, Mapping) else None
+    name = next((name for name in ("guard", "GUARD") if name in cfg), None)
+    if name is None:
+        return None
+    try:
+        settings: Any = OmegaConf.to_container(cfg[name], resolve=True) if is_lazy(cfg[name]) else None
+    except OmegaConfBaseException as error:
+        raise SettingsError(f"cannot read {name}: {first_line(error)}") from None
+    if settings is None:
+        raise SettingsError(f"{name} must be a dict of settings, such as dict(enabled=True)")
+    return dict(settings)
+
+
+def output_dir_in(cfg: Any) -> Any:
+    """Under the keys at which detectron2's `default_setup` looks."""
+    if is_lazy(cfg):
+        return value_at(cfg, "OUTPUT_DIR") or value_at(cfg, "output_dir") or value_at(cfg, "train.output_dir")
+    return getattr(cfg, "OUTPUT_DIR", None)
+
+
+def without_guard(cfg: CfgNode) -> CfgNode:
+    """A copy that stock detectron2 can load again."""
+    stock = cfg.clone()
+    stock.pop("GUARD", None)
+    return stock
+
+
+def value_at(cfg: Any, key: str, default: Any = None) -> Any:
+    """`default` if `cfg` has no such dotted key, or only a reference that leads nowhere."""
+    try:
+        for part in key.split("."):
+            cfg = cfg.get(part) if isinstance(cfg, Mapping) else None
+    except OmegaConfBaseException:
+        return default
+    return default if cfg is None else cfg
+
+
+def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Terms:
+    """With no config, the model was built from arguments, and those have the names that a LazyConfig has."""
+    if cfg is not None and not is_lazy(cfg):
+        return YACS
+    # Stock modules keep each part under the name of its argument, so its path is its key.
+    paths = [] if model is None else [f"model.{name}" for name, _ in model.named_modules()]
+    anchors = next((path for path in paths if path.endswith("anchor_generator")), "anchor_generator")
+    mask_switch = "mask_head" if "model.roi_heads.res5" in paths else "mask_in_features"
+    rcnn_cap = "the test_topk_per_image of model.roi_heads' box predictor"
+    return replace(
+        LAZY,
+        settings_in="keywords" if cfg is None else "lazy",
+        anchor_sizes=f"{anchors}.sizes",
+        masks_off=f"model.roi_heads.{mask_switch}=null and {_MAPPER}.use_instance_mask=False",
+        most_detections=rcnn_cap if "model.roi_heads" in paths else "model.max_detections_per_image",
+    )

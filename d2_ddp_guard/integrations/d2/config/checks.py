@@ -1,24 +1,29 @@
-"""Gathers the facts that the config rules judge."""
+"""Gathers the facts that the config rules judge, from a yacs config, a LazyConfig or the parts built from one."""
 
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetMapper
 from detectron2.layers import FrozenBatchNorm2d
+from detectron2.modeling.roi_heads import FastRCNNOutputLayers, Res5ROIHeads, StandardROIHeads
+from detectron2.modeling.roi_heads.cascade_rcnn import CascadeROIHeads
 from detectron2.solver import build_lr_scheduler
+from omegaconf import DictConfig
 
 from d2_ddp_guard.core import YACS, Finding, Settings, flatten
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.data.rules.sources import not_a_tuple
-from d2_ddp_guard.integrations.d2.config import lazy_checks
-from d2_ddp_guard.integrations.d2.config.access import is_lazy, value_at
-from d2_ddp_guard.integrations.d2.config.terms import terms_of
+from d2_ddp_guard.integrations.d2.config import LAZY, is_lazy, lazy, terms_of, value_at
+from d2_ddp_guard.integrations.d2.config.needs import is_stock_model
+
+_GROUND_TRUTH = (("mask_on", "use_instance_mask", "mask"), ("keypoint_on", "use_keypoint", "keypoint"))
 
 
 def check_config(cfg: Any) -> list[Finding]:
     """What holds whoever builds the model and the loader."""
     if is_lazy(cfg):
-        return lazy_checks.check_config(cfg)
+        return [*_misspelt_keys(cfg), *_learning_rate(cfg)]
     if not isinstance(cfg, CfgNode):
         return []
     config, real = dict(flatten(cfg)), dict(flatten({**get_cfg(), "GUARD": Settings().as_node()}))
@@ -27,7 +32,9 @@ def check_config(cfg: Any) -> list[Finding]:
         cfg.MODEL.META_ARCHITECTURE, cfg.SOLVER.BASE_LR, cfg.SOLVER.IMS_PER_BATCH, YACS
     )
     # detectron2 takes one name for TRAIN, but reads a string in TEST letter by letter.
-    return [*findings, not_a_tuple("DATASETS.TEST", cfg.DATASETS.TEST)] if _is_text(cfg.DATASETS.TEST) else findings
+    if isinstance(cfg.DATASETS.TEST, str) and cfg.DATASETS.TEST:
+        findings.append(not_a_tuple("DATASETS.TEST", cfg.DATASETS.TEST))
+    return findings
 
 
 def check_stock_model(cfg: CfgNode) -> list[Finding]:
@@ -44,14 +51,10 @@ def check_stock_scheduler(cfg: CfgNode) -> list[Finding]:
         build_lr_scheduler(cfg, torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1.0))
     except (ValueError, AssertionError, ZeroDivisionError) as error:
         keys = ["SOLVER.LR_SCHEDULER_NAME", "SOLVER.STEPS", "SOLVER.MAX_ITER"]
-        fix = (
-            "make SOLVER.STEPS rise, and end below SOLVER.MAX_ITER"
-            if "ilestone" in str(error)
-            else "correct these keys"
-        )
-        return [
-            rules.inconsistent(f"the learning-rate schedule cannot be built: {error}", dict(flatten(cfg)), keys, fix)
-        ]
+        is_order = "ilestone" in str(error)
+        fix = "make SOLVER.STEPS rise, and end below SOLVER.MAX_ITER" if is_order else "correct these keys"
+        what = f"the learning-rate schedule cannot be built: {error}"
+        return [rules.inconsistent(what, dict(flatten(cfg)), keys, fix)]
     return []
 
 
@@ -67,5 +70,48 @@ def check_frozen_layers(model: torch.nn.Module, cfg: Any) -> list[Finding]:
     return [rules.frozen_without_weights(list(frozen), value_at(cfg, terms.weights), terms)]
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and bool(value)
+def check_lazy_loader(cfg: DictConfig, ranks: int) -> list[Finding]:
+    batch = value_at(cfg, LAZY.batch_size)
+    is_stock = isinstance(batch, int) and lazy.target_at(cfg, "dataloader.train") is lazy.build_detection_train_loader
+    return list(rules.check_batch(batch, ranks, LAZY)) if is_stock else []
+
+
+def check_parts(model: torch.nn.Module, mapper: Any) -> list[Finding]:
+    """One yacs key sets several parts alike; given apart, they can disagree. A subclass may mean them to."""
+    heads: Any = getattr(model, "roi_heads", None)
+    if not is_stock_model(model) or type(heads) not in (StandardROIHeads, Res5ROIHeads, CascadeROIHeads):
+        return []
+    findings = []
+    predictors = [each for each in heads.box_predictor.modules() if type(each) is FastRCNNOutputLayers]
+    if count := next((each.num_classes for each in predictors if each.num_classes != heads.num_classes), None):
+        argument = "box_predictors" if type(heads) is CascadeROIHeads else "box_predictor"
+        counts = {"model.roi_heads.num_classes": heads.num_classes, f"model.roi_heads.{argument}.num_classes": count}
+        what = "the ROI heads and their box predictor have different class counts"
+        findings.append(rules.inconsistent(what, counts, list(counts), "set both to the number of classes"))
+    for head_is_on, switch, kind in _GROUND_TRUTH if type(mapper) is DatasetMapper else ():
+        if getattr(heads, head_is_on, False) and not getattr(mapper, switch):
+            key = f"dataloader.train.mapper.{switch}"
+            what = f"the model has a {kind} head, but the mapper throws the {kind}s away"
+            findings.append(rules.inconsistent(what, {key: False}, [key], f"set {key} to True, or remove the head"))
+    return findings
+
+
+def _misspelt_keys(cfg: DictConfig) -> list[Finding]:
+    """A call refuses a keyword that it does not know, but `train` is a plain dict."""
+    train = value_at(cfg, "train")
+    if not isinstance(train, DictConfig):
+        return []
+    real = [f"train.{name}" for name in (*lazy.TRAIN_DEFAULTS, "max_iter")]
+    written = {f"train.{name!s}": value_at(cfg, f"train.{name!s}") for name in train}
+    # With no real key beside it, it is the user's own name for that setting.
+    present = [key for key in real if written.get(key) is not None]
+    config = {key: value for key, value in written.items() if key in present or key not in real}
+    return list(rules.check_keys(config, present))
+
+
+def _learning_rate(cfg: DictConfig) -> list[Finding]:
+    rate, batch = value_at(cfg, LAZY.learning_rate), value_at(cfg, LAZY.batch_size)
+    if lazy.target_at(cfg, "optimizer") is not torch.optim.SGD or not isinstance(batch, int):
+        return []
+    architecture = getattr(lazy.target_at(cfg, "model"), "__name__", "")
+    return list(rules.check_learning_rate(architecture, rate, batch, LAZY))

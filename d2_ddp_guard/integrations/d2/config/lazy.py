@@ -12,7 +12,7 @@ from detectron2.data import (
 from detectron2.utils.registry import locate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from d2_ddp_guard.integrations.d2.config.access import value_at
+from d2_ddp_guard.integrations.d2.config import value_at
 
 TRAIN_DEFAULTS: Mapping[str, Any] = {
     "output_dir": "./output",

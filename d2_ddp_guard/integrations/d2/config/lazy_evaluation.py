@@ -9,8 +9,7 @@ from detectron2.engine.hooks import EvalHook
 from detectron2.evaluation import inference_on_dataset, print_csv_format
 from omegaconf import DictConfig, ListConfig
 
-from d2_ddp_guard.integrations.d2.config import lazy
-from d2_ddp_guard.integrations.d2.config.access import value_at
+from d2_ddp_guard.integrations.d2.config import lazy, value_at
 
 
 class LazyEvalHook(EvalHook):

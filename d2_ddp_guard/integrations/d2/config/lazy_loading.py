@@ -15,8 +15,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core import Settings, SettingsError, UsageError, did_you_mean, first_line
-from d2_ddp_guard.integrations.d2.config import lazy
-from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
+from d2_ddp_guard.integrations.d2.config import guard_node, lazy, value_at
 
 # Plain dicts that the script hands on as keywords.
 _KEYWORDS_OF = {"train.ddp": DistributedDataParallel, "train.checkpointer": hooks.PeriodicCheckpointer}

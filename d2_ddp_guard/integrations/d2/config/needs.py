@@ -1,19 +1,23 @@
-"""What a config, or a built model with its mapper, asks of the data."""
+"""What a config, or a built model with its mapper, asks of the data: its classes, masks and keypoints."""
 
 import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
+from detectron2 import modeling
 from detectron2.data import DatasetMapper
-from detectron2.modeling import ROIHeads
+from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, RetinaNet, ROIHeads
+from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
+from detectron2.modeling.proposal_generator import RPN
 
 from d2_ddp_guard.core import YACS
 from d2_ddp_guard.data import Head, Requirements
-from d2_ddp_guard.integrations.d2.config import heads, lazy
-from d2_ddp_guard.integrations.d2.config.access import value_at
-from d2_ddp_guard.integrations.d2.config.terms import terms_of
+from d2_ddp_guard.integrations.d2.config import lazy, terms_of, value_at
+
+_ROI_KEY, _RETINANET_KEY = "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"
+_DEFAULT_COUNT = 80
 
 
 def requirements_of_config(cfg: Any) -> Requirements:
@@ -22,7 +26,7 @@ def requirements_of_config(cfg: Any) -> Requirements:
     is_semantic = cfg.MODEL.META_ARCHITECTURE in ("SemanticSegmentor", "PanopticFPN")
     keypoint_head, keypoints_on = cfg.MODEL.ROI_KEYPOINT_HEAD, cfg.MODEL.KEYPOINT_ON and has_roi_heads
     return Requirements(
-        head=heads.head_of_config(cfg),
+        head=head_of_config(cfg),
         masks=cfg.MODEL.MASK_ON and (has_roi_heads or None),
         mask_format=cfg.INPUT.MASK_FORMAT,
         keypoints=keypoint_head.NUM_KEYPOINTS if keypoints_on else 0,
@@ -48,7 +52,7 @@ def requirements_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Requ
     requirements = replace(
         requirements,
         terms=terms,
-        head=heads.head_of_model(model, cfg),
+        head=head_of_model(model, cfg),
         masks=bool(getattr(roi_heads, "mask_on", False)),
         keypoints=getattr(keypoint_head, "num_keypoints", 0),
         semantic_head=semantic and Head(semantic.predictor.out_channels, terms.semantic_classes),
@@ -75,3 +79,53 @@ def _requirements_of_lazy(model: torch.nn.Module, cfg: Any) -> Requirements:
         skips_empty_images=bool(value_at(cfg, "dataloader.train.dataset.filter_empty", True)),
         fewest_keypoints=value_at(cfg, "dataloader.train.dataset.min_keypoints", 0),
     )
+
+
+def is_stock_model(model: torch.nn.Module) -> bool:
+    return type(model).__module__.startswith("detectron2.modeling.")
+
+
+def uses_no_object_classes(model: torch.nn.Module) -> bool:
+    kinds = (modeling.ProposalNetwork, modeling.SemanticSegmentor)
+    return any(isinstance(module, kinds) for module in model.modules())
+
+
+def has_stock_detection_part(model: torch.nn.Module) -> bool:
+    return any(isinstance(module, (RPN, ROIHeads, RetinaNet, FCOS)) for module in model.modules())
+
+
+def head_of_model(model: torch.nn.Module, cfg: Any) -> Head | None:
+    """None for a model with no stock head, or with several that differ."""
+    # By type, never by attribute name: ResNet has a `num_classes` too.
+    heads = {name: module for name, module in model.named_modules() if isinstance(module, (ROIHeads, RetinaNet, FCOS))}
+    counts = {getattr(module, "num_classes", None) for module in heads.values()}
+    if len(counts) != 1 or not isinstance(count := counts.pop(), int):
+        return None
+    name, module = next(iter(heads.items()))
+    is_fcos = isinstance(module, FCOS)
+    key = _ROI_KEY if isinstance(module, ROIHeads) else "MODEL.FCOS.NUM_CLASSES" if is_fcos else _RETINANET_KEY
+    if value_at(cfg, key) != count:  # built by hand, or from a LazyConfig
+        key = ".".join(filter(None, ["model", name, "num_classes"]))
+    return _head(count, key, cfg, ignores_minus_one=not is_fcos)
+
+
+def head_of_config(cfg: Any) -> Head | None:
+    """The head that `build_model(cfg)` will have. None unless all its parts are detectron2's own."""
+    architecture = value_at(cfg, "MODEL.META_ARCHITECTURE")
+    if not _is_stock(META_ARCH_REGISTRY, architecture):
+        return None
+    if architecture == "RetinaNet":
+        return _head(value_at(cfg, _RETINANET_KEY), _RETINANET_KEY, cfg)
+    if architecture in ("GeneralizedRCNN", "PanopticFPN") and _is_stock(ROI_HEADS_REGISTRY, cfg.MODEL.ROI_HEADS.NAME):
+        return _head(value_at(cfg, _ROI_KEY), _ROI_KEY, cfg)
+    return None
+
+
+def _is_stock(registry: Any, name: str) -> bool:
+    return name in registry and registry.get(name).__module__.startswith("detectron2.modeling")
+
+
+def _head(count: int, key: str, cfg: Any, *, ignores_minus_one: bool = True) -> Head:
+    others = {other: value_at(cfg, other) for other in (_ROI_KEY, _RETINANET_KEY) if other != key}
+    unread = {other: value for other, value in others.items() if value not in (None, _DEFAULT_COUNT, count)}
+    return Head(count, key, ignores_minus_one, unread)

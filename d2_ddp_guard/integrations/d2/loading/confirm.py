@@ -56,13 +56,10 @@ def _shows_in(sample: Any, fault: Fault, image: int, requirements: Requirements)
     rule, instances = fault.finding.rule, samples.instances_in(sample)
     if fault.images:
         labels = sample.get("sem_seg") if isinstance(sample, dict) else None
-        if (
-            rule != SEMANTIC_LABEL_INVALID.id
-            or not isinstance(labels, torch.Tensor)
-            or requirements.semantic_head is None
-        ):
+        head = requirements.semantic_head
+        if rule != SEMANTIC_LABEL_INVALID.id or not isinstance(labels, torch.Tensor) or head is None:
             return None if sample is None else False
-        return bool(((labels >= requirements.semantic_head.count) & (labels != requirements.semantic_ignore)).any())
+        return bool(((labels >= head.count) & (labels != requirements.semantic_ignore)).any())
     if instances is None:
         return None
     went_in = fault.table.candidates & (fault.table.image == image)
@@ -116,11 +113,11 @@ def _try(mapper: Mapper, record: Any) -> Any:
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
         try:
-            spare = copy.deepcopy(mapper)
+            twin = copy.deepcopy(mapper)
         except Exception:
             return None
         try:
-            return spare(copy.deepcopy(record))
+            return twin(copy.deepcopy(record))
         except Exception:
             return _CRASHED
 

@@ -10,7 +10,7 @@ from d2_ddp_guard.data.probing import probe_image
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules import images
 from d2_ddp_guard.data.rules.masks import MASKS_MISSING
-from d2_ddp_guard.integrations.d2.config.access import value_at
+from d2_ddp_guard.integrations.d2.config import value_at
 from d2_ddp_guard.step.rules.losses import predictions_not_finite
 from d2_ddp_guard.step.rules.regions import anchors_cannot_be_built
 

@@ -17,8 +17,7 @@ from d2_ddp_guard.data.checks import examine_test_data
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
 from d2_ddp_guard.data.rules import sources
-from d2_ddp_guard.integrations.d2.config import lazy
-from d2_ddp_guard.integrations.d2.config.access import is_lazy
+from d2_ddp_guard.integrations.d2.config import is_lazy, lazy
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 _RECORDS_COMPARED = 64
@@ -146,9 +145,8 @@ def _read_file(name: str, path: Any) -> Table:
 def _read_records(name: str | None, records: Sequence[Any]) -> Source:
     about = {key: metadata(name, key) for key in ("keypoint_names", "keypoint_flip_map")}
     title = f'"{name}"' if name else "the training set"
-    return Source(
-        table_from_records(records, name=title, class_names=metadata(name, "thing_classes"), **about), records
-    )
+    table = table_from_records(records, name=title, class_names=metadata(name, "thing_classes"), **about)
+    return Source(table, records)
 
 
 def _are_all_of(table: Table, records: Sequence[Any]) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,21 +13,21 @@ from detectron2.data import DatasetMapper
 
 from d2_ddp_guard.core import YACS, Finding, Reporter, Settings, Terms, check_broke, errors_in, terminal
 from d2_ddp_guard.data import Fault, Head
-from d2_ddp_guard.data.checks import find_faults
-from d2_ddp_guard.data.fast_path import is_plainly_sound
-from d2_ddp_guard.data.pool import FormatPool
+from d2_ddp_guard.data.checks import find_faults, is_plainly_sound
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
+from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.data.rules.boxes import BOX_NOT_FINITE, GEOMETRY_RULES, check_boxes
 from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm_format
-from d2_ddp_guard.integrations.d2.loading.fallbacks import FallbackRecords
 from d2_ddp_guard.integrations.d2.loading.reading import Slate
 from d2_ddp_guard.step.adapter import SampleFindings
 from d2_ddp_guard.step.samples import is_unsafe, rows_without
 
 FINDINGS_KEY = "_d2_guard"
 """Workers cannot report, so a sample with findings carries them to the hook under this key."""
+
+_MOST_FROM_A_LIST, _MOST_FROM_A_STREAM = 64, 8
 
 
 @dataclass(frozen=True)
@@ -148,9 +148,9 @@ class GuardedMapper:
         errors = [fault for fault in news if fault.finding.severity == "error"]
         found.kept += [fault.finding for fault in news if fault.finding.severity != "error"]
         # A custom mapper may mend these errors. Only a crash, or its output, shows that it did not.
-        dropped = self._droppable(errors) if is_stock(self.mapper) else []
-        if is_stock(self.mapper):
-            found.kept += [fault.finding for fault in errors if not self._droppable([fault])]
+        certain = errors if is_stock(self.mapper) else []
+        dropped = self._droppable(certain)
+        found.kept += [fault.finding for fault in certain if not self._droppable([fault])]
         pristine = copy.deepcopy(record)
         try:
             sample = self.mapper(_without(record, dropped))
@@ -208,3 +208,31 @@ def _without(record: Mapping[str, Any], faults: Sequence[Fault]) -> Any:
         return record
     gone = set(np.concatenate([fault.table.position[fault.rows] for fault in faults]).tolist())
     return {**record, "annotations": [each for index, each in enumerate(record["annotations"]) if index not in gone]}
+
+
+def spread_over(records: Sequence[Any] | None) -> list[Any]:
+    if records is None:
+        return []
+    return [records[index] for index in range(0, len(records), 1 + len(records) // _MOST_FROM_A_LIST)]
+
+
+class FallbackRecords:
+    """Records that may stand in for one whose image cannot be read.
+
+    They take turns, so that no random state moves and no image is trained on much more than the others.
+    """
+
+    def __init__(self, records: Sequence[Any] = ()) -> None:
+        self._records, self._is_stream, self._turn = list(records), not records, 0
+
+    def offer(self, record: Any) -> None:
+        if self._is_stream and len(self._records) < _MOST_FROM_A_STREAM:
+            self._is_stream = False
+            with suppress(Exception):  # a record that cannot be copied is no fallback
+                self._records.append(copy.deepcopy(record))
+                self._is_stream = True
+
+    def in_turn(self) -> Iterator[Any]:
+        for _ in self._records:
+            self._turn += 1
+            yield copy.deepcopy(self._records[self._turn % len(self._records)])

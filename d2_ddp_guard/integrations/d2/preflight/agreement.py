@@ -13,8 +13,7 @@ from d2_ddp_guard.dist.comm import digest
 from d2_ddp_guard.dist.rules.agreement import compare_hooks, compare_records
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
-from d2_ddp_guard.integrations.d2.config import lazy
-from d2_ddp_guard.integrations.d2.config.access import is_lazy
+from d2_ddp_guard.integrations.d2.config import is_lazy, lazy
 from d2_ddp_guard.integrations.d2.loading import datasets
 
 # The training data is compared by its records, so that shards may have names of their own.

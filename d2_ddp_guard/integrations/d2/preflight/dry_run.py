@@ -21,12 +21,11 @@ from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.rules.config import inconsistent
 from d2_ddp_guard.data.rules.evaluation import stale_conversion
 from d2_ddp_guard.integrations.d2.config import checks as config_checks
-from d2_ddp_guard.integrations.d2.config import needs
-from d2_ddp_guard.integrations.d2.config.access import guard_node
+from d2_ddp_guard.integrations.d2.config import guard_node, needs
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets
 from d2_ddp_guard.integrations.d2.preflight import rehearsal
 from d2_ddp_guard.integrations.d2.preflight.inspection import Inspection
-from d2_ddp_guard.integrations.d2.step.regions import check_cell_anchors
+from d2_ddp_guard.integrations.d2.step.checks import check_cell_anchors
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 
@@ -118,11 +117,8 @@ def _rehearse(
     is_coco = about.get("evaluator_type", "coco") == "coco" and (len(table) > 0 or table.is_coco)
     about = {key: value for key, value in about.items() if key != "name"}
     if table.is_coco:  # as loading it would
-        ids = table.class_ids or ()
-        about |= {
-            "thing_classes": table.class_names,
-            "thing_dataset_id_to_contiguous_id": {each: at for at, each in enumerate(ids)},
-        }
+        about["thing_classes"] = table.class_names
+        about["thing_dataset_id_to_contiguous_id"] = {each: at for at, each in enumerate(table.class_ids or ())}
     DatasetCatalog.register(stand_in, DatasetCatalog[name])
     MetadataCatalog.get(stand_in).set(**about)
     try:

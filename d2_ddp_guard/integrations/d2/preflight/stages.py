@@ -1,26 +1,33 @@
-"""Checks the data before the first step. One rank does the work, and all get the result."""
+"""What is checked between `before_train` and the first step. One rank reads the data, and all get the result."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
 import torch
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+from detectron2.engine.hooks import EvalHook
 from detectron2.utils import comm
 
-from d2_ddp_guard.core import GuardError, errors_in, not_checked
+from d2_ddp_guard.core import GuardError, Settings, errors_in, not_checked
 from d2_ddp_guard.data import Fault, Requirements, Table
 from d2_ddp_guard.data.checks import counts_in_words, examine_training_data
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
 from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.config import checks, is_lazy, lazy_evaluation, needs, terms_of
+from d2_ddp_guard.integrations.d2.config import checks as config_checks
 from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm
-from d2_ddp_guard.integrations.d2.loading.mapper import is_stock, unwrapped
+from d2_ddp_guard.integrations.d2.loading.mapper import GuardedMapper, MapperConfig, is_stock, spread_over, unwrapped
+from d2_ddp_guard.integrations.d2.loading.reading import FilesBeingRead
 from d2_ddp_guard.integrations.d2.preflight import agreement, rehearsal
 from d2_ddp_guard.integrations.d2.preflight.inspection import DataFile, Inspection, unconfirmed
+from d2_ddp_guard.integrations.d2.step.checks import anchor_generators, check_cell_anchors
 
 IMAGE_SECONDS = 5.0
 """For the training images, and again for the test images. The mapper meets the rest."""
@@ -138,9 +145,8 @@ class DataStages:
             def comes_through(fault: Fault) -> bool | None:
                 if _is_stock_alone(mappers):
                     return True
-                return confirm(
-                    fault, next(each for each in sources if each.table is fault.table), _Chain(mappers), requirements
-                )
+                source = next(each for each in sources if each.table is fault.table)
+                return confirm(fault, source, partial(_map_through, mappers), requirements)
 
             inspection = Inspection()
             inspection.add_training_data(self._tables, requirements, Probing(seconds=IMAGE_SECONDS), comes_through)
@@ -151,13 +157,10 @@ class DataStages:
         """The loader's own records are out of reach, so what the config names is only a hint."""
         tables = []
         for name in names:
-            try:
-                source = (
-                    datasets.read_registered(name) if self._is_first or not datasets.stock_coco_file(name) else None
-                )
-            except GuardError:
-                continue
-            tables += [source.table] if source and self._is_first else []
+            if self._is_first or not datasets.stock_coco_file(name):
+                with suppress(GuardError):
+                    source = datasets.read_registered(name)
+                    tables += [source.table] if source and self._is_first else []
         why = "this loader does not hold its records in a list; each batch is still checked"
         faults = examine_training_data(tables, requirements, None).faults
         hints = [unconfirmed(finding, "loader") for finding in errors_in([fault.finding for fault in faults])]
@@ -175,12 +178,75 @@ class DataStages:
         return self._preflight.share(what, inspect and partial(inspect_and_record, inspect))
 
 
-@dataclass(frozen=True)
-class _Chain:
-    mappers: Sequence[Any]
+def inherits(trainer: Any, method: str) -> bool:
+    """Whether `trainer` uses this class method as DefaultTrainer has it."""
+    return getattr(getattr(trainer, method, None), "__func__", None) is getattr(DefaultTrainer, method).__func__
 
-    def __call__(self, record: Any) -> Any:
-        return reduce(lambda value, mapper: mapper(value), self.mappers, record)
+
+def check_before_training(
+    trainer: Any, guard: Guard, stages: DataStages, model: torch.nn.Module
+) -> Callable[[], Sequence[str]]:
+    """Collective. Returns a function that tells which files the loader is reading."""
+    cfg: Any = getattr(trainer, "cfg", None)
+    preflight, run = guard.preflight, guard.preflight.run
+    parts = run("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
+    mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
+    findings = run("the config", config_checks.check_config, cfg) or []
+    if isinstance(cfg, CfgNode) and inherits(trainer, "build_model"):
+        findings += run("the config", config_checks.check_stock_model, cfg) or []
+    findings += run("anchors", check_cell_anchors, model, terms_of(cfg, model)) or []
+    findings += run("frozen layers", config_checks.check_frozen_layers, model, cfg) or []
+    if cfg is None or is_lazy(cfg):
+        is_last = len(parts.maps) == 1  # a later mapper may add what the first one leaves out
+        findings += run("the model", checks.check_parts, model, mapper if is_last else None) or []
+    preflight.agree(findings)
+    agreement.agree_on_trainer(guard, trainer, anchor_generators(model))
+
+    requirements = run("the model", needs.requirements_of_model, model, mapper, cfg) or Requirements()
+    settled = stages.on_loader(parts, datasets.names_in(cfg), model, requirements)
+    tests = _sets_to_rehearse(trainer, cfg)
+    if not preflight.any(not tests):
+        build_evaluator = lazy_evaluation.build_evaluator if is_lazy(cfg) else trainer.build_evaluator
+        own_loader = not is_lazy(cfg) and not inherits(trainer, "build_test_loader")
+        stages.on_test_sets(tests, partial(build_evaluator, cfg), requirements, own_loader=own_loader)
+    stages.forget()
+
+    files = run("records", _install_mapper, trainer, guard.settings, parts, requirements, settled)
+    if not files and not any(isinstance(each, GuardedMapper) for each in parts.mappers):
+        why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
+        fix = "wrap your mapper in GuardedMapper where you build the loader"
+        preflight.report([not_checked("each record before it is mapped", why, fix)])
+    return files or tuple
+
+
+def _sets_to_rehearse(trainer: Any, cfg: Any) -> list[str]:
+    hooks = private.hooks_of(trainer)
+    if is_lazy(cfg):
+        is_known = any(isinstance(hook, lazy_evaluation.LazyEvalHook) for hook in hooks)
+        return lazy_evaluation.sets_to_rehearse(cfg) if is_known else []
+    evaluates = inherits(trainer, "test") and any(isinstance(hook, EvalHook) for hook in hooks)
+    names = datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
+    # A loader of the user's may know datasets that are not registered, and may mend records, but no COCO file.
+    return names if inherits(trainer, "build_test_loader") else list(filter(datasets.stock_coco_file, names))
+
+
+def _install_mapper(
+    trainer: Any,
+    settings: Settings,
+    parts: private.LoaderParts,
+    requirements: Requirements,
+    settled: frozenset[str] | None,
+) -> FilesBeingRead | None:
+    if not parts.maps:
+        return None
+    files = FilesBeingRead()
+    fallbacks = spread_over(parts.records)
+    config = MapperConfig(settings, requirements.head, files.slate, requirements.terms, settled, fallbacks)
+    return files if private.replace_mapper(trainer, parts, GuardedMapper(parts.mappers[0]).configure(config)) else None
+
+
+def _map_through(mappers: Sequence[Any], record: Any) -> Any:
+    return reduce(lambda value, mapper: mapper(value), mappers, record)
 
 
 def _asks_of(requirements: Requirements) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -15,21 +15,23 @@ from detectron2.engine import AMPTrainer, SimpleTrainer, default_setup, default_
 from detectron2.engine.defaults import create_ddp_model
 from detectron2.utils import comm
 from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
-from d2_ddp_guard.core import UsageError
-from d2_ddp_guard.data.rules.config import head_discarded
+from d2_ddp_guard.core import UsageError, first_line, format_error
+from d2_ddp_guard.data.rules.config import inconsistent
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
-from d2_ddp_guard.integrations.d2.config import lazy, lazy_checks, lazy_evaluation, needs
-from d2_ddp_guard.integrations.d2.config.access import guard_node, value_at
+from d2_ddp_guard.integrations.d2.config import checks, guard_node, lazy, lazy_evaluation, needs, terms_of, value_at
 from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
-from d2_ddp_guard.integrations.d2.config.terms import terms_of
 from d2_ddp_guard.integrations.d2.hook import GuardHook
 from d2_ddp_guard.integrations.d2.preflight import agreement
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.integrations.d2.script import yacs_script
-from d2_ddp_guard.integrations.d2.script.lazy_building import build, failures_explained
+from d2_ddp_guard.integrations.d2.trainer import explain_loading
 from d2_ddp_guard.step.state import Setup
+
+# What a wrong argument raises. Memory or a network may fail under any config.
+_REFUSALS = (TypeError, ValueError, AssertionError, LookupError, OmegaConfBaseException)
 
 
 @dataclass
@@ -77,7 +79,7 @@ def run(args: argparse.Namespace, file: ConfigFile) -> None:
                 guard.start(Setup(is_trainer=True, slow_code=private.slow_code))
             _evaluate(cfg, args.resume, guard)
         return
-    with failures_explained(guard, cfg):
+    with _failures_explained(guard, cfg):
         trainer, checkpointer = build_trainer(cfg, guard)
         checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
     # A checkpoint holds the iteration that it has finished.
@@ -87,7 +89,7 @@ def run(args: argparse.Namespace, file: ConfigFile) -> None:
 def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, DetectionCheckpointer]:
     """The model, the optimizer and the loader come in the order of detectron2's script, so a seed gives its run."""
     model = _build_model(cfg, guard)
-    optimizer = build(cfg, "optimizer", guard, model)
+    optimizer = _build(cfg, "optimizer", guard, model)
     stages = DataStages(guard) if guard else None
     loaded = _check_before_loading(cfg, model, guard, stages) if guard and stages else {}
     with private.datasets_served_from(loaded):
@@ -96,7 +98,7 @@ def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, 
     trainer = (AMPTrainer if cfg.train.amp.enabled else SimpleTrainer)(wrapped, loader, optimizer)
     trainer.cfg = cfg
     checkpointer = DetectionCheckpointer(wrapped, cfg.train.output_dir, trainer=trainer)
-    trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(scheduler=build(cfg, "lr_multiplier", guard))])
+    trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(scheduler=_build(cfg, "lr_multiplier", guard))])
     if comm.is_main_process():
         trainer.register_hooks([hooks.PeriodicCheckpointer(checkpointer, **cfg.train.checkpointer)])
     trainer.register_hooks([lazy_evaluation.LazyEvalHook(cfg, wrapped)])
@@ -112,7 +114,7 @@ def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, 
 def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
     if guard:
         agreement.agree_on_config(guard, cfg)
-    model: torch.nn.Module = build(cfg, "model", guard)
+    model: torch.nn.Module = _build(cfg, "model", guard)
     if guard:
         guard.speak(terms_of(cfg, model))
     return model.to(cfg.train.device)
@@ -120,8 +122,8 @@ def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
 
 def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, stages: DataStages) -> dict[str, Any]:
     """detectron2's loader crashes on some faults before any hook can see them."""
-    findings = guard.preflight.run("the config", lazy_checks.check_batch, cfg, comm.get_world_size()) or []
-    guard.preflight.agree(findings + (guard.preflight.run("the model", lazy_checks.check_parts, model, None) or []))
+    findings = guard.preflight.run("the config", checks.check_lazy_loader, cfg, comm.get_world_size()) or []
+    guard.preflight.agree(findings + (guard.preflight.run("the model", checks.check_parts, model, None) or []))
     requirements = guard.preflight.run("the model", needs.requirements_of_model, model, None, cfg)
     if not requirements or not lazy.has_stock_loader(cfg, "train"):
         return {}
@@ -129,14 +131,30 @@ def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, stages: Dat
 
 
 def _evaluate(cfg: DictConfig, resume: bool, guard: Guard | None) -> None:
-    with failures_explained(guard, cfg):
+    with _failures_explained(guard, cfg):
         model = _build_model(cfg, guard)
-        checkpointer, weights = DetectionCheckpointer(model, cfg.train.output_dir), cfg.train.init_checkpoint
-        skipped = private.load_noting_shapes(checkpointer, weights, resume=resume)
-        if guard:
-            weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else weights
-            guard.preflight.agree([head_discarded(skipped, weights)] if skipped else [])
-            names, evaluator = lazy_evaluation.sets_to_rehearse(cfg), partial(lazy_evaluation.build_evaluator, cfg)
-            if names:
-                DataStages(guard).on_test_sets(names, evaluator, needs.requirements_of_model(model, None, cfg))
+        yacs_script.load_for_scoring(model, cfg.train.output_dir, cfg.train.init_checkpoint, resume, guard)
+        if guard and (names := lazy_evaluation.sets_to_rehearse(cfg)):
+            evaluator = partial(lazy_evaluation.build_evaluator, cfg)
+            DataStages(guard).on_test_sets(names, evaluator, needs.requirements_of_model(model, None, cfg))
         lazy_evaluation.evaluate(cfg, model)
+
+
+def _build(cfg: DictConfig, key: str, guard: Guard | None, model: torch.nn.Module | None = None) -> Any:
+    """One part of the config; an optimizer needs the `model`. A failure says which key is at fault."""
+    try:
+        with ExitStack() as undo:
+            if model is not None:  # only for the call, so that the config can still be copied, compared and stored
+                cfg[key].params.model = model
+                undo.callback(delattr, cfg[key].params, "model")
+            return instantiate(cfg[key])
+    except _REFUSALS as error:
+        if guard:
+            what = f"{key} cannot be built: {first_line(error)}"
+            fix = f"correct the argument under {key} that the end of this stack reads"
+            guard.preflight.report([inconsistent(what, {}, [], fix, format_error(error))])
+        raise
+
+
+def _failures_explained(guard: Guard | None, cfg: DictConfig) -> AbstractContextManager[None]:
+    return guard.supervise(partial(explain_loading, cfg=cfg)) if guard else nullcontext()

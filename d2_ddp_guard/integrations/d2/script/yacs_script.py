@@ -14,7 +14,8 @@ from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode, get_cfg, instantiate
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
-from detectron2.engine import default_argument_parser, default_setup
+from detectron2.engine import default_argument_parser as default_argument_parser  # for the command line
+from detectron2.engine import default_setup
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 from detectron2.utils.file_io import PathManager
@@ -25,14 +26,14 @@ from d2_ddp_guard.core import YACS, Settings, UsageError, did_you_mean, first_li
 from d2_ddp_guard.data.rules.config import head_discarded
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
-from d2_ddp_guard.integrations.d2.config import needs
-from d2_ddp_guard.integrations.d2.config.access import add_guard_config, without_guard
+from d2_ddp_guard.integrations.d2.config import add_guard_config, needs, without_guard
 from d2_ddp_guard.integrations.d2.config.lazy_loading import is_lazy_file, load_lazy_config
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.integrations.d2.trainer import GuardedTrainer
 from d2_ddp_guard.step.state import Setup
 
-__all__ = ["default_argument_parser", "load_config", "load_model", "register_datasets", "run"]
+# What yacs raises for a file that it cannot use.
+_REFUSALS = (KeyError, ValueError, AssertionError, AttributeError, TypeError, OSError, RecursionError, yaml.YAMLError)
 
 
 class Trainer(GuardedTrainer):
@@ -76,16 +77,7 @@ def load_config(path: str, overrides: Sequence[str], modules: Sequence[Mapping[s
         raise UsageError(f"{path} is a LazyConfig, and this command takes a yacs config")
     try:
         cfg.merge_from_file(path)
-    except (
-        KeyError,
-        ValueError,
-        AssertionError,
-        AttributeError,
-        TypeError,
-        OSError,
-        RecursionError,
-        yaml.YAMLError,
-    ) as error:
+    except _REFUSALS as error:
         raise UsageError(f"cannot use {path}: {_reason(error, known)}") from None
     apply_overrides(cfg, overrides)
     Settings().updated(cfg.GUARD)
@@ -185,13 +177,19 @@ def run(args: argparse.Namespace, cfg: CfgNode) -> None:
         _evaluate(cfg, args.resume)
 
 
+def load_for_scoring(model: torch.nn.Module, output_dir: str, weights: str, resume: bool, guard: Guard | None) -> None:
+    """Collective under a guard, which reports a head that the weights do not fit."""
+    checkpointer = DetectionCheckpointer(model, output_dir)
+    skipped = private.load_noting_shapes(checkpointer, weights, resume=resume)
+    if guard:
+        weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else weights
+        guard.preflight.agree([head_discarded(skipped, weights)] if skipped else [])
+
+
 def _evaluate(cfg: CfgNode, resume: bool, guard: Guard | None = None) -> None:
     model = Trainer.build_model(cfg)
-    checkpointer = DetectionCheckpointer(model, save_dir=cfg.OUTPUT_DIR)
-    skipped = private.load_noting_shapes(checkpointer, cfg.MODEL.WEIGHTS, resume=resume)
+    load_for_scoring(model, cfg.OUTPUT_DIR, cfg.MODEL.WEIGHTS, resume, guard)
     if guard:
-        weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else cfg.MODEL.WEIGHTS
-        guard.preflight.agree([head_discarded(skipped, weights)] if skipped else [])
         requirements = needs.requirements_of_model(model, None, cfg)
         DataStages(guard).on_test_sets(list(cfg.DATASETS.TEST), partial(Trainer.build_evaluator, cfg), requirements)
     results = Trainer.test(cfg, model)

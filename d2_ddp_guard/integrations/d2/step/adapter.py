@@ -11,14 +11,10 @@ from detectron2.utils.events import EventStorage
 
 from d2_ddp_guard.core import Finding, NotChecked, near, not_checked
 from d2_ddp_guard.data import Mask
-from d2_ddp_guard.integrations.d2.config import heads, lazy
-from d2_ddp_guard.integrations.d2.config.access import is_lazy, value_at
-from d2_ddp_guard.integrations.d2.config.terms import terms_of
+from d2_ddp_guard.integrations.d2.config import is_lazy, lazy, needs, terms_of, value_at
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets, samples
 from d2_ddp_guard.integrations.d2.loading.mapper import FINDINGS_KEY
-from d2_ddp_guard.integrations.d2.step.first_samples import FirstSamplesCheck
-from d2_ddp_guard.integrations.d2.step.regions import AnchorCheck, ProposalCheck
-from d2_ddp_guard.integrations.d2.step.surviving import Survival
+from d2_ddp_guard.integrations.d2.step.checks import AnchorCheck, FirstSamplesCheck, ProposalCheck, Survival
 from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, SampleFindings, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check
@@ -33,12 +29,12 @@ class Detectron2Adapter(Adapter):
         self.module, self._cfg, self._output_dir = GuardedModel(model).module, cfg, output_dir
         self.name, self.terms = YACS if isinstance(cfg, CfgNode) else OTHER, terms_of(cfg, self.module)
         self._rules: TargetRules | None = None
-        self._spare: Mapping[str, Any] | None = None
-        self._earlier_spare: Mapping[str, Any] | None = None
+        self._fallback: Mapping[str, Any] | None = None
+        self._earlier_fallback: Mapping[str, Any] | None = None
 
     def target_rules(self) -> TargetRules:
         if self._rules is None:
-            head, is_known = heads.head_of_model(self.module, self._cfg), heads.has_stock_detection_part(self.module)
+            head, is_known = needs.head_of_model(self.module, self._cfg), needs.has_stock_detection_part(self.module)
             self._rules = TargetRules(head, needs_area=is_known, sample_name=samples.NAME)
         return self._rules
 
@@ -55,10 +51,9 @@ class Detectron2Adapter(Adapter):
         if not (batch := samples.batch_in(call)):
             raise NotChecked(not_checked("ground truth", "the model's input is not a list of dicts"))
         truths = [samples.truth_of(sample, samples.instances_in(sample)) for sample in batch]
-        self._earlier_spare = self._spare
-        self._spare = next(
-            (dict(batch[at]) for at in reversed(range(len(batch))) if len(truths[at].boxes)), self._spare
-        )
+        self._earlier_fallback = self._fallback
+        with_objects = (dict(batch[at]) for at in reversed(range(len(batch))) if len(truths[at].boxes))
+        self._fallback = next(with_objects, self._fallback)
         return truths
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
@@ -67,21 +62,20 @@ class Detectron2Adapter(Adapter):
             for at, sample in enumerate(samples.batch_in(call))
         ]
         # An image that lost all its objects would train them as background, and crashes some heads.
-        self._spare = next((each for each in reversed(batch) if samples.instances_in(each)), self._earlier_spare)
+        self._fallback = next((each for each in reversed(batch) if samples.instances_in(each)), self._earlier_fallback)
         for at in keep:
-            batch[at] = batch[at] if keep[at].any() or not self._spare else dict(self._spare)
+            batch[at] = batch[at] if keep[at].any() or not self._fallback else dict(self._fallback)
         return _with_batch(call, batch)
 
     def checks(self) -> Sequence[Check]:
         module = self.module
-        is_stock = self.target_rules().needs_area and type(module).__module__.startswith("detectron2.modeling")
+        is_stock = self.target_rules().needs_area and needs.is_stock_model(module)
         checks = [_HeadNote(self), AnchorCheck(module), ProposalCheck(module), Survival()]
         return [*checks, FirstSamplesCheck()] if is_stock else checks
 
     def explain(self, error: Exception, files: Sequence[str]) -> list[Finding]:
-        return crashes.explain_step(error, self.terms) + (
-            crashes.explain_loading(error, files[0]) if len(files) == 1 else []
-        )
+        findings = crashes.explain_step(error, self.terms)
+        return findings + crashes.explain_loading(error, files[0]) if len(files) == 1 else findings
 
     def forward_context(self, iteration: int) -> AbstractContextManager[Any]:
         return EventStorage(iteration)  # type: ignore[no-any-return]
@@ -107,7 +101,7 @@ class _HeadNote(Check):
 
     def on_start(self, run: Any) -> list[Finding]:
         module = self._adapter.module
-        if self._adapter.target_rules().head or heads.uses_no_object_classes(module):
+        if self._adapter.target_rules().head or needs.uses_no_object_classes(module):
             return []
         why = f"{type(module).__name__} does not have exactly one class count that the guard knows"
         return [not_checked("class ids", why)]

@@ -1,0 +1,241 @@
+"""The checks for a step of a detectron2 model: its anchors, its proposals and its first samples."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from detectron2.modeling.anchor_generator import DefaultAnchorGenerator, RotatedAnchorGenerator
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.modeling.proposal_generator.rrpn import RRPN
+from detectron2.structures import Boxes, Instances
+
+from d2_ddp_guard.core import YACS, Finding, Terms, not_checked
+from d2_ddp_guard.core.patching import wrap_method
+from d2_ddp_guard.data import ROUNDING_PIXELS, Table
+from d2_ddp_guard.data.geometry import AS_XYWH
+from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH, FormatPool, converted_twice
+from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_OUTSIDE_IMAGE, check_boxes
+from d2_ddp_guard.integrations.d2 import private
+from d2_ddp_guard.integrations.d2.loading import crashes, samples
+from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.step.check import Check, Findings
+from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.probes import Probes, read_back
+from d2_ddp_guard.step.rules.regions import check_anchors, check_proposals
+from d2_ddp_guard.step.samples import table_of
+from d2_ddp_guard.step.state import RunState, StepState
+
+_Mend = Callable[..., tuple[Any, ...]]
+
+_FEWEST_BOXES, _FEWEST_IMAGES = 16, 4
+_MOST_MASKS_OF_AN_IMAGE = 8
+_TELLING_SHARE, _UNSCALED_SHARE = 0.5, 0.2
+
+
+def check_cell_anchors(model: torch.nn.Module, terms: Terms = YACS) -> list[Finding]:
+    findings = []
+    for name, generator in anchor_generators(model).items():
+        cells = [each.float().cpu().numpy() for each in getattr(generator, "cell_anchors", ())]
+        findings += check_anchors(name, cells, were_valid=False, terms=terms)
+    return findings
+
+
+def anchor_generators(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return _named(model, "anchor_generator", (DefaultAnchorGenerator, RotatedAnchorGenerator))
+
+
+class AnchorCheck(Check):
+    label = "anchors"
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._generators = anchor_generators(model)
+
+    def modules(self) -> Mapping[str, torch.nn.Module]:
+        return self._generators
+
+    def after_module(self, step: StepState, name: str, output: Any) -> Findings:
+        if not isinstance(output, (list, tuple)) or not all(isinstance(level, Boxes) for level in output):
+            return [not_checked("anchors", f"{name} does not return a list of Boxes")]
+        were_valid = hasattr(self._generators[name], "cell_anchors") or step.number > 1
+        check = partial(check_anchors, name, were_valid=were_valid, terms=step.run.adapter.terms)
+        step.probes.add_boxes([level.tensor for level in output], check)
+        return None
+
+
+class ProposalCheck(Check):
+    label = "proposals"
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._generators = _named(model, "proposal_generator", (RPN,))
+
+    def modules(self) -> Mapping[str, torch.nn.Module]:
+        return self._generators
+
+    def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
+        boxes = _proposal_boxes([sample["proposals"] for sample in samples.batch_in(call) if "proposals" in sample])
+        return _check_now("your mapper", boxes) if boxes else None
+
+    def after_module(self, step: StepState, name: str, output: Any) -> Findings:
+        boxes = _proposal_boxes(output[0] if isinstance(output, tuple) and output else output)
+        if boxes is None:
+            return [not_checked("proposals", f"{name} does not return Instances with proposal_boxes")]
+        if type(self._generators[name]) not in (RPN, RRPN):
+            return _check_now(name, boxes)
+        step.probes.add_boxes(boxes, partial(check_proposals, name))
+        return None
+
+
+def _named(model: torch.nn.Module, suffix: str, stock: tuple[type, ...]) -> dict[str, torch.nn.Module]:
+    return {name: each for name, each in model.named_modules() if name.endswith(suffix) or isinstance(each, stock)}
+
+
+def _check_now(source: str, boxes: list[torch.Tensor]) -> list[Finding]:
+    """ROIAlign reads out of bounds on such boxes, so those that stock code has not filtered cannot wait."""
+    probes = Probes()
+    probes.add_boxes(boxes, partial(check_proposals, source))
+    return [finding for each in probes.take() for finding in each.judge(read_back([each.scalars])[0])]
+
+
+def _proposal_boxes(proposals: Any) -> list[torch.Tensor] | None:
+    if not isinstance(proposals, (list, tuple)) or not proposals:
+        return None
+    if not all(isinstance(each, Instances) and each.has("proposal_boxes") for each in proposals):
+        return None
+    return [each.proposal_boxes.tensor for each in proposals]
+
+
+class Survival(Check):
+    """Carries a stock model through a forward pass whose predictions are not finite, so that its step can be skipped.
+
+    A rank that raised there would leave the others waiting for it in SyncBN or in backward.
+    """
+
+    label = "skipping a step with bad predictions"
+
+    def on_start(self, run: RunState) -> None:
+        self._methods: list[tuple[Any, str, _Mend]] = []
+        if run.settings.on_bad_step == "skip":
+            model = run.model.module
+            self._methods += [(each, "predict_proposals", _flat) for each in model.modules() if isinstance(each, RPN)]
+            self._methods += [(owner, name, _small) for owner, name in private.cascade_box_makers(model)]
+
+    def begin_step(self, step: StepState) -> None:
+        for owner, name, mend in self._methods:
+            wrap_method(owner, name, partial(self._call, step, mend), step.undo)
+
+    def _call(self, step: StepState, mend: _Mend, method: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        try:
+            return method(*given, **named)
+        except (FloatingPointError, AssertionError) as error:
+            causes = crashes.explain_step(error)
+            if not causes or not step.run.settings.may_act_on(causes[0]):
+                raise
+            step.probes.owner = self
+            step.probes.add_finding(causes[0])
+            bound = inspect.signature(method).bind(*given, **named)
+            return method(*mend(*bound.args), **bound.kwargs)
+
+
+def _flat(anchors: Any, logits: list[torch.Tensor], deltas: list[torch.Tensor], sizes: Any) -> tuple[Any, ...]:
+    """Predictions that propose the anchors themselves."""
+    return anchors, [torch.zeros_like(each) for each in logits], [torch.zeros_like(each) for each in deltas], sizes
+
+
+def _small(boxes: list[torch.Tensor], sizes: Any) -> tuple[Any, ...]:
+    return [each.new_tensor([0, 0, 8, 8]).repeat(len(each), 1) for each in boxes], sizes
+
+
+class _Sample(NamedTuple):
+    truth: GroundTruth
+    mask_extents: np.ndarray
+    tensor_size: tuple[float, ...]
+
+
+class FirstSamplesCheck(Check):
+    """A custom mapper may spoil boxes that were sound in the dataset. The first few samples together can show that.
+
+    For a model that is known to take XYXY boxes in pixels. It judges once.
+    """
+
+    label = "the first mapped samples"
+
+    def __init__(self) -> None:
+        self._pool: FormatPool[_Sample | None] = FormatPool()
+
+    def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
+        return self._pool.add(map(_read, samples.batch_in(call)), _judge)
+
+
+def _read(sample: Mapping[str, Any]) -> _Sample | None:
+    instances = samples.instances_in(sample)
+    truth = samples.truth_of(sample, instances)
+    if truth.box_format != "xyxy" or not len(truth.boxes):
+        return None
+    size = tuple(getattr(truth.image, "shape", (np.nan, np.nan))[-2:])
+    return _Sample(replace(truth, image=None, boxes=truth.boxes.copy()), _mask_extents(instances), size)
+
+
+def _judge(pooled: Sequence[_Sample | None]) -> list[Finding] | None:
+    read = [each for each in pooled if each]
+    if len(read) < _FEWEST_IMAGES or sum(len(each.truth.boxes) for each in read) < _FEWEST_BOXES:
+        return None
+    table = table_of([each.truth for each in read], "the first mapped samples", "records")
+    extents = np.concatenate([each.mask_extents for each in read])
+    sizes = np.array([each.tensor_size for each in read], dtype=float)[:, ::-1]
+    return _left_unconverted(table) or _converted_twice(table, extents) or _left_unscaled(table, sizes)
+
+
+def _mask_extents(instances: Any) -> np.ndarray:
+    """NaN for the objects whose mask is not read."""
+    extents = np.full((len(instances), 4), np.nan)
+    if instances.has("gt_masks") and hasattr(instances.gt_masks, "get_bounding_boxes"):
+        masks = instances.gt_masks[:_MOST_MASKS_OF_AN_IMAGE]
+        extents[: len(masks)] = masks.get_bounding_boxes().tensor.cpu().numpy()
+    return extents
+
+
+def _left_unconverted(table: Table) -> list[Finding]:
+    for fault in check_boxes(table):
+        if fault.verdict and fault.verdict.actual is AS_XYWH:
+            fix = "in your mapper, convert each box with BoxMode.convert(box, mode, BoxMode.XYXY_ABS) before Boxes()"
+            return [replace(fault.finding, fix=fix)]
+        if fault.finding.rule == BBOX_NORMALIZED.id and fault.rows.mean() > _TELLING_SHARE:
+            return [replace(fault.finding, fix="have your mapper give gt_boxes in pixels of the resized image")]
+    return []
+
+
+def _converted_twice(table: Table, extents: np.ndarray) -> list[Finding]:
+    telling = converted_twice(table.corners, extents, table.object_sizes[:, 1])
+    masked = int(np.isfinite(extents).all(axis=1).sum())
+    if masked < _FEWEST_BOXES / 2 or telling.sum() < _TELLING_SHARE * masked:
+        return []
+    finding = BBOX_MODE_MISMATCH.finding(
+        f"the boxes of {table.name} were already XYXY when they were converted from XYWH",
+        count=telling.sum(),
+        evidence=[f"{telling.sum()} of {masked} boxes start at their mask's y0, and end at its y0 + y1"],
+        examples=table.examples(telling),
+        fix='where your mapper rewrites "bbox" as XYXY, also set "bbox_mode" to BoxMode.XYXY_ABS',
+    )
+    return [finding]
+
+
+def _left_unscaled(table: Table, tensor_sizes: np.ndarray) -> list[Finding]:
+    """Each step compares the boxes with the size that `Instances` declares, which need not be the image's."""
+    sizes, corners = tensor_sizes[table.image] + ROUNDING_PIXELS, table.corners
+    rows = ((corners[:, 2:] > sizes) & (table.object_sizes > sizes)).any(axis=1)
+    if rows.mean() < _UNSCALED_SHARE:
+        return []
+    image = table.image[rows][0]
+    both = (*tensor_sizes[image], *table.sizes[image])
+    finding = BOX_OUTSIDE_IMAGE.finding(
+        f"{rows.sum()} of {len(rows)} boxes of {table.name} leave the image tensor, which is smaller than they assume",
+        count=rows.sum(),
+        evidence=["the tensor is {:g}x{:g}, but its Instances are for {:g}x{:g}".format(*both)],
+        examples=table.examples(rows),
+        fix="apply the image's resize or crop to the annotations too, with transform_instance_annotations",
+    )
+    return [finding]
