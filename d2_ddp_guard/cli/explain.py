@@ -11,13 +11,13 @@ HELP = "say what a rule means, or list the rules"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rule", nargs="?", metavar="RULE", help="a rule id, or words from an error message")
-    parser.add_argument("--markdown", nargs="?", const="rules", choices=_PAGES, help="print that page of the docs")
+    parser.add_argument("--markdown", nargs="?", const="rules", choices=PAGES, help="print that page of the docs")
 
 
 def run(args: argparse.Namespace) -> int:
     rules = all_rules()
     if args.markdown:
-        print(_PAGES[args.markdown](), end="")
+        print(PAGES[args.markdown](), end="")
     elif args.rule is None:
         print("\n".join(f"{rule.id:26}{rule.severity}" for rule in rules.values()))
     else:
@@ -75,4 +75,4 @@ def _errors_page() -> str:
     )
 
 
-_PAGES = {"rules": _rules_page, "errors": _errors_page}
+PAGES = {"rules": _rules_page, "errors": _errors_page}
