@@ -1,0 +1,87 @@
+"""Ranks meet only where the script makes them."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from d2_ddp_guard.dist import comm
+from testing.scripts import Loop
+
+
+def pass_over_a_batch(rank, guarded, at):
+    loop, updates = Loop(guarded), 0
+    for index in loop.guard.steps(range(99)):
+        if (rank, index) == (1, at):
+            continue
+        loop.step()
+        if (updates := updates + 1) == 9:
+            return loop.weights
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_one_rank_may_pass_over_a_batch(like_stock, at):
+    like_stock(pass_over_a_batch, at)
+
+
+def accumulate_unevenly(rank, guarded):
+    loop = Loop(guarded)
+    for index in loop.guard.steps(range(3 * (2 + rank))):
+        if (index + 1) % (2 + rank):
+            with loop.model.no_sync():
+                loop.backward()
+        else:
+            loop.backward()
+            loop.optimizer.step()
+            loop.optimizer.zero_grad()
+    return loop.weights
+
+
+def step_another_optimizer(rank, guarded):
+    loop, probe = Loop(guarded), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(probe.parameters(), 0.1)
+    for _ in loop.guard.steps(range(3)):
+        loop.model(torch.ones(4)).backward()
+        if rank == 0:
+            probe(torch.ones(1)).backward()
+            optimizer.step()
+        dist.barrier()
+        loop.optimizer.step()
+    return loop.weights
+
+
+def train_apart(rank, guarded):
+    return Loop(guarded, wrapped=False).train(2 + 3 * rank)
+
+
+@pytest.mark.parametrize("script", [accumulate_unevenly, step_another_optimizer, train_apart])
+def test_work_that_only_one_rank_does_starts_no_vote(like_stock, script):
+    like_stock(script)
+
+
+def train_on_a_subgroup(rank, guarded, members):
+    group = dist.new_group(members)
+    return Loop(guarded, group=group).train() if rank in members else None
+
+
+@pytest.mark.parametrize("members", [[0, 1], [1, 2]])
+def test_a_subgroup_waits_for_no_rank_outside_it(like_stock, members):
+    assert "finished 3 steps on 2 ranks" in like_stock(train_on_a_subgroup, members, size=3).output(members[0])
+
+
+def restart(rank):
+    """The ranks of an earlier attempt have stopped, and have left their keys in the store."""
+    first = Loop()
+    with pytest.raises(RuntimeError, match="not finite"):
+        for _ in first.guard.steps(range(2)):
+            first.backward(float("nan"))
+            first.optimizer.step()
+    comm._open.clear()
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+    return Loop().train()
+
+
+def test_ranks_find_each_other_after_a_restart_whatever_their_counts(ranks):
+    first, second = ranks(restart, deadline=40).results
+    assert first == second
