@@ -10,7 +10,7 @@ from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.rules.failures import is_symptom
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.check import Check
-from d2_ddp_guard.step.model import OnlyFor
+from d2_ddp_guard.step.model import ModuleHook
 from d2_ddp_guard.step.probes import read_back
 from d2_ddp_guard.step.state import StepState
 
@@ -28,6 +28,11 @@ class Runner:
         self._adapter = adapter
         everyone = [*checks, *self.ask("checks")]
         self._having = cache(lambda method: [each for each in everyone if _overrides(each, method)])
+        self._module_hooks = [
+            (check, name, hook)
+            for check in self._having("after_module")
+            for name, hook in self.call(check, _hooks_of, check, default={}).items()
+        ]
 
     def call(self, owner: Any, function: Callable[..., T], *arguments: Any, default: Any = None, label: str = "") -> T:
         """`default` once `owner` has broken. That is reported, and training goes on."""
@@ -63,10 +68,8 @@ class Runner:
         self._job.report(step.locate([each for each in findings if each.rule != NOT_CHECKED.id]), recurring=True)
 
     def hook_modules(self, step: StepState) -> None:
-        for check in self._having("after_module"):
-            for name, module in self.call(check, check.modules, default={}).items():
-                hook = OnlyFor(module, partial(self._after_module, step, check, name))
-                step.undo.enter_context(module.register_forward_hook(hook))
+        for check, name, hook in self._module_hooks:
+            hook.install(partial(self._after_module, step, check, name), step.undo)
 
     def read_probes(self, step: StepState) -> list[Finding]:
         """One read-back. The findings come in the order in which their probes were added."""
@@ -109,6 +112,10 @@ class Runner:
 
 def _overrides(check: Check, method: str) -> bool:
     return getattr(type(check), method) is not getattr(Check, method)
+
+
+def _hooks_of(check: Check) -> dict[str, ModuleHook]:
+    return {name: ModuleHook(module) for name, module in check.modules().items()}
 
 
 def _ballot_of(check: Check, step: StepState) -> list[int]:

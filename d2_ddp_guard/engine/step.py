@@ -20,7 +20,7 @@ from d2_ddp_guard.engine.screen import BatchScreen
 from d2_ddp_guard.engine.updates import UpdateGate
 from d2_ddp_guard.pytorch.walk import tensors_in
 from d2_ddp_guard.step.calls import Call
-from d2_ddp_guard.step.model import OnlyFor, is_time_to_refresh
+from d2_ddp_guard.step.model import is_time_to_refresh
 from d2_ddp_guard.step.state import RunState, StepState
 
 
@@ -165,10 +165,8 @@ class StepOrder:
         if is_time_to_refresh(step.number):
             model.refresh()
         self.optimizers.hook()
-        if model.is_given and model.takes_hooks:
-            outer, before = model.outer, OnlyFor(model.outer, self.before_forward)
-            step.undo.enter_context(outer.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-            step.undo.enter_context(outer.register_forward_hook(OnlyFor(outer, self.after_forward)))
+        for hook, method in zip(model.hooks, (self.before_forward, self.after_forward), strict=False):
+            hook.install(method, step.undo)
         self._runner.hook_modules(step)
         if self._reducer:
             self._reducer.on_reduction = partial(self._on_reduction, step)

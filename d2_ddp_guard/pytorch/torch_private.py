@@ -166,6 +166,15 @@ def gradient_hooks_off(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
             hooks.update(held)
 
 
+def put_hook_back(module: torch.nn.Module, key: int, hook: Callable[..., Any], *, before: bool) -> None:
+    """One that goes `before` the forward goes first, and gets the keywords too."""
+    if before:
+        module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key] = hook, True
+        module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+    else:
+        module._forward_hooks[key] = hook
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The live dicts of a module's own parameters and buffers."""
     return module._parameters, module._buffers

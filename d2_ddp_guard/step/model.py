@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -22,10 +23,11 @@ class GuardedModel:
         inner = self.wrapper.module if self.wrapper else wrapper
         self.module: torch.nn.Module = getattr(inner, "_orig_mod", inner)
         self.moves_inputs = bool(self.wrapper and self.wrapper.device_ids)
-        self.is_given = model is not None
         self.takes_hooks = not (
             isinstance(self.outer, torch.jit.ScriptModule) or torch_private.is_compiled_in_place(self.outer)
         )
+        is_hooked = model is not None and self.takes_hooks
+        self.hooks = (ModuleHook(self.outer, before=True), ModuleHook(self.outer)) if is_hooked else ()
         self.refresh()
 
     def refresh(self) -> None:
@@ -42,14 +44,31 @@ def is_time_to_refresh(step_number: int) -> bool:
     return step_number % _REFRESH_PERIOD == 0 or step_number <= 2
 
 
-class OnlyFor:
-    """A module hook that does nothing in a copy or a pickle of the module, or while `torch.compile` traces it."""
+class ModuleHook:
+    """Does nothing in a copy or a pickle of its module, or while `torch.compile` traces it. It comes back under
+    the same key in each step, or every step would compile again."""
 
-    def __init__(self, module: torch.nn.Module, hook: Callable[..., Any]) -> None:
-        self._module, self._hook = module, hook
+    def __init__(self, module: torch.nn.Module, *, before: bool = False) -> None:
+        self._module, self._before = module, before
+        self._hook: Callable[..., Any] | None = None
+        register = (
+            partial(module.register_forward_pre_hook, with_kwargs=True) if before else module.register_forward_hook
+        )
+        self._handle = register(self)
+        self._handle.remove()
+
+    def install(self, hook: Callable[..., Any], undo: ExitStack) -> None:
+        self._hook = hook
+        torch_private.put_hook_back(self._module, self._handle.id, self, before=self._before)
+        undo.callback(self._remove)
+
+    def _remove(self) -> None:
+        self._hook = None
+        self._handle.remove()
 
     def __call__(self, caller: torch.nn.Module, *arguments: Any) -> Any:
-        return None if torch_private.is_compiling() or caller is not self._module else self._hook(*arguments)
+        is_idle = torch_private.is_compiling() or caller is not self._module
+        return None if is_idle or self._hook is None else self._hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Logging at level 0 takes any arguments and does nothing, and it unpickles where the guard is not installed.

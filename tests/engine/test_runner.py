@@ -35,7 +35,7 @@ class Counter(Check):
 
 
 def train(rank, adapter, fault=None, **settings):
-    net = numerics.build()
+    net = train.net = numerics.build()
     model = GuardedDDP(net) if torch.distributed.is_initialized() else net
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
     with Guard(**settings) as guard:
@@ -53,9 +53,12 @@ def boom(*_):
 
 
 def broken(method):
-    methods = {"modules": lambda self: {"any": self.module}, "after_module": lambda *_: None, "settle": lambda *_: None}
-    methods |= {"on_start": lambda self, run: setattr(self, "module", run.model.module)}
-    return type("Broken", (Check,), {"label": "the same label", "ballot_width": 0, **methods, method: boom})()
+    methods = {
+        "modules": lambda _: {"first": train.net.first},
+        "after_module": lambda *_: None,
+        "settle": lambda *_: None,
+    }
+    return type("Broken", (Check,), {"label": "the same label", **methods, method: boom})()
 
 
 @pytest.mark.parametrize("method", sorted(set(CHECK_METHODS) - {"before_reduction", "after_reduction"}))
@@ -76,7 +79,7 @@ def test_an_adapter_that_raises_loses_that_method_alone(method):
 
 class Unreadable(Check):
     def probe(self, step):
-        step.probes.add([torch.ones(2)], lambda _: [])
+        step.probes.add([torch.ones((), device="meta")], lambda _: [])
 
 
 def test_a_probe_that_spoils_the_read_back_is_dropped_alone():
