@@ -73,6 +73,7 @@ class Activity:
     def _stacks_of_training(self) -> list[_Stack]:
         """The main thread's, then those of threads that Python did not start, such as autograd's for each device."""
         tops = sys._current_frames()
+        del tops[threading.get_ident()]  # a frame that held itself would keep the others, and their models, alive
         pythons = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
         chosen = [tops.get(self._thread), *(top for ident, top in tops.items() if ident not in pythons)]
         return [[(frame.f_code, line) for frame, line in traceback.walk_stack(top)][::-1] if top else [] for top in chosen]

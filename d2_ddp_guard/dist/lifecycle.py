@@ -153,6 +153,7 @@ class Lifecycle:
 
     def on_exit(self, uncaught: BaseException | None) -> None:
         stopper = self.stopper
+        uncaught = uncaught or (self._raised if self._raised and process.reached_launcher(self._raised) else None)
         if self.is_open and stopper.stop.is_certain and stopper.stop.cause:
             stopper.linger()
             self._exit.now(stopper.stop.cause)

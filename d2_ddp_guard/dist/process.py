@@ -1,5 +1,6 @@
 """All that the guard takes over in its process: the excepthook, signals, `atexit` and threads. It holds no model."""
 
+import traceback
 import atexit
 import dis
 import multiprocessing.util
@@ -216,11 +217,15 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
+def reached_launcher(error: BaseException) -> bool:
+    return bool(error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.endswith(_LAUNCHERS))
+
+
 def seems_caught(error: BaseException) -> bool:
     """From another thread: whether the script has handled `error`, and has gone on."""
     trace = error.__traceback__
     current = [each[1] if isinstance(each, tuple) else each for each in sys._current_exceptions().values()]
-    if any(each is error for handled in current for each in chain_of(handled)) or _reached_launcher(error):
+    if any(each is error for handled in current for each in chain_of(handled)) or reached_launcher(error):
         return False
     return trace is not None and trace.tb_frame.f_lasti != trace.tb_lasti
 
@@ -234,7 +239,7 @@ def is_raised_by_hand(error: BaseException) -> bool:
 
 def script_returned() -> bool:
     """At exit. Python tells no handler the status of `sys.exit`, so that counts as a failure."""
-    if multiprocessing.parent_process():
+    if any(frame.f_code.co_filename.endswith(_LAUNCHERS) for frame, _ in traceback.walk_stack(None)):
         return sys.exc_info()[1] is None
     return _outermost is None or dis.opname[_outermost.f_code.co_code[_outermost.f_lasti]].startswith("RETURN")
 
@@ -268,10 +273,6 @@ def end_orphans(is_ours: Callable[[], object]) -> None:
 
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
-
-
-def _reached_launcher(error: BaseException) -> bool:
-    return bool(error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.endswith(_LAUNCHERS))
 
 
 def _attend(work: str) -> None:
@@ -312,7 +313,7 @@ def _install(pid: int) -> None:
 def _at_exit() -> None:
     # Python keeps an uncaught exception here, even if another library has taken our excepthook.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    in_launcher = [each for each in chain_of(sys.exc_info()[1]) if _reached_launcher(each)]
+    in_launcher = [each for each in chain_of(sys.exc_info()[1]) if reached_launcher(each)]
     uncaught = uncaught or next((each for each in in_launcher if not isinstance(each, SystemExit)), None)
     for member in reversed(watched()):
         member.on_exit(Terminated() if is_terminating() else uncaught)

@@ -53,7 +53,7 @@ class StallDetector:
 
     def excuse(self, store: ControlStore) -> None:
         """This rank has left training, and may take any time over what it does next."""
-        status = replace(self._progress.status(), patient=True)
+        status = Status(self._progress.position, self._progress.phase_name, self._progress.iteration, 0.0, patient=True)
         store.post(f"status/{self._comm.rank}", [self._answered, asdict(status)])
 
     def judge(self, statuses: dict[int, Status | None], store: ControlStore | None = None) -> StopCause | None:

@@ -100,8 +100,9 @@ class Stopper:
                 self.store.announce_done()
 
     def all_are_done(self) -> bool:
+        """Or some rank waits for this one in a collective of the script's own, which comes after `close` here."""
         with suppress(StoreLost):
-            return not self.store or self.hear().done >= self._comm.size
+            return not self.store or self.hear().done >= self._comm.size or self.store.count("waiting") > 0
         return True
 
     def stop_for_leaver(self) -> None:

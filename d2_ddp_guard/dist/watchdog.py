@@ -61,7 +61,8 @@ class Watchdog:
                 self._listening = False
                 stopper.blame_store_host()
             self._store_silence = 0.0
-        if is_active and self._needs_the_leaver():
+        leaver = stopper.stop.cause.leaver if stopper.stop.cause and is_active else None
+        if leaver is not None and self._is_held_up_by_leaver() and (self._progress.waits_to_train or self._is_gone(leaver)):
             stopper.stop_for_leaver()
 
     def hang_up(self, *, for_good: bool = False) -> None:
@@ -92,6 +93,8 @@ class Watchdog:
             # A launcher sends SIGTERM when a rank has died, and then that death is the cause.
             if not self._stopper.look_for_the_dead():
                 self._stopper.leave(StopCause(signal=number))
+        elif self._is_held_up_by_leaver() and not progress.waits_to_train:
+            store.count("waiting", 1)
         elif (progress.in_step or progress.blocked) and self._is_gone(self._next_rank()):
             self._stopper.look_for_the_dead()
 
@@ -107,12 +110,10 @@ class Watchdog:
         is_fatal = self._signal == signal.SIGTERM or self._progress.blocked
         return self._signal if is_fatal and self._signal_age >= after else None
 
-    def _needs_the_leaver(self) -> bool:
+    def _is_held_up_by_leaver(self) -> bool:
         stop, progress = self._stopper.stop, self._progress
-        if stop.state is not State.CATCHABLE or not stop.cause or stop.cause.leaver is None:
-            return False
-        is_held_up = progress.blocked >= _NEEDS_LEAVER_AFTER and progress.votes >= stop.cause.votes
-        return is_held_up and (progress.waits_to_train or self._is_gone(stop.cause.leaver))
+        is_as_far = stop.cause is not None and progress.votes >= stop.cause.votes
+        return stop.state is State.CATCHABLE and is_as_far and progress.blocked >= _NEEDS_LEAVER_AFTER
 
     def _store_host_is_gone(self) -> bool:
         """A child that it left behind may hold the store's socket open."""

@@ -132,6 +132,9 @@ class StepOrder:
         """The state stays: an exception may have ended the loop, and may yet reach the guard."""
         self.state.undo.close()
         self._progress.enter(Phase.IDLE)
+        if self.state.skipping:
+            self._gate.discard(self.state)
+            self.state.skipping = False
         self._gate.warn_of_suspect()
 
     @property

@@ -126,7 +126,8 @@ class UpdateGate:
 
     def _vote(self, step: StepState, suspect: _Suspect, errors: list[Finding], number: int) -> int:
         """A rank whose loop has passed over this update never comes."""
-        if step.run.comm is not self._job.comm:
+        is_after_the_loop = not self._job.progress.in_step and step.run.settings.on_bad_step != "skip"
+        if step.run.comm is not self._job.comm or is_after_the_loop:
             return self._job.stop(errors) if errors else number
         with self._job.unless_overtaken(lambda _: self._job.report(suspect.findings[:1])):
             return int(self._job.vote(errors, [number])[0])

@@ -55,7 +55,19 @@ def train_apart(rank, guarded):
     return Loop(guarded, wrapped=False).train(2 + 3 * rank)
 
 
-@pytest.mark.parametrize("script", [accumulate_unevenly, step_another_optimizer, train_apart])
+def close_on_either_side_of_a_barrier(rank, guarded):
+    loop = Loop(guarded)
+    with loop.guard:
+        loop.train()
+        if rank == 0:
+            dist.barrier()
+    if rank == 1:
+        dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "script", [accumulate_unevenly, step_another_optimizer, train_apart, close_on_either_side_of_a_barrier]
+)
 def test_work_that_only_one_rank_does_starts_no_vote(like_stock, script):
     like_stock(script)
 
