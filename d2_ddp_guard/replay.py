@@ -40,7 +40,7 @@ class Source:
 @dataclass
 class Replay:
     incident: Incident
-    remarks: list[str]
+    notes: list[str]
     findings: list[Finding] = field(default_factory=list)
     """Empty if the step passes."""
     losses: dict[str, float] = field(default_factory=dict)
@@ -91,8 +91,8 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     framework = _framework(incident.step.adapter)
     cfg, model = _build(folder, incident, source, framework)
     result = Replay(incident, restore_model(model, folder, incident.step))
-    forwards, remarks = read_batch(folder, incident.step, source.modules)
-    result.remarks += remarks
+    forwards, notes = read_batch(folder, incident.step, source.modules)
+    result.notes += notes
     guard = _ReplayGuard(incident)
     guard.attach(model, framework and framework.adapter_for(model, cfg))
     guard.start(Setup(is_trainer=True, raises_on_bad_loss=True))

@@ -57,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
     _say(f"Replaying iteration {incident.iteration} of rank {incident.rank} from {near(folder)}, which stopped with")
     _say(f"  {cause.rule}: {cause.message}")
     result = replay(folder, incident, Source(build, args.config_file, args.overrides, modules))
-    for remark in result.remarks:
-        _say(f"Note: {remark}.")
+    for note in result.notes:
+        _say(f"Note: {note}.")
     if result.findings:
         print(f"\n{render(result.findings, colour=has_colour(sys.stdout))}\n")
     _say(_verdict(result))

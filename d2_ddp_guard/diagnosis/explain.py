@@ -10,7 +10,7 @@ from d2_ddp_guard.core import Finding
 from d2_ddp_guard.diagnosis.causes import Diagnosis, Trend, with_cause
 from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.diagnosis.search import diagnose
-from d2_ddp_guard.step.samples import check_truth
+from d2_ddp_guard.step.ground_truth import check_truth
 from d2_ddp_guard.step.state import StepState
 
 

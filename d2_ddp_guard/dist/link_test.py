@@ -29,6 +29,5 @@ def test_links() -> None:
     except BaseException as error:
         raise job.life.fail(error) from None
     if job.comm.rank == 0:
-        print(
-            f"ok      broadcast and all-reduce over {backend}: {job.comm.size} ranks, {machines} host(s)", flush=True
-        )
+        extent = f"{job.comm.size} ranks, {machines} host(s)"
+        print(f"ok      broadcast and all-reduce over {backend}: {extent}", flush=True)

@@ -12,9 +12,8 @@ from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.step.adapter import SampleFindings
 from d2_ddp_guard.step.calls import Call
-from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, is_unsafe, rows_without
 from d2_ddp_guard.step.policy import SamplePolicy
-from d2_ddp_guard.step.samples import check_truth, is_unsafe, rows_without
 from d2_ddp_guard.step.state import StepState
 
 

@@ -1,15 +1,15 @@
 """The charts of a dataset: objects by class, and their sizes against the anchors."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
 from d2_ddp_guard.data.summary import MOST_ANCHORS, MOST_CLASSES, MOST_POINTS, ClassCount, Classes, Sizes
 from d2_ddp_guard.report import axes
-from d2_ddp_guard.report.axes import Axis
 
 _COMMONEST, _RAREST, _HEIGHT = 14, 6, 400
+
+Pairs = list[tuple[float, float]]
 
 
 @dataclass
@@ -23,17 +23,21 @@ class Bars:
     """All that are known, if the bars do not show them all."""
 
 
-@dataclass
 class Scatter:
-    x: Axis
-    y: Axis
-    objects: str
-    missed: str
-    anchors: list[tuple[float, float, str]]
-    reached: float | None
-    count: int
-    middle: str
-    height: int = _HEIGHT
+    height = _HEIGHT
+
+    def __init__(self, objects: Pairs, missed: Pairs, anchors: Pairs, reached: float | None) -> None:
+        everything = objects + missed
+        sides = [side for pair in everything + anchors for side in pair]
+        self.x = x = axes.logarithmic(sides, axes.LEFT, axes.RIGHT, 2)
+        self.y = y = axes.logarithmic(sides, _HEIGHT - axes.BELOW, axes.TOP, 2)
+        self.objects, self.missed = self._dots(objects), self._dots(missed)
+        self.anchors = [(x.place(width), y.place(height), f"{width:.0f}x{height:.0f}") for width, height in anchors]
+        self.reached, self.count = reached, len(everything)
+        self.middle = " by ".join(f"{round(median(column), 1):g}" for column in zip(*everything, strict=True))
+
+    def _dots(self, pairs: Pairs) -> str:
+        return "".join(f"M{self.x.place(width)} {self.y.place(height)}h0" for width, height in pairs)
 
 
 def bars_of(classes: Classes) -> Bars | None:
@@ -49,27 +53,8 @@ def bars_of(classes: Classes) -> Bars | None:
 
 def scatter_of(sizes: Sizes) -> Scatter | None:
     objects, missed = _sound(sizes.objects, MOST_POINTS), _sound(sizes.missed, MOST_POINTS)
-    anchors, everything = _sound(sizes.anchors, MOST_ANCHORS), objects + missed
-    if not everything:
-        return None
-    sides = [side for pair in everything + anchors for side in pair]
-    x = axes.logarithmic(sides, axes.LEFT, axes.RIGHT, 2)
-    y = axes.logarithmic(sides, _HEIGHT - axes.BELOW, axes.TOP, 2)
-
-    def dots(pairs: Sequence[tuple[float, float]]) -> str:
-        return "".join(f"M{x.place(width)} {y.place(height)}h0" for width, height in pairs)
-
-    return Scatter(
-        x,
-        y,
-        objects=dots(objects),
-        missed=dots(missed),
-        anchors=[(x.place(width), y.place(height), f"{width:.0f}x{height:.0f}") for width, height in anchors],
-        reached=sizes.reached,
-        count=len(everything),
-        middle=" by ".join(f"{round(median(column), 1):g}" for column in zip(*everything, strict=True)),
-    )
+    return Scatter(objects, missed, _sound(sizes.anchors, MOST_ANCHORS), sizes.reached) if objects or missed else None
 
 
-def _sound(pairs: Sequence[tuple[float, float]], most: int) -> list[tuple[float, float]]:
+def _sound(pairs: Pairs, most: int) -> Pairs:
     return [pair for pair in pairs[:most] if all(0 < side < math.inf for side in pair)]

@@ -18,9 +18,8 @@ from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report import axes, dataset_charts, ranks
 from d2_ddp_guard.report.cards import Cards, clipped, identity
 from d2_ddp_guard.report.curves import Curves, curves_of
-from d2_ddp_guard.report.figures import Figure
+from d2_ddp_guard.report.figures import Figure, Gallery
 from d2_ddp_guard.report.folder import Folder, StoredIncident
-from d2_ddp_guard.report.gallery import Gallery
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _LATEST = {"most": 80, "letters": 120_000}

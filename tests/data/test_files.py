@@ -14,9 +14,9 @@ from pycocotools import mask as coco_mask
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.data.checks import examine_training_data
-from d2_ddp_guard.data.masks import describe_masks, runs_of
-from d2_ddp_guard.data.readers import json_masks
+from d2_ddp_guard.data.readers import masks
 from d2_ddp_guard.data.readers.coco import read_coco
+from d2_ddp_guard.data.readers.masks import describe_masks, runs_of
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.requirements import Requirements
 from testing.records import edited, every, first, rules, scatter, with_first
@@ -199,7 +199,7 @@ def test_the_fast_reader_agrees_with_the_plain_one(tmp_path_factory, stored, ind
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("d2_ddp_guard.data.readers.coco._BYTES_AT_A_TIME", piece)
         fast = read_coco(path).masks
-        patch.setattr(json_masks, "simdjson", None)
+        patch.setattr(masks, "simdjson", None)
         plain = read_coco(path).masks
     for column in ("kind", "good_parts", "bad_parts", "first_part", "not_finite", "extents"):
         np.testing.assert_array_equal(getattr(fast, column), getattr(plain, column), column)

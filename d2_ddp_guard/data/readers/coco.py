@@ -15,10 +15,9 @@ import numpy as np
 from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.data import MISSING, XYWH, Ints, Kind, Mask, Masks, Table, columns
 from d2_ddp_guard.data.geometry import MODE_MISSING
-from d2_ddp_guard.data.masks import describe_masks, join_masks
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.json_masks import describe_json_masks
 from d2_ddp_guard.data.readers.jsonfile import what_it_is
+from d2_ddp_guard.data.readers.masks import describe_json_masks, describe_masks, join_masks
 
 _OPENING, _CLOSING = re.compile(rb'"annotations"\s*:\s*\['), re.compile(rb"\}\s*\]")
 _NO_ANNOTATIONS, _CUT_OUT = msgspec.Raw(b"[ ]"), msgspec.Raw(b"[]")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from d2_ddp_guard.data import MISSING, XYWHA, Table, columns
-from d2_ddp_guard.data.masks import describe_masks, join_masks
+from d2_ddp_guard.data.readers.masks import describe_masks, join_masks
 
 # A loader unpickles records on demand; their polygons are summed up, and freed, this many records at a time.
 _RECORDS_AT_A_TIME = 512

@@ -7,7 +7,7 @@ import numpy as np
 
 from d2_ddp_guard.data import MaskKind
 from d2_ddp_guard.data.columns import is_number, to_float
-from d2_ddp_guard.data.masks import FEWEST_NUMBERS, describe_masks, runs_of
+from d2_ddp_guard.data.readers.masks import FEWEST_NUMBERS, describe_masks, runs_of
 from d2_ddp_guard.data.repair.changes import Repair
 
 _FLAG_WORDS = {"false": 0, "true": 1, "": 0}

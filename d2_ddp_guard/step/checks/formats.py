@@ -8,9 +8,8 @@ from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
-from d2_ddp_guard.step.ground_truth import GroundTruth
+from d2_ddp_guard.step.ground_truth import GroundTruth, table_of
 from d2_ddp_guard.step.rules.targets import check_pooled_format
-from d2_ddp_guard.step.samples import table_of
 from d2_ddp_guard.step.state import StepState
 
 

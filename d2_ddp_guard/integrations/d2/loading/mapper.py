@@ -22,7 +22,7 @@ from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm_format
 from d2_ddp_guard.integrations.d2.loading.reading import Slate
 from d2_ddp_guard.step.adapter import SampleFindings
-from d2_ddp_guard.step.samples import is_unsafe, rows_without
+from d2_ddp_guard.step.ground_truth import is_unsafe, rows_without
 
 FINDINGS_KEY = "_d2_guard"
 """Workers cannot report, so a sample with findings carries them to the hook under this key."""

@@ -8,8 +8,7 @@ from detectron2.structures import Boxes, Instances, RotatedBoxes
 
 from d2_ddp_guard.data import Fault, Head, Mask, Table
 from d2_ddp_guard.step.calls import Call
-from d2_ddp_guard.step.ground_truth import GroundTruth
-from d2_ddp_guard.step.samples import check_truth, table_of
+from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, table_of
 
 NAME = "a mapped sample"
 

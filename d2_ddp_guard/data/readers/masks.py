@@ -1,16 +1,28 @@
-"""Sums up segmentations, given as Python values, in columns."""
+"""Sums up segmentations in columns, from Python values or straight from the text of a large file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import cache
 from itertools import chain, compress
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from d2_ddp_guard.data import MISSING, Floats, Ints, MaskKind, Masks
+from d2_ddp_guard.data import MISSING, Floats, Ints, Mask, MaskKind, Masks
 from d2_ddp_guard.data.columns import is_number
+from d2_ddp_guard.data.readers import jsonfile
+
+try:
+    import simdjson
+except ImportError:  # it has no build for some platforms
+    simdjson = None  # type: ignore[assignment]
 
 FEWEST_NUMBERS = 6
+# simdjson flattens nested lists into one buffer, so the ends of lists and objects are written in as points.
+_LIST_END, _OBJECT_END = 1e300, 2e300
+_SHORTEST_POLYGON = len("[[0,0,0,0,0,0]]")
+_FEWEST_WORTH_SPLITTING = 16
 
 
 def describe_masks(segmentations: Sequence[Any], *, extents_of: Any = None) -> Masks:
@@ -46,8 +58,8 @@ def _describe_polygons(masks: Masks, rows: Ints, parts: list[Any]) -> None:
     extents = np.full((len(parts), 4), np.nan)
     if usable.any():
         starts = (np.cumsum(lengths[usable]) - lengths[usable]) // 2
-        extents[usable] = part_extents(values[0::2], values[1::2], starts)
-    enter_polygons(masks, rows, lengths, extents)
+        extents[usable] = _part_extents(values[0::2], values[1::2], starts)
+    _enter_polygons(masks, rows, lengths, extents)
     masks.kind[rows[odd]] = MaskKind.ODD
 
 
@@ -59,12 +71,12 @@ def _as_floats(values: list[Any]) -> Floats | None:
     return array.astype(np.float64, copy=False) if array.ndim == 1 and array.dtype.kind in "biuf" else None
 
 
-def part_extents(xs: Floats, ys: Floats, cuts: Ints) -> Floats:
+def _part_extents(xs: Floats, ys: Floats, cuts: Ints) -> Floats:
     """The XYXY extent of the points from each cut to the next."""
     return np.stack([extreme.reduceat(axis, cuts) for extreme in (np.minimum, np.maximum) for axis in (xs, ys)], axis=1)
 
 
-def enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) -> None:
+def _enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) -> None:
     """Each argument has an entry for each polygon. `rows` ascends, and says whose it is."""
     good = (lengths >= FEWEST_NUMBERS) & (lengths % 2 == 0)
     objects, starts = np.unique(rows, return_index=True)
@@ -121,7 +133,7 @@ def runs_of(counts: Any) -> Ints:
     return np.asarray(runs)
 
 
-def copy_masks(source: Masks, target: Masks, rows: Ints) -> None:
+def _copy_masks(source: Masks, target: Masks, rows: Ints) -> None:
     """Row i of `source` becomes row `rows[i]` of `target`."""
     for column in fields(Masks)[:-1]:
         getattr(target, column.name)[rows] = getattr(source, column.name)
@@ -131,6 +143,65 @@ def copy_masks(source: Masks, target: Masks, rows: Ints) -> None:
 def join_masks(parts: Sequence[Masks]) -> Masks:
     whole, start = Masks.none(sum(len(part.kind) for part in parts)), 0
     for part in parts:
-        copy_masks(part, whole, np.arange(start, start + len(part.kind)))
+        _copy_masks(part, whole, np.arange(start, start + len(part.kind)))
         start += len(part.kind)
     return whole
+
+
+@cache
+def _parser() -> Any:
+    """It keeps its buffers from piece to piece."""
+    return simdjson.Parser()
+
+
+def describe_json_masks(raws: Sequence[Any], crowd: Mask, path: str) -> Masks:
+    """`raws` holds the JSON text of each segmentation. No Python object is made of any number of a regular polygon."""
+    masks = Masks.none(len(raws))
+    lengths = np.fromiter(map(len, raws), np.int64, len(raws))
+    absent = lengths <= len("[]")
+    absent[[row for row in np.flatnonzero(absent & (lengths > 0)).tolist() if bytes(raws[row]) != b"[]"]] = False
+    # Crowds are RLE, as a rule; whatever is not regular polygons is found out below in any case.
+    quick = (lengths >= _SHORTEST_POLYGON) & ~crowd & (simdjson is not None)
+    slow = np.flatnonzero(~quick & ~absent).tolist()
+    if quick.any():
+        slow += _enter(masks, raws, np.flatnonzero(quick), _parser())
+    if slow:
+        values = jsonfile.decode(b"[%b]" % b",".join([raws[row] for row in slow]), path)
+        _copy_masks(describe_masks(values, extents_of=~crowd[slow]), masks, np.array(slow))
+    return masks
+
+
+def _enter(masks: Masks, raws: Sequence[msgspec.Raw], rows: Ints, parser: Any) -> list[int]:
+    """Enters `rows` if all are lists of even-length lists of numbers. Returns those that need the slow way."""
+    text = b",2e300,2e300,".join([raws[row] for row in rows.tolist()])
+    if b"{" not in text and _enter_regular(masks, text, rows, parser):
+        return []
+    if len(rows) < _FEWEST_WORTH_SPLITTING:
+        return list(rows.tolist())
+    return [row for part in np.array_split(rows, 8) for row in _enter(masks, raws, part, parser)]
+
+
+def _enter_regular(masks: Masks, text: bytes, rows: Ints, parser: Any) -> bool:
+    try:
+        marked = b"[%b,2e300,2e300]" % text.replace(b"]", b",1e300,1e300]")
+        values = np.frombuffer(parser.parse(marked).as_buffer(of_type="d"), np.float64)
+    except (ValueError, TypeError, RuntimeError):
+        return False
+    xs, ys = values[0::2], values[1::2]
+    marks = np.flatnonzero(xs >= _LIST_END)
+    # A polygon of odd length puts the next mark out of step.
+    if len(xs) != len(ys) or not np.array_equal(xs[marks], ys[marks]):
+        return False
+    points = np.diff(marks, prepend=-1) - 1
+    ends_object, ends_polygon = xs[marks] == _OBJECT_END, points > 0
+    ends = np.flatnonzero(ends_object)
+    # Each object is polygons, then the end of their list, then its own end; nothing else is empty.
+    regular = len(ends) == len(rows) == (~ends_polygon).sum() / 2 and ends[0] >= 2
+    if not (
+        regular and not ends_polygon[ends].any() and not ends_polygon[ends - 1].any() and ends_polygon[ends - 2].all()
+    ):
+        return False
+    stops = marks[ends_polygon]
+    extents = _part_extents(xs, ys, np.stack([stops - points[ends_polygon], stops], axis=1).ravel())[0::2]
+    _enter_polygons(masks, rows[np.cumsum(ends_object)[ends_polygon]], 2 * points[ends_polygon], extents)
+    return True
