@@ -5,7 +5,7 @@ COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/ddp/test_wrapper.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py)
 
-.PHONY: demo test test-slow test-differential test-compat test-install test-gpu lint docs bench bench-gpu bench-faults bench-check bench-stop env
+.PHONY: demo test test-slow test-differential test-compat test-install test-gpu lint docs bench bench-gpu bench-faults bench-check bench-stop bench-exits env
 
 demo: env
 	$(PY) tools/demo.py
@@ -52,6 +52,9 @@ bench-faults: env
 
 bench-check: env
 	$(PY) benchmarks/check.py
+
+bench-exits: env
+	$(PY) -m benchmarks.exits
 
 bench-stop: env
 	$(PY) benchmarks/stop.py
