@@ -8,15 +8,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from subprocess import Popen
 
-from d2_ddp_guard.dist.link_test import test_links
+from d2_ddp_guard.dist.launch import run_on_ranks
+from d2_ddp_guard.dist.link_test import TIMEOUT, test_links
 from testing.jobs import Zygote
 from testing.scripts import Loop
 
 RANKS = 3
-
-
-def doctor(rank: int) -> None:
-    test_links()
 
 
 def training(rank: int) -> None:
@@ -35,14 +32,18 @@ def main() -> int:
         for _ in range(args.load):
             undo.callback(Popen([sys.executable, "-c", "while True: pass"]).kill)
         zygote = undo.enter_context(closing(Zygote("benchmarks.exits")))
-        for work in (exits.doctor, exits.training):
-            for _ in range(args.runs):
-                with tempfile.TemporaryDirectory() as folder:
-                    job = zygote.run(Path(folder), work, size=RANKS, leave_together=False)
-                    statuses.update((work.__name__, code) for code in job.codes)
+        for _ in range(args.runs):
+            with tempfile.TemporaryDirectory() as folder:
+                job = zygote.run(Path(folder), exits.training, size=RANKS, leave_together=False)
+                statuses["training", tuple(job.codes)] += 1
+            try:
+                run_on_ranks(test_links, RANKS, timeout=TIMEOUT)
+                statuses["doctor's self-test", (0,) * RANKS] += 1
+            except Exception as error:
+                statuses["doctor's self-test", repr(error)] += 1
     for (name, code), count in statuses.items():
-        print(f"{name}: {count} ranks exited with status {code}")
-    return int(any(code != 0 for _, code in statuses))
+        print(f"{name}: {count} runs ended with {code}")
+    return int(any(code != (0,) * RANKS for _, code in statuses))
 
 
 if __name__ == "__main__":

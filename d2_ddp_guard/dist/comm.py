@@ -57,7 +57,8 @@ class Comm:
         self.on_my_terminal = [self.rank]
         self._branches: list[tuple[Branch, Any]] = []
         self._corners = itertools.count()
-        self._recent: deque[Any] = deque(maxlen=16)
+        self._group: Any = None
+        self._recent: deque[Any] = deque(maxlen=16)  # freed after the groups, which join their threads
         if self.size > 1:
             self._connect(process_group)
 
@@ -69,7 +70,7 @@ class Comm:
         client, position = torch_private.own_store_client(), self.members.index(self.rank)
         shared = dist.PrefixStore(f"d2_ddp_guard/{digest(self.members)}", client)
         self._store = dist.PrefixStore(_new_name(shared, position, self.size, client.timeout), shared)
-        self._group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, client.timeout)
+        self._group = dist.ProcessGroupGloo(self.new_store(), position, self.size, client.timeout)
         for branch in branches_of(position, self.size):
             group, members = self._group, branch.members
             if len(members) < self.size:

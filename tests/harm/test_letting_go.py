@@ -7,9 +7,12 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
+import torch
 
+from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.stored.runs import read_run, run_path
 from testing.jobs import logged
 from testing.scripts import Loop
@@ -103,3 +106,17 @@ def test_steps_can_be_taken_by_next_and_then_by_for():
     steps = loop.guard.steps(range(4), start=10)
     taken = [next(steps), next(steps), *steps]
     assert taken == [0, 1, 2, 3] and [each.iteration for each in loop.guard.history.steps] == [10, 11, 12, 13]
+
+
+def vote_and_look(rank):
+    given, from_numpy = [], torch.from_numpy
+    comm = Comm.of()
+    with patch.object(torch, "from_numpy", lambda array: given.append(weakref.ref(array)) or from_numpy(array)):
+        comm.vote([rank])
+    time.sleep(0.3)
+    return [each() is not None for each in given]
+
+
+def test_gloos_thread_is_never_the_last_to_hold_a_tensor(ranks):
+    """It would need the GIL to free it, and that aborts a process that is shutting down."""
+    assert ranks(vote_and_look).results == [[True]] * 2
