@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import Finding, terminal
 from d2_ddp_guard.dist.process import wait_until
 from d2_ddp_guard.dist.stop import Event, State, StopCause
 from d2_ddp_guard.dist.stopper import Stopper

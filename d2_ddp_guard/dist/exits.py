@@ -10,8 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core import headline
+from d2_ddp_guard.core import headline, terminal
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.stop import StopCause

@@ -8,9 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from d2_ddp_guard.core import Finding, errors_in, worst_first
-from d2_ddp_guard.core import Reporter
-from d2_ddp_guard.core import Settings
+from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in, worst_first
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm, Ints
 from d2_ddp_guard.dist.diagnosing import Diagnoser
@@ -26,9 +24,7 @@ _SECONDS_BETWEEN_LOOKS = 2.0
 class Job:
     """Built on all ranks of `comm`, and used by the main thread. It holds no model."""
 
-    def __init__(
-        self, settings: Settings, comm: Comm, output_dir: Any = None
-    ) -> None:
+    def __init__(self, settings: Settings, comm: Comm, output_dir: Any = None) -> None:
         self.settings, self.comm = settings, comm
         self.reporter, self.progress = Reporter(output_dir, comm.rank, comm.members[0]), Progress()
         self.on_end: Callable[[str], None] = lambda how: None

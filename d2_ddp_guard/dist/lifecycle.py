@@ -5,11 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core import GuardError
-from d2_ddp_guard.core import Finding
-from d2_ddp_guard.core import Reporter
-from d2_ddp_guard.core import Settings
+from d2_ddp_guard.core import Finding, GuardError, Reporter, Settings, terminal
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.diagnosing import SECONDS_TO_RECORD, Diagnoser, settle_on_cause
@@ -83,7 +79,9 @@ class Lifecycle:
         is_meant = not (is_uncaught or known or self._progress.in_training) and process.is_raised_by_hand(error)
         if isinstance(error, GuardError) and error.findings:
             self.propose(error.findings)
-        elif isinstance(error, Exception) and diagnoser and not is_meant and (causes := diagnoser.explain(error, known)):
+        elif (
+            isinstance(error, Exception) and diagnoser and not is_meant and (causes := diagnoser.explain(error, known))
+        ):
             self.propose(causes)
         elif stopper.store and failures.is_symptom(error):
             process.wait_until(lambda: stopper.look_for_the_dead() or stopper.state is State.CATCHABLE, 1.0)

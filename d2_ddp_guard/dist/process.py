@@ -1,6 +1,5 @@
 """All that the guard takes over in its process: the excepthook, signals, `atexit` and threads. It holds no model."""
 
-import traceback
 import atexit
 import dis
 import multiprocessing.util
@@ -10,16 +9,14 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import FrameType, TracebackType
 from typing import NoReturn, Protocol
 
-from d2_ddp_guard.core import terminal
-from d2_ddp_guard.core import GuardError
-from d2_ddp_guard.core import Finding
-from d2_ddp_guard.core import check_broke
+from d2_ddp_guard.core import Finding, GuardError, check_broke, terminal
 
 TICK = 0.2
 _SILENT = "_d2_guard_silent"

@@ -62,7 +62,11 @@ class Watchdog:
                 stopper.blame_store_host()
             self._store_silence = 0.0
         leaver = stopper.stop.cause.leaver if stopper.stop.cause and is_active else None
-        if leaver is not None and self._is_held_up_by_leaver() and (self._progress.waits_to_train or self._is_gone(leaver)):
+        if (
+            leaver is not None
+            and self._is_held_up_by_leaver()
+            and (self._progress.waits_to_train or self._is_gone(leaver))
+        ):
             stopper.stop_for_leaver()
 
     def hang_up(self, *, for_good: bool = False) -> None:

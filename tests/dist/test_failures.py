@@ -3,13 +3,13 @@
 A job's deadline is far below gloo's timeout, so a rank that hangs shows as an exit code of None.
 """
 
-from pathlib import Path
 import os
 import signal
 import sys
 import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch

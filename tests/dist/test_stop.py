@@ -54,7 +54,9 @@ def test_whatever_ends_a_diagnosis_its_error_stays_the_cause(event):
 def test_a_recorded_exception_becomes_catchable_when_its_own_rank_leaves():
     recording = Stop(State.DIAGNOSING, StopCause(HELD, leaver=1), 5.0)
     assert next_state(recording, Event.LEFT, StopCause(NEW, leaver=2)) == recording
-    assert next_state(recording, Event.LEFT, StopCause(NEW, leaver=1)) == Stop(State.CATCHABLE, StopCause(NEW, leaver=1))
+    assert next_state(recording, Event.LEFT, StopCause(NEW, leaver=1)) == Stop(
+        State.CATCHABLE, StopCause(NEW, leaver=1)
+    )
 
 
 def test_an_exception_is_a_failure_only_if_it_goes_uncaught():

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from d2_ddp_guard.core import Rule
-from d2_ddp_guard.core import Finding, Tag
-from d2_ddp_guard.core import counted, listed, ranks_named
+from d2_ddp_guard.core import Finding, Rule, Tag, counted, listed, ranks_named
 
 RANKS_DISAGREE = Rule(
     "ranks-disagree",

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from d2_ddp_guard.core import Rule
-from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import Finding, Rule
 
 RANKS_UNBALANCED = Rule(
     "ranks-unbalanced",

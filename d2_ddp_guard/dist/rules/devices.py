@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from d2_ddp_guard.core import Rule
-from d2_ddp_guard.core import Finding
-from d2_ddp_guard.core import counted, listed, ranks_named
+from d2_ddp_guard.core import Finding, Rule, counted, listed, ranks_named
 
 DEVICE_MISMATCH = Rule(
     "device-mismatch",
