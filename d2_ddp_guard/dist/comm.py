@@ -4,11 +4,11 @@ import hashlib
 import itertools
 import json
 import os
-import weakref
 import socket
 import uuid
+import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,7 +16,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-
 from torch.utils.data import get_worker_info
 
 from d2_ddp_guard.dist import process
@@ -97,6 +96,11 @@ class Comm:
     def new_store(self) -> dist.Store:
         """An empty corner of the store, the same on all ranks."""
         return dist.PrefixStore(str(next(self._corners)), self._store)
+
+    def new_stores(self) -> Iterator[dist.Store | None]:
+        """A series of its own: ranks may take different numbers of them."""
+        corner = self.new_store() if self.size > 1 else None
+        return (corner and dist.PrefixStore(str(number), corner) for number in itertools.count())
 
     def vote(self, ballot: Sequence[int] | NDArray[Any], operation: Any = dist.ReduceOp.MAX) -> NDArray[Any]:
         """Collective: an element-wise maximum. To see whether x is equal everywhere, vote x and -x."""

@@ -22,7 +22,7 @@ class Diagnoser(Protocol):
     seconds: float
     """After which a diagnosis gives up by itself. One that is stuck, or its incident, gets three times as long."""
 
-    def explain(self, error: Exception, known: Sequence[Finding]) -> list[Finding]:
+    def explain(self, error: BaseException, known: Sequence[Finding]) -> list[Finding]:
         """The error that is the cause of the exception, if the step shows one or one is `known`."""
 
     def images(self) -> Sequence[dict[str, Any]]: ...
@@ -57,6 +57,19 @@ def settle_on_cause(errors: list[Finding], diagnoser: Diagnoser, stopper: Stoppe
             stopper.propose(StopCause(diagnoser.record(errors)), Event.DIAGNOSED)
     wait_until(lambda: stopper.state is not State.DIAGNOSING, limit)
     stopper.propose(StopCause(errors))
+
+
+def record_uncaught(
+    errors: list[Finding], raised: BaseException | None, diagnoser: Diagnoser, stopper: Stopper
+) -> list[Finding]:
+    """For an exception that the script was left to catch. The first rank writes the incident, and the others wait."""
+    diagnosable = diagnoser.can_diagnose(errors)
+    limit = 3 * diagnoser.seconds if diagnosable else SECONDS_TO_RECORD
+    with suppress(StoreLost):
+        if stopper.store and (stopper.hear().ended or not stopper.post_provisional(StopCause(errors), limit)):
+            wait_until(lambda: stopper.hear().ended, limit)
+            return errors
+    return diagnoser.record(diagnoser.diagnose(errors)[0] if diagnosable else errors, raised)
 
 
 def _count(stopper: Stopper, what: str, add: int) -> int:

@@ -39,26 +39,26 @@ class Exit:
 
     def speak_early(self, cause: StopCause) -> None:
         """For a rank that is left to finish its work. A launcher may end it before it does."""
-        if cause.findings and not self._has_spoken_early and self._speaker(cause) == self._comm.rank:
+        if cause.findings and not self._has_spoken_early:
             self._has_spoken_early = True
-            if not tell_launcher:
-                terminal.show(cause.findings)
-            terminal.say(f"the job has stopped; rank {self._comm.rank} is still at work, and ends when that is done")
+            terminal.say(f"rank {self._comm.rank} is still at work, and then stops for {headline(cause.findings[0])}")
 
     def now(self, cause: StopCause) -> NoReturn:
         self._once.acquire()
+        self.speak(cause)
+        process.exit_now(cause.exit_code)
+
+    def speak(self, cause: StopCause) -> None:
         if tell_launcher:
             tell_launcher(cause)
         elif cause.findings:
             _tell_torchrun(cause)
-            if (speaker := self._speaker(cause)) == self._comm.rank:
+            # A launcher kills the others as soon as one rank exits, so each waits for those before it to speak.
+            speakers = [rank for rank in self._comm.on_my_terminal if rank not in cause.absent]
+            before = speakers[: speakers.index(self._comm.rank)] if self._comm.rank in speakers else speakers
+            seconds = GRACE + 1.2 + 0.3 * len(before)
+            if not before or not process.wait_until(lambda: any(map(self._comm.is_gone, before)), seconds):
                 terminal.show(cause.findings)
-            else:  # a launcher kills the speaker as soon as one rank exits
-                process.wait_until(lambda: self._comm.is_gone(speaker), GRACE + 1.5)
-        process.exit_now(cause.exit_code)
-
-    def _speaker(self, cause: StopCause) -> int:
-        return next((rank for rank in self._comm.on_my_terminal if rank not in cause.absent), self._comm.rank)
 
 
 def _tell_torchrun(cause: StopCause) -> None:

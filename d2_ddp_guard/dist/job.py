@@ -30,6 +30,7 @@ class Job:
         self.on_end: Callable[[str], None] = lambda how: None
         """Called from any thread, with "finished", "stopped" or, if that cannot be known, "exited"."""
         self._diagnoser: Callable[[], Diagnoser | None] = lambda: None
+        self._stores = comm.new_stores()
         self._open()
 
     def diagnose_with(self, diagnoser: Diagnoser) -> None:
@@ -40,6 +41,9 @@ class Job:
         self.life.obey()
         if not self.life.is_open:  # the script goes on after `close`, or after an exception of its own
             self._open()
+            self.life.may_be_alone = True
+        if process.is_terminating():  # a bare `except` has swallowed it
+            raise process.Terminated
         self.life.activate()
         return self.progress.begin_step(iteration)
 
@@ -106,4 +110,6 @@ class Job:
 
     def _open(self) -> None:
         diagnoser, on_end = lambda: self._diagnoser(), lambda how: self.on_end(how)
-        self.life = Lifecycle(self.settings, self.comm, self.reporter, self.progress, diagnoser, on_end)
+        self.life = Lifecycle(
+            self.settings, self.comm, next(self._stores), self.reporter, self.progress, diagnoser, on_end
+        )

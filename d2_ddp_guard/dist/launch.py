@@ -22,6 +22,7 @@ from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.dist import exits, process
 from d2_ddp_guard.dist.rules import failures
 from d2_ddp_guard.dist.rules.devices import check_gpu_count
+from d2_ddp_guard.dist.rules.stalls import RANK_STALLED
 from d2_ddp_guard.dist.stop import StopCause
 
 # Once a rank has ended badly, guarded ones follow by themselves within this time.
@@ -158,7 +159,8 @@ def _listen(
             _read_messages(child, messages)
         failed = next((child for child in children if child not in running and child.process.exitcode), None)
         # A frozen rank, once named, is not worth waiting for.
-        absent = {rank for _, kind, text in messages if kind == "ended" for rank in StopCause.decode(text).absent}
+        cause = _findings_in(messages)
+        absent = cause.absent if cause and cause.findings[0].rule == RANK_STALLED.id else []
         if (failed and until_failure) or all(child.rank in absent for child in running):
             return failed
         if deadline is not None and time.monotonic() >= deadline:

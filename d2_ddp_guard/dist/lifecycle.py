@@ -1,14 +1,16 @@
 """The main thread's part in the end of a job: by a finding, an exception, a signal, `close` or the process's exit."""
 
 import os
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from d2_ddp_guard.core import Finding, GuardError, Reporter, Settings, terminal
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
-from d2_ddp_guard.dist.diagnosing import SECONDS_TO_RECORD, Diagnoser, settle_on_cause
+from d2_ddp_guard.dist.diagnosing import SECONDS_TO_RECORD, Diagnoser, record_uncaught, settle_on_cause
 from d2_ddp_guard.dist.exits import GRACE, Exit
 from d2_ddp_guard.dist.progress import Phase, Progress
 from d2_ddp_guard.dist.rules import failures
@@ -19,6 +21,7 @@ from d2_ddp_guard.dist.watchdog import Watchdog
 
 # A rank that stops still votes if it can, which leaves no collective in flight.
 _SECONDS_FOR_A_LAST_VOTE = 1.0
+_SECONDS_FOR_A_CAUSE = 20.0
 
 
 class Lifecycle:
@@ -26,6 +29,7 @@ class Lifecycle:
         self,
         settings: Settings,
         comm: Comm,
+        store: Any,
         reporter: Reporter,
         progress: Progress,
         diagnoser: Callable[[], Diagnoser | None],
@@ -35,12 +39,14 @@ class Lifecycle:
             earlier.let_go("finished")
         self._comm, self._reporter, self._progress, self._diagnoser = comm, reporter, progress, diagnoser
         self._on_end: Callable[[str], None] | None = on_end
-        self.stopper = Stopper(comm, reporter, progress, settings.abort_after, self._end)
+        self.stopper = Stopper(comm, store, reporter, progress, settings.abort_after, self._end)
         self._exit = Exit(comm)
         stalls = StallDetector(comm, settings, reporter, progress)
         self._watchdog = Watchdog(comm, self.stopper, progress, stalls, self._exit)
         self._raised: BaseException | None = None
         self._times_seen_caught = 0
+        self.may_be_alone = False
+        """A closed guard was used again, perhaps by this rank only."""
         self._pid = os.getpid()
         process.watch(self, has_peers=comm.size > 1)
         self.activate()
@@ -75,21 +81,21 @@ class Lifecycle:
         if isinstance(error, SystemExit) and not error.code:
             self.close(wait=False)
             return error
+        ours, number = error.findings if isinstance(error, GuardError) else [], process.signal_behind(error)
+        causes = diagnoser.explain(error, known) if diagnoser and not (ours or number) else []
         # A script that raises at a bad loss may well mean to catch that, so its exception is not explained away.
         is_meant = not (is_uncaught or known or self._progress.in_training) and process.is_raised_by_hand(error)
-        if isinstance(error, GuardError) and error.findings:
-            self.propose(error.findings)
-        elif (
-            isinstance(error, Exception) and diagnoser and not is_meant and (causes := diagnoser.explain(error, known))
-        ):
-            self.propose(causes)
+        if ours or (causes and not is_meant):
+            self.propose(ours or causes)
         elif stopper.store and failures.is_symptom(error):
             process.wait_until(lambda: stopper.look_for_the_dead() or stopper.state is State.CATCHABLE, 1.0)
             stopper.stop_for_leaver()
-        elif process.signal_behind(error):
+        elif number:
             stopper.look_for_the_dead()  # a launcher sends SIGTERM when a rank has died
         else:
-            return self._leave_by(error)  # the user's exception stays what it was: their code may wait to catch it
+            return self._leave_by(
+                error, causes
+            )  # the user's exception stays what it was: their code may wait to catch it
         return self._raise() if stopper.stop.is_certain else self._leave_by(error)
 
     def close(self, *, wait: bool = True, how: str | None = "finished") -> None:
@@ -102,7 +108,7 @@ class Lifecycle:
         stopper.announce_done()
         stopper.feed(Event.CLOSE)
         pause = 0.01
-        while wait and not (stopper.all_are_done() and stopper.state is State.FINISHING):
+        while wait and not self.may_be_alone and not (stopper.all_are_done() and stopper.state is State.FINISHING):
             process.wait_until(lambda: stopper.stop.is_certain, pause := min(2 * pause, 1.0))
             self.obey()
             stopper.feed(Event.CLOSE)
@@ -159,6 +165,9 @@ class Lifecycle:
             self.fail(uncaught, is_uncaught=True)
         if isinstance(uncaught, Exception) and stopper.state is State.RAISED:
             self._confirm_failure()
+        elif isinstance(self._raised, SystemExit) and (cause := stopper.await_cause(_SECONDS_FOR_A_CAUSE)):
+            stopper.linger()
+            self._exit.speak(cause)  # no excepthook sees this exception
         how = "stopped" if uncaught else "finished" if process.script_returned() else "exited"
         self.close(wait=False, how=how)
         self.let_go(how)
@@ -182,15 +191,15 @@ class Lifecycle:
         if self.is_open and self.stopper.age >= _SECONDS_FOR_A_LAST_VOTE:
             self.obey()
 
-    def _leave_by(self, error: BaseException) -> BaseException:
+    def _leave_by(self, error: BaseException, causes: Sequence[Finding] = ()) -> BaseException:
         """An exception of the script's own, or a signal, is a failure only if it goes uncaught or strands a rank."""
         stopper, progress, diagnoser, rank = self.stopper, self._progress, self._diagnoser(), self._comm.rank
         number, images = process.signal_behind(error), diagnoser.images() if diagnoser else ()
         phase = progress.phase_name if progress.phase is not Phase.IDLE or progress.in_model else None
-        findings = [] if number else [failures.raised(error, rank, phase, progress.iteration, images)]
+        findings = [] if number else list(causes) or [failures.raised(error, rank, phase, progress.iteration, images)]
         is_fault = progress.in_training and isinstance(error, Exception) and not isinstance(error, StopIteration)
         if is_fault and not stopper.stop.is_certain:
-            if not stopper.post_provisional(StopCause(findings, leaver=rank), SECONDS_TO_RECORD):
+            if not stopper.post_provisional(StopCause(findings, leaver=rank, votes=progress.votes), SECONDS_TO_RECORD):
                 process.wait_until(lambda: stopper.state is not State.DIAGNOSING, SECONDS_TO_RECORD)
                 findings = stopper.stop.cause.findings if stopper.stop.cause else findings
             elif diagnoser:
@@ -199,7 +208,7 @@ class Lifecycle:
             if not stopper.stop.is_certain:
                 self._reporter.record_provisional(findings)
         stopper.leave(StopCause(findings, number))
-        if stopper.state is State.DIAGNOSING:
+        if stopper.state is State.DIAGNOSING and (number or not isinstance(error, SystemExit)):
             stopper.propose(StopCause(findings, number), Event.DIAGNOSED if is_fault else Event.FINAL)
         return self._raise(error, StopCause(findings, number, leaver=rank))
 
@@ -215,6 +224,8 @@ class Lifecycle:
             if stopper.stop.is_certain:
                 stopper.linger()
             stopper.feed(Event.RAISE, cause)
+            while stopper.state is State.KILLED:  # the watchdog is ending the process
+                time.sleep(1)
             self._end()
             self._watchdog.hang_up()
             if stopper.stop.is_certain or self._comm.is_in_flight:
@@ -232,8 +243,8 @@ class Lifecycle:
         if stopper.stop.is_certain or cause.signal:  # other ranks may handle a signal in their own way
             stopper.feed(Event.UNCAUGHT, cause)
         else:
-            if diagnoser and not self._reporter.provisional and stopper.may_record():
-                cause = StopCause(diagnoser.record(cause.findings, self._raised))
+            if diagnoser and not self._reporter.provisional:
+                cause = StopCause(record_uncaught(cause.findings, self._raised, diagnoser, stopper))
             stopper.propose(cause, Event.UNCAUGHT)
         stopper.linger()
         return stopper.stop.cause or cause

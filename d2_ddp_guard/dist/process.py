@@ -19,6 +19,7 @@ from typing import NoReturn, Protocol
 from d2_ddp_guard.core import Finding, GuardError, check_broke, terminal
 
 TICK = 0.2
+_SECONDS_FOR_THREADS = 30.0
 _SILENT = "_d2_guard_silent"
 # They catch whatever a rank raises, and then end its process.
 _LAUNCHERS = ("/torch/multiprocessing/spawn.py", "/multiprocessing/process.py")
@@ -50,7 +51,9 @@ class _Signals:
     """Takes over only those that nobody else handles, and hears them even while the main thread is blocked."""
 
     def __init__(self) -> None:
-        self.handled = self._heard = self._last = 0
+        self._handled = 0
+        self._unhandled: tuple[int, int] | None = None
+        self._ours: list[int] = []
         self.terminated = False
         self._inbox, self._wakeup = socket.socketpair()
         self._inbox.setblocking(False)
@@ -65,11 +68,13 @@ class _Signals:
                 self._defaults[number] = signal.signal(number, self._raise)
 
     def stuck(self) -> int | None:
-        with suppress(OSError):
-            for number in self._inbox.recv(256):
-                if signal.getsignal(number) == self._raise:
-                    self._heard, self._last = self._heard + 1, number
-        return self._last if self._heard > self.handled else None
+        # A handler of the script's may put ours back as it runs, so it must have been ours at the last look too.
+        handled, were_ours = self._handled, self._ours
+        self._ours = [number for number in self._defaults if signal.getsignal(number) == self._raise]
+        for number in self._take_arrivals():
+            if number in were_ours and number in self._ours:
+                self._unhandled = handled, number
+        return self._unhandled[1] if self._unhandled and self._unhandled[0] == self._handled else None
 
     def restore(self) -> None:
         if (current := signal.set_wakeup_fd(-1)) != self._wakeup.fileno():
@@ -80,9 +85,14 @@ class _Signals:
         self._inbox.close()
         self._wakeup.close()
 
+    def _take_arrivals(self) -> bytes:
+        with suppress(OSError):
+            return self._inbox.recv(256)
+        return b""
+
     def _raise(self, number: int, frame: FrameType | None) -> None:
-        # Signals that came while the main thread was blocked reach it as one.
-        self.handled = max(self.handled + 1, self._heard)
+        self._take_arrivals()
+        self._handled += 1
         self.terminated |= number == signal.SIGTERM
         raise exception_for(number)
 
@@ -242,6 +252,13 @@ def script_returned() -> bool:
 
 
 def run_exit_handlers() -> None:
+    """As Python would, it first waits for other threads: one may be writing a checkpoint."""
+    for stop_pool in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        stop_pool()
+    deadline = time.monotonic() + _SECONDS_FOR_THREADS
+    for thread in threading.enumerate():
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join(max(0.0, deadline - time.monotonic()))
     atexit.unregister(_at_exit)
     atexit._run_exitfuncs()
 

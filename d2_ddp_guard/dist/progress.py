@@ -77,15 +77,19 @@ class Progress:
         return self.phase < Phase.BETWEEN_STEPS
 
     @property
+    def is_before_vote(self) -> bool:
+        return self.phase <= Phase.VOTE
+
+    @property
     def in_training(self) -> bool:
         """In a step's own work, where the script has no reason to raise an exception on purpose."""
         return self.in_model or self.phase is Phase.DATA or (self.under_trainer and self.in_step)
 
     @property
     def waits_to_train(self) -> bool:
-        """As against in a collective of the script's own, which a rank that has left training may still join."""
+        """As against in a collective of the script's own after the step, which a rank that has left training may still join."""
         in_ours = self.phase is not Phase.IDLE and self.activity.in_own_wait
-        return self.in_model or in_ours or (self.in_step and not self.activity.in_explicit_collective)
+        return self.is_before_vote or in_ours or (self.in_step and not self.activity.in_explicit_collective)
 
     @property
     def position(self) -> list[int]:
@@ -98,7 +102,7 @@ class Progress:
 
     @property
     def patient(self) -> bool:
-        return not self.blocked and (self.pauses > 0 or self.activity.patient)
+        return self.pauses > 0 or (self.activity.patient and not self.blocked)
 
     def overdue(self, limit: float) -> bool:
         """Outside the loop a rank may do nothing for ever, unless it waits for the others."""

@@ -94,6 +94,8 @@ def next_state(stop: Stop, event: Event, cause: StopCause | None = None, deadlin
             return Stop(State.CATCHABLE, cause)
         case State.DIAGNOSING, Event.LEFT if cause and stop.cause and cause.leaver == stop.cause.leaver:
             return Stop(State.CATCHABLE, cause)
+        case State.DIAGNOSING, Event.DEADLINE if stop.cause and stop.cause.leaver is not None:
+            return Stop(State.CATCHABLE, stop.cause)
         case State.DIAGNOSING, Event.FINAL | Event.DEADLINE if stop.cause:
             return Stop(State.STOPPING, StopCause(stop.cause.findings, absent=cause.absent if cause else []), deadline)
         case state, Event.FINAL | Event.DIAGNOSED if state in _UNDECIDED:
@@ -104,7 +106,7 @@ def next_state(stop: Stop, event: Event, cause: StopCause | None = None, deadlin
             return Stop(State.CLOSED, stop.cause if stop.is_certain else None)
         case State.STOPPING, Event.RAISE:
             return Stop(State.RAISED, stop.cause)
-        case State.CATCHABLE | State.FINISHING, Event.RAISE:
+        case State.DIAGNOSING | State.CATCHABLE | State.FINISHING, Event.RAISE:
             return Stop(State.RAISED, cause)
         case State.RAISED, Event.UNCAUGHT:
             return Stop(State.STOPPING, stop.cause if stop.is_certain else cause, deadline)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from d2_ddp_guard.core import Reporter
 from d2_ddp_guard.dist import process
@@ -22,10 +23,16 @@ _LONGEST_LINGER = 2.5
 
 class Stopper:
     def __init__(
-        self, comm: Comm, reporter: Reporter, progress: Progress, abort_after: float, on_stop: Callable[[], None]
+        self,
+        comm: Comm,
+        store: Any,
+        reporter: Reporter,
+        progress: Progress,
+        abort_after: float,
+        on_stop: Callable[[], None],
     ) -> None:
         self.stop = Stop()
-        self.store = ControlStore(comm.new_store()) if comm.size > 1 else None
+        self.store = ControlStore(store) if store else None
         self.poll_seconds = max(process.TICK, comm.size / 1000)
         """A large job polls less often, so that the store never gets over 1,000 polls a second."""
         self._comm, self._reporter, self._progress = comm, reporter, progress
@@ -56,6 +63,12 @@ class Stopper:
                 self._changed_at = now
             self.stop = after
 
+    def feed_unless_changed(self, seen: Stop, event: Event) -> None:
+        """For an event that was judged from `seen`, which the other thread may have left since."""
+        with self._lock:
+            if self.stop is seen:
+                self.feed(event)
+
     def post_provisional(self, cause: StopCause, seconds: float) -> bool:
         """Whether this rank's error is the job's first."""
         self._reporter.record_provisional(cause.findings)
@@ -68,6 +81,11 @@ class Stopper:
 
     def propose(self, cause: StopCause, event: Event = Event.FINAL) -> None:
         """The job stops: with `cause`, unless an earlier one is known to some rank."""
+        if self.store and not self.stop.is_certain:  # no rank that has gone can be left to print it
+            others = [rank for rank in self._comm.on_my_terminal if rank != self._comm.rank]
+            lost = self._comm.members[:1] if self.store.is_lost else []
+            gone = [rank for rank in others if rank in lost or self._comm.is_gone(rank)]
+            cause = replace(cause, absent=sorted({*cause.absent, *gone}))
         with suppress(StoreLost):
             if self.store and not self.stop.is_certain:
                 self.hear()
@@ -77,13 +95,14 @@ class Stopper:
                 return
         self.feed(event, cause)
 
-    def may_record(self) -> bool:
-        """One rank writes the incident. The others wait here for its cause."""
+    def await_cause(self, seconds: float) -> StopCause | None:
+        """For a rank that exits with an exception: the job's cause, if another rank has found one."""
         with suppress(StoreLost):
-            if (store := self.store) and (store.news().ended or store.count("recorders", 1) > 1):
-                process.wait_until(lambda: store.news().ended, GRACE)
-                return False
-        return True
+            if self.store and not self.stop.is_certain and (news := self.hear()) and (news.provisional or news.ended):
+                process.wait_until(lambda: self.hear().ended, seconds)
+                if self.hear().ended:
+                    self._adopt(self.store.cause("final"), Event.UNCAUGHT)
+        return self.stop.cause if self.stop.is_certain else None
 
     def leave(self, cause: StopCause) -> None:
         """This rank takes no more steps."""
@@ -132,7 +151,8 @@ class Stopper:
             # In this order: a rank that went on purpose has posted why before it went.
             gone = self._comm.gone()
             try:
-                if not self.hear().left and gone:
+                self.hear()
+                if gone := [rank for rank in gone if not self.store.read(f"left/{rank}")]:
                     self.propose(StopCause([failures.died(gone, self._progress.iteration)], absent=gone))
             except StoreLost:
                 self.blame_store_host()
@@ -144,7 +164,7 @@ class Stopper:
             host, iteration = self._comm.members[0], self._progress.iteration
             died = host != self._comm.rank and process.wait_until(lambda: self._comm.is_gone(host), 1.0)
             findings = [failures.died([host], iteration) if died else failures.store_lost(iteration)]
-            if self.state is State.DIAGNOSING or self._progress.in_step:
+            if self.state is State.DIAGNOSING or self._progress.is_before_vote:
                 self.feed(Event.FINAL, StopCause(findings, absent=[host] * died))
             else:
                 self.feed(Event.LEFT, StopCause(findings, leaver=host))

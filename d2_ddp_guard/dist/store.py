@@ -43,6 +43,7 @@ class ControlStore:
 
     def leave(self, cause: StopCause) -> StopCause:
         """Returns the cause of the first rank to leave."""
+        self.post(f"left/{cause.leaver}", True)
         return self._first("left", cause, _LEFT)
 
     def cause(self, kind: str) -> StopCause:

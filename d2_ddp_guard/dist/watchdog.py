@@ -7,7 +7,7 @@ from contextlib import suppress
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.exits import GRACE, Exit
-from d2_ddp_guard.dist.progress import Progress
+from d2_ddp_guard.dist.progress import Phase, Progress
 from d2_ddp_guard.dist.stalls import StallDetector
 from d2_ddp_guard.dist.stop import Event, State, StopCause
 from d2_ddp_guard.dist.stopper import Stopper
@@ -30,18 +30,19 @@ class Watchdog:
         stopper, progress = self._stopper, self._progress
         progress.observe(elapsed)
         self._store_silence += elapsed
-        if time.monotonic() >= stopper.stop.deadline:
-            stopper.feed(Event.DEADLINE)
         self._watch_signals(elapsed)
-        match stopper.state, stopper.stop.cause:
+        seen = stopper.stop
+        match seen.state, seen.cause:
+            case _ if time.monotonic() >= seen.deadline:
+                stopper.feed_unless_changed(seen, Event.DEADLINE)
             case State.STOPPING, StopCause() as cause if stopper.age >= GRACE:
                 if progress.blocked >= GRACE or progress.in_guard:
-                    stopper.feed(Event.BLOCKED)
+                    stopper.feed_unless_changed(seen, Event.BLOCKED)
                 elif not progress.blocked:
                     self._exit.speak_early(cause)
             case State.RAISED, StopCause() as cause if progress.blocked >= GRACE and is_active:
-                if (stopper.stop.is_certain and cause.absent) or self._is_gone(self._next_rank()):
-                    stopper.feed(Event.BLOCKED)
+                if (seen.is_certain and cause.absent) or self._is_gone(self._next_rank()):
+                    stopper.feed_unless_changed(seen, Event.BLOCKED)
             case State.RUNNING | State.DIAGNOSING, _ if self._store_host_is_gone():
                 stopper.blame_store_host()
             case State.RUNNING | State.CATCHABLE, _ if is_active and progress.overdue(self._stalls.limit):
@@ -62,12 +63,11 @@ class Watchdog:
                 stopper.blame_store_host()
             self._store_silence = 0.0
         leaver = stopper.stop.cause.leaver if stopper.stop.cause and is_active else None
-        if (
-            leaver is not None
-            and self._is_held_up_by_leaver()
-            and (self._progress.waits_to_train or self._is_gone(leaver))
-        ):
-            stopper.stop_for_leaver()
+        if leaver is not None and self._is_held_up_by_leaver():
+            # After the loop, ranks may well meet in groups that the leaver is not in.
+            is_stranded = self._progress.phase is not Phase.IDLE and self._is_gone(leaver)
+            if is_stranded or self._progress.waits_to_train:
+                stopper.stop_for_leaver()
 
     def hang_up(self, *, for_good: bool = False) -> None:
         """The store's host stays until all have: its exit must not look like a crash to those still listening."""
@@ -99,8 +99,10 @@ class Watchdog:
                 self._stopper.leave(StopCause(signal=number))
         elif self._is_held_up_by_leaver() and not progress.waits_to_train:
             store.count("waiting", 1)
-        elif (progress.in_step or progress.blocked) and self._is_gone(self._next_rank()):
+        elif (progress.is_before_vote or progress.blocked) and self._is_gone(self._next_rank()):
             self._stopper.look_for_the_dead()
+            if self._stopper.state is State.FINISHING:  # it had left, and can never say that it is done
+                store.count("waiting", 1)
 
     def _watch_signals(self, elapsed: float) -> None:
         self._signal = process.stuck_signal()

@@ -27,7 +27,7 @@ class Diagnoser:
         """Under accumulation, the one that spoilt the gradients."""
         self._job, self._runner = job, runner
 
-    def explain(self, error: Exception, known: Sequence[Finding]) -> list[Finding]:
+    def explain(self, error: BaseException, known: Sequence[Finding]) -> list[Finding]:
         """Bad anchors or a bad loss are the cause of what they made crash."""
         step, suspects = self.step, []
         with suppress(RuntimeError):  # a device assert has destroyed the context
@@ -36,7 +36,7 @@ class Diagnoser:
             suspects = self._runner.read_probes(step)
         suspects += step.locate([*known, *self._runner.ask("explain", error, self._files_being_read())])
         causes = errors_in(step.run.settings.apply_policy(suspects))[:1]
-        if causes and Tag.NOT_FINITE in causes[0].tags:
+        if causes and Tag.NOT_FINITE in causes[0].tags and self._job.progress.in_model:
             traceback.clear_frames(error.__traceback__)  # the diagnosis needs the memory of the failed pass
         return [replace(each, iteration=self._job.progress.iteration) for each in causes]
 
@@ -60,7 +60,9 @@ class Diagnoser:
         is_in_a_pass = progress.in_model or Phase.FORWARD <= progress.phase <= Phase.VOTE
         if raised and step.forwards and not step.updated:  # a plain loop has ended before the guard sees why
             is_in_a_pass = is_in_a_pass or not is_raised_by_hand(raised)
-        if self._job.reporter.output_dir is None or (raised and not (progress.in_training or is_in_a_pass)):
+        if self._job.reporter.output_dir is None or (
+            raised and not (progress.in_training or is_in_a_pass or cause.tags)
+        ):
             return errors
         is_own = is_in_a_pass and cause.rank is not None and Tag.NEEDS_PEERS not in cause.tags
         try:

@@ -183,13 +183,13 @@ class StepOrder:
     def _keep_losses(step: StepState, losses: Mapping[str, Any]) -> None:
         step_ref = weakref.ref(step)  # a graph that the script keeps must not keep the batch
 
-        def note_backward(_: Any) -> None:
+        def note_backward(name: str, _: Any) -> None:
             if current := step_ref():
-                current.had_backward = True
+                current.had_backward = current.reached[name] = True
 
         for name, value in losses.items():
             terms = list(tensors_in(value))
-            step.losses[name] = [term.detach() for term in terms]
+            step.losses[name], step.reached[name] = [term.detach() for term in terms], False
             for term in terms:
                 if term.grad_fn:
-                    term.grad_fn.register_prehook(note_backward)
+                    term.grad_fn.register_prehook(partial(note_backward, name))

@@ -1,5 +1,6 @@
 """Decides, alike on every rank, whether a step's update is made, skipped, or the end of the run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -50,15 +51,18 @@ class UpdateGate:
         )
         errors = self._job.errors_among(findings[: first + 1], recurring=True)
         is_bad_loss = bool(errors) and errors[0].rule == rules.LOSS_NOT_FINITE.id
+        # The loop may also have left the bad terms out of a sum, or mended them, and trained on the rest.
+        passed_over = passed_over or (is_bad_loss and not spoilt and _leaves_out_bad_terms(step))
         if step.losses:
             self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss else 0
         if is_bad_loss and self._may_be_handled(step, passed_over=passed_over):
             if self._bad_losses_in_a_row >= _MOST_BAD_LOSSES_IN_A_ROW:
                 return [rules.persisting(errors[0], self._bad_losses_in_a_row)]
             self.warn_of_suspect()
-            self._suspect = _Suspect(findings[first:], step, True, not (spoilt or passed_over))
+            self._suspect = _Suspect(findings[first:], step, True, not spoilt)
             if passed_over or (spoilt and step.run.setup.scaler is not None):
                 self.warn_of_suspect()
+            self._suspect = None if passed_over else self._suspect
             errors = []
         elif not spoilt and self._suspect and self._suspect.step is not step:
             self.warn_of_suspect()
@@ -156,6 +160,12 @@ class UpdateGate:
             step.run.counts.skipped_steps += 1
             self._runner.run("undo", step)  # at once, for an EMA or a checkpoint in the same step
         self._any_suspect, self._suspect, self._wants_skip = False, None, False
+
+
+def _leaves_out_bad_terms(step: StepState) -> bool:
+    bad = {name for name, value in step.run.history.current.losses.items() if not math.isfinite(value)}
+    is_left_out = any(step.reached.values()) and all(step.reached.get(name) is False for name in bad)
+    return not step.run.setup.is_trainer and (is_left_out or not step.were_losses_given)
 
 
 def _spoilt_gradients(step: StepState, gradients: Gradients) -> Finding:

@@ -78,6 +78,10 @@ class Setup:
     slow_code: Callable[[], Mapping[CodeType, bool]] = dict
     """Whether a function may take any time, as one that scores predictions does. The innermost decides."""
 
+    def __post_init__(self) -> None:
+        if hasattr(self.scaler, "is_enabled") and not self.scaler.is_enabled():
+            object.__setattr__(self, "scaler", None)
+
 
 @dataclass
 class RunState:
@@ -122,6 +126,9 @@ class StepState:
 
     losses: dict[str, Any] = field(default_factory=dict)
     """Those that have not been judged yet."""
+    were_losses_given: bool = False
+    reached: dict[str, bool] = field(default_factory=dict)
+    """For each loss that the model returned, whether a backward pass came through it."""
     logged_losses: Collection[Any] = ()
     missing_losses: Sequence[str] = ()
     """After the vote: the names that other ranks log in this step, and this one lacks."""

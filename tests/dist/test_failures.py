@@ -21,6 +21,7 @@ from d2_ddp_guard import Guard, GuardedDDP, GuardError
 from testing import detectors as d2
 from testing import toys
 from testing.jobs import headlines
+from testing.scripts import Loop
 
 
 def boom(*_):
@@ -201,6 +202,22 @@ def test_a_rank_that_runs_out_of_batches_is_named(ranks, closed):
     assert "rank 1 finished after 3 steps" in job.stopped_by("rank-failed", dead=[1]).message
 
 
+def leave_a_rank_in_a_collective(rank, how):
+    small = Loop()
+    with small.guard:
+        for _ in small.guard.steps(range(2 + rank * (how == "uneven"))):
+            torch.distributed.all_reduce(torch.ones(1))  # as for logging the mean loss
+            small.step()
+        if rank and how == "dies":
+            time.sleep(1)
+            kill()
+
+
+@pytest.mark.parametrize(("how", "guilty", "dead"), [("uneven", 0, []), ("dies", 1, [1])])
+def test_a_rank_that_closes_shares_what_goes_wrong_after(ranks, how, guilty, dead):
+    assert ranks(leave_a_rank_in_a_collective, how, deadline=30).stopped_by("rank-failed", dead=dead).rank == guilty
+
+
 def exit_now(_):
     sys.exit(1)
 
@@ -219,7 +236,7 @@ def fail_in_a_hook_while_the_other_rank_works(rank, shapes):
 def test_a_rank_that_is_busy_in_a_hook_finishes_its_work_and_then_stops_with_the_cause(ranks, shapes):
     job = ranks(fail_in_a_hook_while_the_other_rank_works, shapes)
     assert job.stopped_by("rank-failed").rank == 1 and (job.folder / "finished0").exists()
-    assert "rank 0 is still at work" in job.output(0)
+    assert "rank 0 is still at work" in job.output(0) and headlines(job.output(0)) == ["rank-failed"]
 
 
 def outlast_the_others(rank, slow):

@@ -14,7 +14,7 @@ HELD, NEW = [Finding("rank-failed", "error", "the first")], [Finding("rank-stall
 TABLE = """
             PROVISIONAL DIAGNOSED FINAL    LEFT      CLOSE     ALL_LEFT RAISE  CAUGHT UNCAUGHT BLOCKED DEADLINE
 RUNNING     DIAGNOSING  STOPPING  STOPPING CATCHABLE FINISHING .        .      .      .        .       .
-DIAGNOSING  .           STOPPING  STOPPING .         .         .        .      .      .        .       STOPPING
+DIAGNOSING  .           STOPPING  STOPPING .         .         .        RAISED .      .        .       STOPPING
 CATCHABLE   DIAGNOSING  STOPPING  STOPPING .         FINISHING .        RAISED .      .        .       .
 FINISHING   DIAGNOSING  STOPPING  STOPPING .         .         CLOSED   RAISED .      .        .       .
 STOPPING    .           .         .        .         .         .        RAISED .      .        KILLED  KILLED
@@ -57,6 +57,11 @@ def test_a_recorded_exception_becomes_catchable_when_its_own_rank_leaves():
     assert next_state(recording, Event.LEFT, StopCause(NEW, leaver=1)) == Stop(
         State.CATCHABLE, StopCause(NEW, leaver=1)
     )
+
+
+def test_an_exception_whose_incident_takes_too_long_can_still_be_caught():
+    cause = StopCause(HELD, leaver=1)
+    assert next_state(Stop(State.DIAGNOSING, cause, 5.0), Event.DEADLINE) == Stop(State.CATCHABLE, cause)
 
 
 def test_an_exception_is_a_failure_only_if_it_goes_uncaught():

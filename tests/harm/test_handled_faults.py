@@ -1,10 +1,13 @@
 """What the script handles is a warning, until it persists."""
 
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from d2_ddp_guard import GuardError
+from testing.jobs import headlines
 from testing.scripts import Loop
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch scales only on CUDA")
@@ -47,6 +50,39 @@ def test_one_that_persists_is_an_error(style):
     with pytest.raises(GuardError, match="25 steps in a row") as stop:
         handle(0, True, style, bad=range(2, 99), steps=30)
     assert stop.value.findings[0].iteration == 26
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_term_that_the_loop_leaves_out_of_its_sum_is_a_warning(is_told):
+    loop = Loop()
+    loop.net.register_forward_hook(lambda _, __, output: {"sound": output.sum(), "bad": output.sum() * float("nan")})
+    for _ in loop.guard.steps(range(1)):
+        losses = loop.model(torch.ones(4))
+        sum(each for each in losses.values() if each.isfinite()).backward()
+        if is_told:
+            loop.guard.after_backward(losses)
+        loop.optimizer.step()
+    assert [(each.rule, each.severity) for each in loop.guard.findings] == [("loss-not-finite", "warning")]
+
+
+def give_up_at_a_bad_loss(rank, how):
+    loop = Loop()
+    with loop.guard:
+        for _ in loop.guard.steps(range(2)):
+            loss = loop.model(torch.full((4,), float("nan") if rank else 1.0))
+            dist.all_reduce(logged := loss.detach().clone())
+            if how == "exits" and not logged.isfinite():
+                sys.exit(1)
+            assert loss.isfinite()
+            loss.backward()
+
+
+@pytest.mark.parametrize("how", ["asserts", "exits"])
+def test_a_script_that_gives_up_at_a_bad_loss_is_told_its_cause(ranks, how):
+    job = ranks(give_up_at_a_bad_loss, how, one_terminal=True)
+    finding = job.finding("loss-not-finite", 1)
+    assert job.codes == [1, 1] and "the batch itself holds NaN or infinite values" in finding.evidence
+    assert "loss-not-finite" in headlines(job.output())
 
 
 def pass_over_alone(rank):

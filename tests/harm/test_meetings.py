@@ -65,8 +65,35 @@ def close_on_either_side_of_a_barrier(rank, guarded):
         dist.barrier()
 
 
+def break_after_backward(rank, guarded):
+    loop = Loop(guarded)
+    for _ in loop.guard.steps(range(3)):
+        loop.model(torch.ones(4)).backward()
+        break
+    if rank == 0:
+        loop.model(torch.ones(4))
+    dist.barrier()
+
+
+def use_a_closed_guard_on_one_rank(rank, guarded):
+    for _ in range(2):
+        loop = Loop(guarded)
+        with loop.guard:
+            loop.train()
+        for _ in loop.guard.steps(range(2)) if rank == 0 else ():
+            loop.net(torch.ones(4))
+
+
 @pytest.mark.parametrize(
-    "script", [accumulate_unevenly, step_another_optimizer, train_apart, close_on_either_side_of_a_barrier]
+    "script",
+    [
+        accumulate_unevenly,
+        step_another_optimizer,
+        train_apart,
+        close_on_either_side_of_a_barrier,
+        break_after_backward,
+        use_a_closed_guard_on_one_rank,
+    ],
 )
 def test_work_that_only_one_rank_does_starts_no_vote(like_stock, script):
     like_stock(script)

@@ -3,7 +3,9 @@
 import os
 import signal
 import sys
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -65,6 +67,47 @@ def preempt(rank, handlers):
 def test_a_handler_for_sigterm_may_save(ranks, handlers):
     job = ranks(preempt, handlers)
     assert job.codes == [143, 143] and (job.folder / "saved").exists() and headlines(job.outputs) == []
+
+
+def save_in_a_handler_that_steps_aside(rank, guarded):
+    loop = Loop(guarded)
+    previous = signal.signal(
+        signal.SIGTERM, lambda *_: (signal.signal(signal.SIGTERM, previous), rank or save_slowly())
+    )
+    loop.train()
+    time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
+    return loop.train()
+
+
+def test_a_handler_may_put_the_previous_one_back(ranks):
+    job = ranks(save_in_a_handler_that_steps_aside, True)
+    assert job.codes == [0, 0] and (job.folder / "saved").exists()
+
+
+def fail_while_a_thread_saves(rank):
+    loop = Loop()
+    threading.Thread(target=lambda: (time.sleep(2), Path(f"saved{rank}").touch())).start()
+    for _ in loop.guard.steps(range(2)):
+        loop.backward(float("nan"))
+        loop.optimizer.step()
+
+
+def test_a_stop_waits_for_a_thread_that_saves(ranks):
+    job = ranks(fail_while_a_thread_saves)
+    assert job.stopped_by("loss-not-finite") and len(list(job.folder.glob("saved*"))) == 2
+
+
+def swallow_sigterm(rank):
+    loop = Loop()
+    for _ in loop.guard.steps(range(3)):
+        loop.step()
+        with suppress(BaseException):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def test_sigterm_ends_a_script_with_a_bare_except_as_it_would_without_the_guard(ranks):
+    assert ranks(swallow_sigterm).codes == [143, 143]
 
 
 def catch_ctrl_c(rank, guarded):

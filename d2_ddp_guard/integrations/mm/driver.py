@@ -40,7 +40,6 @@ class Driver:
         self._follow_model()
         several = isinstance(runner.optim_wrapper, OptimWrapperDict)
         scaler = None if several else getattr(runner.optim_wrapper, "loss_scaler", None)
-        scaler = scaler if scaler and scaler.is_enabled() else None
         guard.start(Setup(scaler=scaler, is_trainer=True, slow_code=_SLOW_CODE.copy))
         with ExitStack() as undo:
             self._pause = undo.enter_context(ExitStack())

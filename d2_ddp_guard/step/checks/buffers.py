@@ -68,6 +68,8 @@ class BufferCheck(Check):
     @torch.no_grad()
     def probe(self, step: StepState) -> None:
         """A huge activation overflows the variance, and still gives a finite loss."""
+        if getattr(step.run.model.wrapper, "broadcast_buffers", False) and not step.run.comm.is_first:
+            return  # they come from the first rank in each forward, and are never saved
         groups = [slots for slots, _, _ in self._saved if slots[0][2] in _STATISTICS]
         sums = [_copy_of(slots)[2].float().sum() for slots in groups]
         step.probes.add(sums, lambda values: [] if all(map(math.isfinite, values)) else self._spoilt())
