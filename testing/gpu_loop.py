@@ -84,7 +84,7 @@ class Loop:
     def train(self, steps=5):
         """Returns the weights, the device's random state and the last loss scale."""
         with self.guard or contextlib.nullcontext():
-            for batch in self.guard.steps(self._load(steps)) if self.guard else self._load(steps):
+            for batch in self.guard.steps(self.load(steps)) if self.guard else self.load(steps):
                 self.take_step(batch)
             self.after_loop()
         weights = {name: each.cpu().numpy().tobytes() for name, each in self.net.state_dict().items()}
@@ -103,7 +103,7 @@ class Loop:
         self.scaler.update()
         self.optimizer.zero_grad()
 
-    def _load(self, steps):
+    def load(self, steps):
         for step, batch in enumerate(self.batches(steps)):
             self.step = step
             self.edit(batch)

@@ -49,6 +49,8 @@ class Diagnosis:
     loss_terms: list[str] = field(default_factory=list)
     """Those whose own gradient is not finite."""
     spoilt_weights: list[str] = field(default_factory=list)
+    overflows: bool = False
+    """It fails in float16, and passes with more range."""
     weight_norm: float = 0.0
     images: int = 0
     """How many were run one by one."""
@@ -166,6 +168,8 @@ def _what_was_seen(found: Diagnosis) -> list[str]:
         lines.append(f"these weights were not finite before the step: {listed(found.spoilt_weights, 3)}")
     if found.origin:
         lines += _origin_in_words(found.origin)
+    if found.overflows:
+        lines.append("a value leaves the range of float16, which ends at 65,504: in bfloat16 the step is finite")
     if found.loss_terms:
         lines.append(f"the gradient comes from {listed(found.loss_terms)}")
     if found.guilty is not None:
@@ -213,6 +217,8 @@ def _advice(found: Diagnosis, general: str, names_a_sample: bool, terms: Terms, 
             f"filter out empty boxes after cropping; {skip}"
         )
     where = origin.place if origin else "the model"
+    if found.overflows:
+        return f"train in bfloat16, or turn autocast off around {where} and give it float32; {skip}"
     if origin and origin.in_backward:
         remedy = f"keep the input of that operation in {where} away from where its slope is infinite: add an epsilon, "
         remedy += "or clamp the input (torch.where on the result does not help)"

@@ -69,7 +69,7 @@ class Rerunner:
         given = parts.fresh(forward, device if self.moves_inputs else None)
         with self._set_up(), tracer.watching_modules() if tracer else nullcontext():
             sound = set(self._statistics()) - set(not_finite(self._statistics().items()))
-            forward.random.restore()
+            forward.random.restore(device)
             try:
                 with ExitStack() as around:
                     around.enter_context(torch.autocast(device.type, forward.autocast, forward.autocast is not None))

@@ -1,6 +1,9 @@
 """Narrows a failed step down: to a module, a loss term, an image and an annotation."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
 
 from d2_ddp_guard.core import MAX_EXAMPLES, first_line
 from d2_ddp_guard.diagnosis import parts
@@ -67,6 +70,8 @@ def _narrow_down(rerunner: Rerunner, forward: Forward, whole: Outcome, found: Di
         found.loss_terms = terms if len(terms) < len(whole.losses) else []
     if found.spoilt_weights:
         return
+    # bfloat16 has the range of float32, and needs no more memory than the step had.
+    found.overflows = forward.autocast is torch.float16 and fails(replace(forward, autocast=torch.bfloat16)) is False
     guilty = _guilty_images(forward, fails)
     if guilty is None:
         found.remark = "the images of this batch could not be run one by one"

@@ -11,6 +11,7 @@ from types import CodeType
 import torch
 
 from d2_ddp_guard.core import format_frames
+from d2_ddp_guard.dist.nccl import PendingCollectives
 
 # (part of a file name, function or None for any): frames under which any wait is normal.
 _PATIENT_FRAMES = (
@@ -33,6 +34,8 @@ _MAY_WAIT = (
     f"{Path(__file__).parents[1]}/",
 )
 _BUSY_SHARE, _BUSY_SHARE_OF_PROCESS = 0.01, 0.2
+_SAVING = "/torch/serialization.py"
+_STILL_AFTER = 0.5
 
 _Stack = list[tuple[CodeType, int]]
 
@@ -40,43 +43,59 @@ _Stack = list[tuple[CodeType, int]]
 class Activity:
     def __init__(self) -> None:
         self.busy = self.waiting = self.patient = self.in_explicit_collective = self.in_own_wait = False
+        self.collectives, self.waits_for_nccl = PendingCollectives(), False
+        self.still = 0.0
+        """Seconds for which the stack has not changed."""
         self.slow_code: Callable[[], Mapping[CodeType, bool]] = dict
         """Whether a framework's function may take any time. Of those on the stack, the innermost decides."""
         self.is_evaluating: Callable[[], bool] = bool
         self._thread = threading.get_ident()
-        self._stacks: list[_Stack] = []
+        self._stack: _Stack = []
         self._cpu = self._cpu_times()
 
     def observe(self, elapsed: float, *, has_moved: bool, may_evaluate: bool) -> None:
         before, self._cpu = self._cpu, self._cpu_times()
         own, everyones = ((now - then) / elapsed for now, then in zip(self._cpu, before, strict=True))
-        stacks_before, self._stacks = self._stacks, [] if has_moved else self._stacks_of_training()
-        codes = [code for code, _ in self._stacks[0]] if self._stacks else []
+        stack_before, self._stack = self._stack, [] if has_moved else self._stack_of_training()
+        codes = [code for code, _ in self._stack]
         top = codes[-1].co_filename if codes else ""
-        # A thread that waits for a GPU spins, so there only a changing stack shows work.
-        is_still = self._stacks == stacks_before
-        self.busy = not is_still if torch.cuda.is_initialized() else own > _BUSY_SHARE
+        self.still = self.still + elapsed if codes and self._stack == stack_before else 0.0
+        on_gpu, others_work = torch.cuda.is_initialized(), everyones > _BUSY_SHARE_OF_PROCESS
+        in_backward = on_gpu and any("/torch/autograd/" in code.co_filename for code in codes)
+        # A thread that waits for a GPU spins. One that sleeps or saves is not waiting, whatever NCCL has to do.
+        may_spin = on_gpu and (own > 0 or (in_backward and others_work)) and not top.endswith(_SAVING)
+        self.waits_for_nccl = may_spin and self.still >= _STILL_AFTER and self.collectives.exist()
         self.in_explicit_collective, self.in_own_wait = top.endswith(_EXPLICIT), top.startswith(_OWN_WAITS)
-        self.waiting = self.in_own_wait or (not self.busy and any(part in top for part in _MAY_WAIT))
+        works = own > _BUSY_SHARE or (in_backward and (others_work or not self.still))
+        works = works and not (on_gpu and self.still and self.in_explicit_collective)
+        self.waiting = self.in_own_wait or self.waits_for_nccl or (not works and any(part in top for part in _MAY_WAIT))
         # It may have handed its work to other threads.
-        self.busy = not self.waiting and (self.busy or (own <= _BUSY_SHARE and everyones > _BUSY_SHARE_OF_PROCESS))
+        self.busy = not self.waiting and (works or others_work)
         slow = self.slow_code() if codes else {}
         evaluates = may_evaluate and bool(codes) and (_WITHOUT_GRADIENTS in codes or self.is_evaluating())
         self.patient = next((slow[code] for code in reversed(codes) if code in slow), evaluates) or any(
             part in code.co_filename and name in (None, code.co_name) for code in codes for part, name in _PATIENT_FRAMES
         )
 
+    @property
+    def is_timing_out(self) -> bool:
+        """NCCL is about to abort this rank. Its clock began a little before the wait, and a stop takes some seconds."""
+        timeout = self.collectives.timeout
+        return self.waits_for_nccl and self.still >= max(timeout / 3, min(timeout - 8, 0.98 * timeout))
+
     def stack(self) -> str:
-        stack = self._stacks_of_training()[0]
+        stack = self._stack_of_training()
         return format_frames([traceback.FrameSummary(code.co_filename, line, code.co_name) for code, line in stack])
 
-    def _stacks_of_training(self) -> list[_Stack]:
-        """The main thread's, then those of threads that Python did not start, such as autograd's for each device."""
+    def _stack_of_training(self) -> _Stack:
+        """The main thread's. In backward it goes on in autograd's thread for a device, which Python did not start."""
         tops = sys._current_frames()
         del tops[threading.get_ident()]  # a frame that held itself would keep the others, and their models, alive
-        pythons = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
-        chosen = [tops.get(self._thread), *(top for ident, top in tops.items() if ident not in pythons)]
-        return [[(frame.f_code, line) for frame, line in traceback.walk_stack(top)][::-1] if top else [] for top in chosen]
+        chosen = [tops[self._thread]] if self._thread in tops else []
+        if chosen and "/torch/autograd/" in chosen[0].f_code.co_filename:
+            pythons = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
+            chosen += [top for ident, top in tops.items() if ident not in (*pythons, self._thread)]
+        return [(frame.f_code, line) for top in chosen for frame, line in [*traceback.walk_stack(top)][::-1]]
 
     def _cpu_times(self) -> tuple[float, float]:
         """The main thread's, and the process's."""

@@ -6,6 +6,7 @@ import json
 import os
 import weakref
 import socket
+import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 
 from torch.utils.data import get_worker_info
 
+from d2_ddp_guard.core import first_line
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.tree import Branch, branches_of
 from d2_ddp_guard.pytorch import torch_private
@@ -57,6 +59,9 @@ class Comm:
         self.on_my_terminal = [self.rank]
         self._branches: list[tuple[Branch, Any]] = []
         self._corners = itertools.count()
+        self.why_no_gloo = ""
+        """If any rank's gloo has failed to connect, all talk through the store, which is slower."""
+        self._turns = itertools.count(1)
         self._recent: deque[Any] = deque(maxlen=16)
         if self.size > 1:
             self._connect(process_group)
@@ -69,14 +74,43 @@ class Comm:
         client, position = torch_private.own_store_client(), self.members.index(self.rank)
         shared = dist.PrefixStore(f"d2_ddp_guard/{digest(self.members)}", client)
         self._store = dist.PrefixStore(_new_name(shared, position, self.size, client.timeout), shared)
-        self._group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, client.timeout)
+        if "gloo" not in dist.get_backend(process_group):
+            self._try_gloo(position)
+        if not self.why_no_gloo:
+            self._build_groups(position, client.timeout)
+        self.on_my_terminal = next(ranks for ranks, _ in self.group_by_value(_terminal_id()) if self.rank in ranks)
+
+    def _try_gloo(self, position: int) -> None:
+        """With a group of its own, since one that gives up soon on a peer would do so in every collective."""
+        why, patience = "", timedelta(seconds=10 + self.size / 10)
+        try:
+            self.keep(dist.ProcessGroupGloo(self.new_store(), position, self.size, patience))
+        except RuntimeError as error:
+            why = f"on rank {self.rank}: {first_line(error)}"
+        told = [each.decode() for each in self._exchange(why.encode()) if each]
+        self.why_no_gloo = min(told, key=lambda each: "timeout" in each.lower(), default="")
+        self._recent.clear()
+
+    def _exchange(self, data: bytes) -> list[bytes]:
+        """Collective, through the store. No rank can be two turns ahead, so two sets of keys are enough."""
+        turn, self.is_in_flight = next(self._turns), True
+        self._store.set(f"said/{turn % 2}/{self.rank}", b"." + data)  # type: ignore[arg-type]
+        count = self._store.add("said", 1)
+        while count < turn * self.size:
+            time.sleep(0.001)
+            self.while_waiting()
+            count = self._store.add("said", 0)
+        self.is_in_flight = False
+        return [each[1:] for each in self._store.multi_get([f"said/{turn % 2}/{rank}" for rank in self.members])]
+
+    def _build_groups(self, position: int, timeout: timedelta) -> None:
+        self._group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, timeout)
         for branch in branches_of(position, self.size):
             group, members = self._group, branch.members
             if len(members) < self.size:
                 store = dist.PrefixStore(f"branch/{members.start}/{members.step}", self._store)
-                group = dist.ProcessGroupGloo(store, members.index(position), len(members), client.timeout)
+                group = dist.ProcessGroupGloo(store, members.index(position), len(members), timeout)
             self._branches.append((branch, group))
-        self.on_my_terminal = next(ranks for ranks, _ in self.group_by_value(_terminal_id()) if self.rank in ranks)
 
     @classmethod
     def of(cls, process_group: Any = None) -> "Comm":
@@ -100,6 +134,9 @@ class Comm:
     def vote(self, ballot: Sequence[int] | NDArray[Any], operation: Any = dist.ReduceOp.MAX) -> NDArray[Any]:
         """Collective: an element-wise maximum. To see whether x is equal everywhere, vote x and -x."""
         tally = np.array(ballot, dtype=getattr(ballot, "dtype", np.int64))
+        if self.why_no_gloo:
+            ballots = np.stack([np.frombuffer(each, tally.dtype) for each in self._exchange(tally.tobytes())])
+            return (ballots.sum(0) if operation == dist.ReduceOp.SUM else ballots.max(0)).reshape(tally.shape)  # type: ignore[no-any-return]
         tensor = torch.from_numpy(tally)
         for _, group in self._branches:
             self.wait(torch_private.all_reduce(group, tensor, operation, _NEVER))
@@ -125,8 +162,8 @@ class Comm:
     def gather(self, value: Any) -> list[Any]:
         """Collective: every rank's JSON `value`. For start-up and rare events only."""
         data = json.dumps(value).encode()
-        if self.size == 1:
-            return [json.loads(data)]
+        if self.size == 1 or self.why_no_gloo:
+            return [json.loads(each) for each in (self._exchange(data) if self.why_no_gloo else [data])]
         padded = data.ljust(int(self.vote([len(data)])[0]))
         mine = torch.frombuffer(bytearray(padded), dtype=torch.uint8)
         everyone = [torch.empty_like(mine) for _ in self.members]
@@ -158,6 +195,8 @@ class Comm:
 
     def is_gone(self, rank: int) -> bool:
         """Whether `rank` has closed its connections. A slow, frozen or busy rank has not."""
+        if self.why_no_gloo:
+            return False
         try:
             # Posting a receive fails at once on a closed connection. Nobody ever sends under this tag.
             self._group.recv([torch.empty(1, device="cpu")], self.members.index(rank), _PROBE_TAG)

@@ -137,7 +137,7 @@ class Lifecycle:
             self.stopper.announce_done()
 
     def on_uncaught(self, error: BaseException) -> bool:
-        if self.stopper.store:
+        if self.stopper.store or failures.is_device_fault(error):
             error = self.fail(error, is_uncaught=True)
         if all(each is not self._raised for each in process.chain_of(error)):
             return False

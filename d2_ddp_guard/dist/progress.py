@@ -85,7 +85,9 @@ class Progress:
     def waits_to_train(self) -> bool:
         """As against in a collective of the script's own, which a rank that has left training may still join."""
         in_ours = self.phase is not Phase.IDLE and self.activity.in_own_wait
-        return self.in_model or in_ours or (self.in_step and not self.activity.in_explicit_collective)
+        # NCCL does not say whose collective it is. Between forward and the vote, it is the gradients'.
+        is_scripts = self.activity.waits_for_nccl and self.phase not in (Phase.BACKWARD, Phase.VOTE)
+        return self.in_model or in_ours or (self.in_step and not (is_scripts or self.activity.in_explicit_collective))
 
     @property
     def position(self) -> list[int]:
@@ -123,6 +125,8 @@ class Progress:
             quiet=self.quiet,
             patient=self.patient,
             waiting=self.blocked > 0,
+            waits_for_nccl=self.activity.waits_for_nccl,
+            is_timing_out=self.activity.is_timing_out,
             stack=self.activity.stack(),
             files=list(self.files_being_read()) if self.phase is Phase.DATA else [],
         )

@@ -45,7 +45,8 @@ class StallDetector:
             store.post(f"status/{self._comm.rank}", [self._answered, asdict(status)])
         if self._called:
             return self._collect(store, *self._called)
-        if may_call and self._progress.overdue(self.limit) and now - self._answered_at >= self._interval:
+        is_due = self._progress.overdue(self.limit) and now - self._answered_at >= self._interval
+        if may_call and (is_due or (self._progress.activity.is_timing_out and self.limit < float("inf"))):
             number = store.call_for_status()
             if number == self._answered + 1:  # or another rank was quicker
                 self._called = (number, now)
@@ -59,9 +60,10 @@ class StallDetector:
     def judge(self, statuses: dict[int, Status | None], store: ControlStore | None = None) -> StopCause | None:
         """Warn of a stall, or return the ending that it has earned."""
         finding, age = find_stall(statuses, self._progress.quiet, self._reporter.terms) or (None, 0.0)
-        if finding is None or age < self.limit:
+        is_timing_out = any(status and status.is_timing_out for status in statuses.values())
+        if finding is None or (age < self.limit and not is_timing_out):
             return None
-        fatal = 0 < self._settings.abort_after <= age
+        fatal = 0 < self._settings.abort_after <= (float("inf") if is_timing_out else age)
         findings = self._settings.apply_policy([replace(finding, severity="error" if fatal else "warning")])
         stall = StopCause(findings, absent=[rank for rank, status in statuses.items() if status is None])
         if findings[0].severity == "error":

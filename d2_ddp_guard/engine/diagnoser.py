@@ -1,11 +1,14 @@
 """Answers what a job asks of a step that has failed: the exception's cause, the diagnosis and the incident."""
 
+import re
 import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from d2_ddp_guard.core import Finding, Tag, errors_in, first_line, tags_of
 from d2_ddp_guard.diagnosis.causes import Diagnosis
@@ -15,6 +18,7 @@ from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.process import is_raised_by_hand
 from d2_ddp_guard.dist.progress import Phase
+from d2_ddp_guard.dist.rules.failures import device_fault, is_device_fault
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.step.state import StepState
 
@@ -30,10 +34,19 @@ class Diagnoser:
     def explain(self, error: Exception, known: Sequence[Finding]) -> list[Finding]:
         """Bad anchors or a bad loss are the cause of what they made crash."""
         step, suspects = self.step, []
-        with suppress(RuntimeError):  # a device assert has destroyed the context
-            if step.losses:
-                self._runner.collect("probe", step)
-            suspects = self._runner.read_probes(step)
+        try:
+            if not is_device_fault(error):
+                if re.search("CUBLAS_STATUS|CUDNN_STATUS", str(error)):  # they report a lost device as their own fault
+                    torch.cuda.current_stream().query()
+                if step.losses:
+                    self._runner.collect("probe", step)
+                suspects = self._runner.read_probes(step)
+        except RuntimeError as later:
+            error = later if is_device_fault(later) else error
+        if is_device_fault(error):
+            step.run.device_is_lost, head = True, self._runner.ask("target_rules").head
+            classes = head.count if head and any(each.labels is not None for each in step.truths) else None
+            return step.locate([device_fault(error, self._job.comm.rank, classes)])
         suspects += step.locate([*known, *self._runner.ask("explain", error, self._files_being_read())])
         causes = errors_in(step.run.settings.apply_policy(suspects))[:1]
         if causes and Tag.NOT_FINITE in causes[0].tags:
@@ -57,7 +70,7 @@ class Diagnoser:
 
     def record(self, errors: list[Finding], raised: BaseException | None = None) -> list[Finding]:
         step, progress, cause = self.earlier_step or self.step, self._job.progress, errors[0]
-        is_in_a_pass = progress.in_model or Phase.FORWARD <= progress.phase <= Phase.VOTE
+        is_in_a_pass = progress.in_model or step.run.device_is_lost or Phase.FORWARD <= progress.phase <= Phase.VOTE
         if raised and step.forwards and not step.updated:  # a plain loop has ended before the guard sees why
             is_in_a_pass = is_in_a_pass or not is_raised_by_hand(raised)
         if self._job.reporter.output_dir is None or (raised and not (progress.in_training or is_in_a_pass)):

@@ -255,6 +255,7 @@ class Guard:
     def _use(self, adapter: Adapter) -> None:
         run, module = self._run, weakref.ref(self._run.model.module)
         run.adapter, self._stats.device = adapter, str(run.model.device)
+        self._job.progress.activity.collectives.device = run.model.device
         self._job.progress.activity.is_evaluating = lambda: not getattr(module(), "training", True)
         self._runner.use(adapter, [*standard_checks(), self._stats.balance, self._stats])
         self._step.follow(self._reducer)

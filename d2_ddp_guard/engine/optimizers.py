@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.pytorch.torch_private import never_compiled
+from d2_ddp_guard.pytorch.torch_private import is_capturing, never_compiled
 from d2_ddp_guard.step.model import GuardedModel
 
 
@@ -55,7 +55,7 @@ class Optimizers:
     @never_compiled
     def _intercept(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         before_update = self._before_update()
-        if before_update is None:
+        if before_update is None or is_capturing():
             return arguments, keywords
         self._known.add(optimizer)
         before_update(optimizer)

@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from d2_ddp_guard.core import NOT_CHECKED, Finding, GuardError, NotChecked, check_broke
+import torch
+
+from d2_ddp_guard.core import NOT_CHECKED, Finding, GuardError, NotChecked, check_broke, not_checked
 from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.rules.failures import is_symptom
+from d2_ddp_guard.dist.rules.failures import is_device_fault, is_symptom
+from d2_ddp_guard.pytorch.finite import read_back
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.model import ModuleHook
-from d2_ddp_guard.step.probes import read_back
 from d2_ddp_guard.step.state import StepState
 
 T = TypeVar("T")
@@ -41,8 +43,10 @@ class Runner:
                 return function(*arguments)
             except NotChecked as refusal:
                 self._job.report([refusal.finding], on_every_rank=refusal.finding.severity == "note")
+            except torch.cuda.OutOfMemoryError:
+                self._job.report([not_checked(label or owner.label, "skipped in a step that left no GPU memory")])
             except Exception as error:
-                if isinstance(error, GuardError) or is_symptom(error):
+                if isinstance(error, GuardError) or is_symptom(error) or is_device_fault(error):
                     raise
                 self._broken.add(owner)
                 self._job.report([check_broke(label or owner.label, error)])
@@ -76,8 +80,10 @@ class Runner:
         probes = [each for each in step.probes.take() if each.owner not in self._broken]
         try:
             values = read_back([each.scalars for each in probes])
-        except Exception:  # find out whose they are
-            values = [self.call(each.owner, read_back, [each.scalars], default=[[]])[0] for each in probes]
+        except Exception as error:  # find out whose they are, in a way that needs no memory
+            if is_device_fault(error):
+                raise
+            values = [self.call(each.owner, list, map(float, each.scalars)) for each in probes]
         answers = (self.call(each.owner, each.judge, read) for each, read in zip(probes, values, strict=True))
         return step.locate([finding for answer in answers for finding in answer or ()])
 

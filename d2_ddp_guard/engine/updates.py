@@ -65,8 +65,8 @@ class UpdateGate:
             self._suspect = None
         if spoilt and not errors:
             self._suspect = self._suspect or _Suspect([_spoilt_gradients(step, spoilt)], step)
-            if (scaler := step.run.setup.scaler) is not None:  # it skips already
-                return self._job.errors_among(step.locate(rules.check_scale(scaler.get_scale())), recurring=True)
+            if step.run.setup.scaler is not None:  # it skips already
+                return self._job.errors_among(step.locate(rules.check_scale(spoilt.scale)), recurring=True)
         return self._absorb(step, errors)
 
     def ballot(self) -> list[int]:

@@ -1,7 +1,7 @@
-"""Exact tests for NaN and Infinity. They wait for the device, so a healthy step makes none."""
+"""Exact tests for NaN and Infinity. They wait for the device, so a healthy step makes only one `read_back`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +26,25 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def not_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
-    return [
-        name
-        for name, each in named
-        if isinstance(each, torch.Tensor) and not torch.nn.parameter.is_lazy(each) and not is_finite(each)
-    ]
+    """With one read from each device."""
+    ends = {}
+    for name, each in named:
+        if isinstance(each, torch.Tensor) and not (torch.nn.parameter.is_lazy(each) or each.is_meta):
+            values = values_of(each) if each.is_floating_point() or each.is_complex() else None
+            if values is not None and values.numel():
+                ends[name] = list((values.float() if values.element_size() < 4 and values.is_cpu else values).aminmax())
+    both = zip(ends, read_back(list(ends.values())), strict=True)
+    return [name for name, extremes in both if not all(map(math.isfinite, extremes))]
+
+
+@torch.no_grad()
+def read_back(groups: Sequence[list[torch.Tensor]]) -> list[list[float]]:
+    """One read from each device."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for scalar in (scalar for group in groups for scalar in group):
+        by_device.setdefault(scalar.device, []).append(scalar)
+    values = {device: iter(torch.stack(scalars).tolist()) for device, scalars in by_device.items()}
+    return [[next(values[scalar.device]) for scalar in group] for group in groups]
 
 
 def norm_of(tensors: Iterable[torch.Tensor]) -> float:

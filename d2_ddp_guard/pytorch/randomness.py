@@ -18,16 +18,17 @@ class RandomState:
     cuda: torch.Tensor | None = None
 
     @classmethod
-    def now(cls) -> "RandomState":
-        cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    def now(cls, device: torch.device | None = None) -> "RandomState":
+        """`device` is the model's, which need not be the current one."""
+        cuda = torch.cuda.get_rng_state(device) if device and device.type == "cuda" else None
         return cls(random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda)
 
-    def restore(self) -> None:
+    def restore(self, device: torch.device | None = None) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         torch.set_rng_state(self.cpu)
-        if self.cuda is not None and torch.cuda.is_initialized():
-            torch.cuda.set_rng_state(self.cuda)
+        if self.cuda is not None and device and device.type == "cuda":
+            torch.cuda.set_rng_state(self.cuda, device)
 
     def same_as(self, other: "RandomState") -> bool:
         same_numpy = all(np.array_equal(mine, theirs) for mine, theirs in zip(self.numpy, other.numpy, strict=True))
@@ -39,6 +40,7 @@ def random_state_kept() -> Iterator[Callable[[], bool]]:
     """Yields a function that tells whether the code inside has drawn or seeded so far."""
     before = RandomState.now()
     try:
-        yield lambda: not before.same_as(RandomState.now())
+        with torch.random.fork_rng(range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+            yield lambda: not before.same_as(RandomState.now())
     finally:
         before.restore()

@@ -57,6 +57,11 @@ def never_compiled(function: Any) -> Any:
 is_compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # type: ignore[attr-defined]
 
 
+def is_capturing() -> bool:
+    """Into a CUDA graph: no kernel runs, and a read would spoil the capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+
+
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
     """After `module.compile()`, its hooks would be traced with it."""
     return getattr(module, "_compiled_call_impl", None) is not None
@@ -189,6 +194,33 @@ def own_store_client() -> Any:
     if isinstance(server, dist.TCPStore):
         return dist.TCPStore(server.host, server.port, is_master=False, timeout=server.timeout)  # type: ignore[attr-defined]
     return store
+
+
+def nccl_groups() -> list[Any]:
+    """With no backend named, NCCL carries CUDA tensors."""
+    groups = list(dist.distributed_c10d._world.pg_map.items()) if dist.is_available() else []
+    return [group for group, (backend, _) in groups if "nccl" in backend or backend == "undefined"]
+
+
+def nccl_timeout(group: Any) -> float:
+    """In seconds. `init_process_group` gives the store the same."""
+    try:
+        return float(group._get_backend(torch.device("cuda")).options._timeout.total_seconds())
+    except (RuntimeError, AttributeError):
+        return float(dist.distributed_c10d._world.pg_map[group][1].timeout.total_seconds())
+
+
+def wait_for_collectives(group: Any, device: torch.device) -> None:
+    try:
+        group._wait_for_pending_works()
+    except RuntimeError:  # a backend that wraps NCCL keeps no list, so all the device's work must stand in
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
+def has_unscaled(scaler: Any) -> bool:
+    """Whether `unscale_` was called, and the optimizer's step is still to come."""
+    return any(each["stage"].name == "UNSCALED" for each in getattr(scaler, "_per_optimizer_states", {}).values())
 
 
 def all_reduce(group: Any, tensor: torch.Tensor, operation: Any, timeout: Any) -> Any:

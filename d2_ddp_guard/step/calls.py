@@ -29,7 +29,7 @@ class Forward:
 
     @classmethod
     def of(cls, call: Call, device: torch.device, first_image: int) -> "Forward":
-        forward = cls((), {}, RandomState.now(), _autocast_type(device.type), first_image)
+        forward = cls((), {}, RandomState.now(device), _autocast_type(device.type), first_image)
         forward.take(call)
         return forward
 

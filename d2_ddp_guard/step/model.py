@@ -67,7 +67,7 @@ class ModuleHook:
         self._handle.remove()
 
     def __call__(self, caller: torch.nn.Module, *arguments: Any) -> Any:
-        is_idle = torch_private.is_compiling() or caller is not self._module
+        is_idle = torch_private.is_compiling() or caller is not self._module or torch_private.is_capturing()
         return None if is_idle or self._hook is None else self._hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -54,13 +54,3 @@ class Probes:
     def take(self) -> list[Probe]:
         pending, self._pending = self._pending, []
         return pending
-
-
-@torch.no_grad()
-def read_back(groups: Sequence[list[torch.Tensor]]) -> list[list[float]]:
-    """One read from each device."""
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for scalar in (scalar for group in groups for scalar in group):
-        by_device.setdefault(scalar.device, []).append(scalar)
-    values = {device: iter(torch.stack(scalars).tolist()) for device, scalars in by_device.items()}
-    return [[next(values[scalar.device]) for scalar in group] for group in groups]

@@ -90,6 +90,8 @@ class RunState:
     history: History = field(default_factory=History)
     counts: Counts = field(default_factory=Counts)
     lost_files: list[str] = field(default_factory=list)
+    device_is_lost: bool = False
+    """A kernel has failed: only what is on the host can still be read."""
     rounds: int = 0
     """Steps that had a vote. Unlike the count of steps, it is the same on every rank."""
 
@@ -101,6 +103,8 @@ class Gradients:
     """Parameter names."""
     are_own: bool
     """False once the ranks have averaged them: then a NaN may have come from any rank."""
+    scale: float = 1.0
+    """The GradScaler's."""
 
 
 @dataclass(eq=False)

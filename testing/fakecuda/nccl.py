@@ -6,6 +6,7 @@ aborts the process when a collective outlasts the group's timeout, or when the d
 
 import os
 import sys
+import threading
 import time
 from datetime import timedelta
 from types import SimpleNamespace
@@ -27,7 +28,7 @@ class Nccl(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.options = SimpleNamespace(_timeout=timeout)
-        self._store, self._gloo = store, None
+        self._store, self._gloo, self._pending = store, None, []
         _groups.append(self)
 
     def getBackendName(self):
@@ -40,6 +41,10 @@ class Nccl(dist.ProcessGroup):
 
     def _set_default_timeout(self, timeout):
         self.options._timeout = timeout
+
+    def _wait_for_pending_works(self):
+        while self._pending:
+            time.sleep(_WATCHDOG_PERIOD.total_seconds())
 
     def allreduce(self, tensors, opts=None):
         options = dist.AllreduceOptions()
@@ -66,6 +71,7 @@ class Nccl(dist.ProcessGroup):
         self._gloo = self._gloo or self._connect()
         views = [torch.ops.fakecuda.host_view(each.detach()) for each in tensors]
         deadline = time.monotonic() + self.options._timeout.total_seconds()
+        self._pending.append(name)
         occupy(tensors[0].device.index, lambda: self._watch(name, lambda: start(views), deadline))
         future = torch.futures.Future()
         future.set_result(tensors)
@@ -86,13 +92,15 @@ class Nccl(dist.ProcessGroup):
         while time.monotonic() < deadline:
             try:
                 work.wait(_WATCHDOG_PERIOD)
-                return
+                return self._pending.remove(name)
             except RuntimeError:  # the peer is late, or lost
                 time.sleep(0.01)
         self._abort(f"Watchdog caught collective operation timeout: WorkNCCL(OpType={name})")
 
     def _abort(self, why):
         print(f"[Rank {self.rank()}] {why}", file=sys.stderr, flush=True)
+        if os.environ.get("TORCH_NCCL_RETHROW_CUDA_ERRORS") == "0":  # only the watchdog ends
+            threading.Event().wait()
         os.abort()
 
 

@@ -56,11 +56,13 @@ def wait_for_late_peer(rank, timeout, delay):
     assert group._get_backend(torch.device("cuda")).options._timeout.total_seconds() == timeout
     dist.all_reduce(torch.ones(1, device="cuda"), group=group)
     torch.cuda.synchronize()
+    start = time.monotonic()
     time.sleep(delay * rank)
     dist.all_reduce(total, group=group)
     doubled = total * 2
     assert rank or not torch.cuda.current_stream().query()
-    assert doubled.item() == 8
+    group._wait_for_pending_works()
+    assert time.monotonic() - start > delay / 2 and doubled.item() == 8
 
 
 def test_a_collective_returns_at_once_and_the_next_read_waits(ranks):

@@ -1,5 +1,8 @@
 """A kernel's fault shows at some later call, perhaps one of the guard's, and after it the device is lost."""
 
+import os
+import signal
+
 import pytest
 import torch.distributed as dist
 
@@ -48,7 +51,7 @@ def train(rank, loop, backend):
 )
 def test_one_finding_says_that_the_stack_is_not_the_cause(ranks, loop, words, size):
     job = ranks(train, loop, "nccl" if size > 1 else None, size=size, deadline=40)
-    cause = the_cause(job)
+    cause = the_cause(job, dead=[1] if job.codes[1:] == [-signal.SIGABRT] else [])  # by NCCL's watchdog
     assert (cause.rank, cause.iteration) == (size - 1, 2) and job.rules(size - 1) == [cause.rule], job.outputs
     assert all(each in words_of(cause) for each in (words, "stack", "CUDA_LAUNCH_BLOCKING=1")), job.outputs
 
@@ -60,9 +63,25 @@ class BadClassOnTheHost(BadClassSeenLate):
         super().take_step({name: each.cpu() for name, each in batch.items()})
 
 
+def train_unaborted(rank):
+    os.environ["TORCH_NCCL_RETHROW_CUDA_ERRORS"] = "0"
+    train(rank, BadClassOnTheHost, "nccl")
+
+
 def test_a_replay_on_the_cpu_finds_the_line(ranks, capsys):
-    job = ranks(train, BadClassOnTheHost, "nccl", size=1, deadline=40)
+    job = ranks(train_unaborted, size=1, deadline=40)
     the_cause(job)
     assert main(["replay", str(job.folder / "out"), "--build", f"{gpu_loop.__file__}:build"]) == 1
     said = capsys.readouterr().out
     assert f"Target {CLASSES} is out of bounds" in said and "cross_entropy" in said
+
+
+def train_with_no_context(rank):
+    gpus.join(rank, None)
+    loop = BadClassSeenLate()
+    for batch in loop.guard.steps(loop.load(5)):
+        loop.take_step(batch)
+
+
+def test_a_single_process_needs_no_with(ranks):
+    assert "CUDA_LAUNCH_BLOCKING=1" in words_of(the_cause(ranks(train_with_no_context, size=1)))

@@ -1,7 +1,9 @@
 """Over NCCL, a rank that waits for another does so at its next read, anywhere in the user's code."""
 
+import hashlib
 import json
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,6 +70,19 @@ def test_it_is_named_before_nccl_aborts_the_rank_that_waits(ranks):
     assert_blames_rank_1(ranks(train, InLoader, timeout=12, deadline=40))
 
 
+class Paused(Loop):
+    def edit(self, batch):
+        if self.at(2, rank=1):
+            with self.guard.paused():
+                hang(12)
+
+
+def test_so_is_one_whose_work_may_otherwise_take_any_time(ranks):
+    job = ranks(train, Paused, timeout=12, deadline=40)
+    assert_blames_rank_1(job)
+    assert "timeout of init_process_group" in job.errors(0)[0].fix
+
+
 class Late(Loop):
     def edit(self, batch):
         if self.at(2, rank=1):
@@ -94,17 +109,68 @@ def compile_slowly(_gradient):
         time.sleep(0.002)
 
 
-class CompilingInBackward(Loop):
-    def edit(self, batch):
-        if self.at(0):
-            self.net.head.bias.register_hook(compile_slowly)
+def compute_natively(_gradient):
+    """One call of some seconds, under which the stack stands still."""
+    start = time.monotonic()
+    hashlib.pbkdf2_hmac("sha256", b"", b"", 100_000)
+    hashlib.pbkdf2_hmac("sha256", b"", b"", int(300_000 / (time.monotonic() - start)))
 
 
-def compile_in_backward(rank):
+def compute_on_the_gpu(_gradient):
+    gpus.keep_busy(3)
+
+
+def work_in_backward(rank, work):
     gpus.join(rank, None)
     Loop(guarded=False).train(1)
-    CompilingInBackward(report_after=1, abort_after=2).train(1)
+    loop = Loop(report_after=1, abort_after=2)
+    loop.net.head.bias.register_hook(work)
+    loop.train(1)
 
 
-def test_work_on_autograds_thread_is_not_a_stall(ranks):
-    assert_quiet(ranks(compile_in_backward, size=1))
+@pytest.mark.parametrize("work", [compile_slowly, compute_natively, compute_on_the_gpu])
+def test_work_on_autograds_thread_or_the_gpu_is_not_a_stall(ranks, work):
+    assert_quiet(ranks(work_in_backward, work, size=1))
+
+
+def evaluate_alone(rank):
+    gpus.join(rank)
+    loop = Loop()
+    for batch in loop.guard.steps(loop.load(2)):
+        loop.take_step(batch)
+    if rank == 0:
+        gpus.keep_busy(7)
+        torch.ones(1, device="cuda").item()
+
+
+def test_a_long_kernel_is_no_wait_for_a_rank_that_has_gone(ranks):
+    assert_quiet(ranks(evaluate_alone))
+
+
+class Failing(Loop):
+    def edit(self, batch):
+        if self.at(2, rank=1):
+            time.sleep(0.5)
+            raise OSError("no such file")
+
+
+class FailingWhileOneReads(Failing):
+    def after_backward(self):
+        self.net.head.bias.grad.sum().item()
+
+
+class FailingWhileOneUploads(Failing):
+    def after_backward(self):
+        if self.at(2):
+            time.sleep(7)
+            Path("uploaded").touch()
+
+
+def test_a_rank_that_waits_in_the_users_file_is_ended_after_a_stop(ranks):
+    cause = the_cause(ranks(train, FailingWhileOneReads, deadline=40))
+    assert (cause.rule, cause.rank) == ("rank-failed", 1)
+
+
+def test_one_that_does_something_else_meanwhile_is_left_to_finish(ranks):
+    job = ranks(train, FailingWhileOneUploads, deadline=40)
+    assert (job.folder / "uploaded").exists() and job.errors(0)[0].rank == 1, job.outputs

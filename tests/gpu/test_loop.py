@@ -89,12 +89,40 @@ def test_a_torchvision_detector_raises_no_alarm(ranks):
     assert_quiet(ranks(train_detector))
 
 
-def without_gloo(rank):
+def without_gloo(rank, lacking):
     gpus.join(rank)
-    os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
-    assert Loop().train() == Loop(guarded=False).train()
+    if rank in lacking:
+        os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+    assert Branching().train() == Branching(guarded=False).train()
 
 
-def test_training_goes_on_where_gloo_finds_no_interface(ranks):
-    job = ranks(without_gloo)
-    assert job.results and any("GLOO_SOCKET_IFNAME" in words_of(each) for each in job.findings()), job.outputs
+@pytest.mark.parametrize("lacking", [(0, 1), pytest.param((1,), marks=pytest.mark.slow)], ids=["all", "one"])
+def test_training_goes_on_where_gloo_finds_no_interface(ranks, lacking):
+    job = ranks(without_gloo, lacking)
+    assert job.results and job.rules() == ["not-checked", "unused-parameters"], job.outputs
+    assert all(each in words_of(job.findings()[0]) for each in ("GLOO_SOCKET_IFNAME", "absent0"))
+
+
+def train_by_graph(rank, guarded):
+    gpus.join(rank, None)
+    torch.manual_seed(0)
+    model, rows = torch.nn.Linear(4, 1).cuda(), torch.ones(2, 4, device="cuda")
+    optimizer, graph = torch.optim.SGD(model.parameters(), lr=0.1), torch.cuda.CUDAGraph()
+    for step in Guard(model, output_dir="out").steps(range(6)) if guarded else range(6):
+        if step <= 2:
+            optimizer.zero_grad()
+            torch.cuda.synchronize()
+            with torch.cuda.graph(graph) if step == 2 else torch.cuda.stream(torch.cuda.Stream()):
+                model(rows).square().mean().backward()
+                optimizer.step()
+        if step >= 2:
+            graph.replay()
+    return model.weight.tolist()
+
+
+def test_a_step_can_be_captured_in_a_cuda_graph(ranks, machine):
+    if machine.is_simulated:
+        pytest.skip("the simulator has no graphs")
+    job = ranks(train_by_graph, True, size=1)
+    assert_quiet(job)
+    assert job.results == ranks(train_by_graph, False, size=1).results

@@ -6,7 +6,7 @@ import torch
 from d2_ddp_guard.stored.runs import read_run, run_path
 from testing import gpus
 from testing.gpu_loop import Loop
-from tests.gpu.outcomes import words_of
+from tests.gpu.outcomes import the_cause, words_of
 
 
 class Clipping(Loop):
@@ -37,11 +37,16 @@ class Overflowing(Loop):
                 self.net.branch.weight *= 1e3
 
 
-def overflow(rank):
+def overflow(rank, **settings):
     gpus.join(rank, None)
-    Overflowing(precision=torch.float16).train(3)
+    Overflowing(precision=torch.float16, **settings).train(3)
 
 
 def test_an_overflow_in_forward_is_put_down_to_float16(ranks):
     job = ranks(overflow, size=1)
     assert len(job.findings()) == 1 and "float16" in words_of(job.findings()[0]), job.outputs
+
+
+def test_a_diagnosis_proves_it(ranks):
+    cause = the_cause(ranks(overflow, stop=["loss-not-finite"], size=1))
+    assert "in bfloat16 the step is finite" in words_of(cause)

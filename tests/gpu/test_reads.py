@@ -18,14 +18,14 @@ class Counting(Loop):
         self.reads.append(reads)
 
 
-def added_reads(rank, **options):
+def added_reads(rank, most=1, **options):
     gpus.join(rank)
     ours, stock = Counting(**options), Counting(guarded=False, **options)
     scale = ours.train(6).scale
     stock.train(6)
     # The first steps take stock of the model.
     for mine, theirs in zip(ours.reads[2:], stock.reads[2:], strict=True):
-        assert len(mine) <= len(theirs) + 1, (mine, theirs)
+        assert len(mine) <= len(theirs) + most, (mine, theirs)
     return scale
 
 
@@ -35,4 +35,5 @@ def test_a_healthy_step(ranks, precision):
 
 
 def test_a_step_that_the_scaler_skips(ranks):
-    assert ranks(added_reads, precision=torch.float16, scale=2.0**40).results == [2.0**34] * 2
+    """The second read names the parameters."""
+    assert ranks(added_reads, most=2, precision=torch.float16, scale=2.0**40).results == [2.0**34] * 2

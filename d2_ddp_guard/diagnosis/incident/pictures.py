@@ -28,7 +28,8 @@ def write_samples(
         sample = Sample(None if name is None else str(name), named.get("image_id"), guilty=index in guilty)
         if index < len(step.truths):
             _add_boxes(sample, step.truths[index], guilty.get(index, ()), info.class_names)
-            _add_picture(sample, step.truths[index].image, folder / f"image{index}.jpg", info.is_bgr)
+            if not (step.run.device_is_lost and getattr(step.truths[index].image, "is_cuda", False)):
+                _add_picture(sample, step.truths[index].image, folder / f"image{index}.jpg", info.is_bgr)
         samples.append(sample)
     return samples
 

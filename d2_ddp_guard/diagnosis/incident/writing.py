@@ -60,7 +60,7 @@ def write_incident(
             with _optional("the batch", incident):
                 incident.step = _write_batch(folder, model, step, step.run.adapter.name, incident)
                 with _optional("the weights", incident):
-                    _save(model.state_dict(), folder / incidents.WEIGHTS, MOST_WEIGHT_BYTES)
+                    _save(model.state_dict(), folder / incidents.WEIGHTS, MOST_WEIGHT_BYTES, step)
         told = [f"left out of the incident: {each}" for each in incident.left_out]
         replay = _replay_command(target, incident.step, info.flags) if incident.step else ""
         errors = [replace(errors[0], evidence=[*errors[0].evidence, *told], replay=replay), *errors[1:]]
@@ -73,14 +73,14 @@ def write_incident(
 def _optional(what: str, incident: Incident) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a full disk, or a device that an assert has destroyed
+    except Exception as error:  # such as a full disk
         incident.left_out.append(f"{what} ({first_line(error)})")
 
 
 def _write_batch(folder: Path, model: torch.nn.Module, step: StepState, adapter: str, incident: Incident) -> StoredStep:
     packer = Packer()
     calls = [packer.pack_forward(forward) for forward in step.forwards]
-    _save(packer.tensors, folder / incidents.BATCH, MOST_BATCH_BYTES)
+    _save(packer.tensors, folder / incidents.BATCH, MOST_BATCH_BYTES, step)
     if packer.unknown:
         incident.left_out.append(f"the batch's values of type {listed(sorted(packer.unknown))}")
     return StoredStep(
@@ -93,8 +93,10 @@ def _write_batch(folder: Path, model: torch.nn.Module, step: StepState, adapter:
     )
 
 
-def _save(values: Mapping[str, Any], path: Path, most_bytes: int) -> None:
+def _save(values: Mapping[str, Any], path: Path, most_bytes: int, step: StepState) -> None:
     tensors = {key: each for key, each in values.items() if isinstance(each, torch.Tensor)}
+    if step.run.device_is_lost and any(each.is_cuda for each in tensors.values()):
+        raise OSError("lost with the GPU")
     if any(hasattr(each, "to_local") for each in tensors.values()):
         raise OSError("they are sharded across the ranks")
     size = sum(each.numel() * each.element_size() for each in tensors.values())

@@ -1,5 +1,6 @@
 """A rank that raised, died or left."""
 
+import os
 import re
 import signal
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from d2_ddp_guard.core import Rule
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.core import format_error
-from d2_ddp_guard.core import counted, ranks_named
+from d2_ddp_guard.core import counted, first_line, ranks_named
 
 RANK_FAILED = Rule(
     "rank-failed",
@@ -22,6 +23,10 @@ _LOST_PEER = re.compile(
     r"closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|Read error|Write error"
     r"|ncclRemoteError|remote process exited|communicator was aborted"
 )
+_DEVICE_FAULT = re.compile(
+    r"CUDA(?: error|\]): (device-side assert|an illegal (memory access|instruction)|misaligned address"
+    r"|unspecified launch failure)"
+)
 _KILLED_FIX = (
     "the usual cause is the kernel or the scheduler killing it for memory (see `dmesg` or the job's "
     "accounting): lower the number of loader workers or the batch size, or ask for more memory"
@@ -31,6 +36,29 @@ _KILLED_FIX = (
 def is_symptom(error: BaseException) -> bool:
     """Whether `error` is what a rank sees when another one has failed."""
     return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether a kernel has failed. Every later call to the device then fails too."""
+    return isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
+
+
+def device_fault(error: BaseException, rank: int, classes: int | None) -> Finding:
+    """`classes` is the count against which the guard has checked this step's labels, if it has."""
+    is_exact = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+    late = "kernels run behind the host, so the stack shows where the fault was noticed, and not its cause"
+    labels = f"the guard has checked this step's boxes, and its labels against {counted(classes or 0, 'class')}"
+    if "assert" in str(error).partition("\n")[0]:
+        causes = "a class id or an index out of range, or a NaN or a value outside [0, 1] given to binary_cross_entropy"
+    else:
+        causes = "a custom operator given an empty, misplaced or wrongly typed tensor, or built for another torch or GPU"
+    find = "see the end of this stack" if is_exact else "run again with CUDA_LAUNCH_BLOCKING=1, or on a CPU"
+    return RANK_FAILED.finding(
+        f"a kernel failed on the GPU of rank {rank}: {first_line(error)}",
+        evidence=[*[late] * (not is_exact), labels if classes else "the guard has not checked this step's labels"],
+        stack=format_error(error),
+        fix=f"for the line, {find}; the usual cause is {causes}",
+    )
 
 
 def raised(

@@ -12,7 +12,8 @@ RANK_STALLED = Rule(
     "rank-stalled",
     "error",
     cause="A rank makes no progress. A warning after GUARD.WATCHDOG.REPORT_AFTER seconds, and the end of the "
-    "job after ABORT_AFTER. Evaluation, writing a checkpoint, a debugger and `Guard.paused()` are not stalls.",
+    "job after ABORT_AFTER, or just before NCCL's timeout would abort a rank that waits. "
+    "Evaluation, writing a checkpoint, a debugger and `Guard.paused()` are not stalls, unless NCCL times out.",
     unguarded="The job hangs with no message, and holds its GPUs until a 30-minute timeout.",
     remedy="See what the stack waits for. If the wait is normal, raise the two limits.",
 )
@@ -32,6 +33,9 @@ class Status:
     """In something that may take any time."""
     waiting: bool = False
     """In a collective."""
+    waits_for_nccl: bool = False
+    is_timing_out: bool = False
+    """NCCL is about to abort it, whatever the others are doing."""
     stack: str = ""
     files: Sequence[str] = field(default_factory=list)
 
@@ -39,16 +43,19 @@ class Status:
 def find_stall(statuses: Mapping[int, Status | None], quiet: float, terms: Terms = YACS) -> tuple[Finding, float] | None:
     """The stall and its age in seconds. A rank that did not answer is None; `quiet` is the caller's own wait."""
     answered = {rank: status for rank, status in statuses.items() if status is not None}
-    if any(status.patient for status in answered.values()):
+    timing_out = [status.quiet for status in answered.values() if status.is_timing_out]
+    if any(status.patient for status in answered.values()) and not timing_out:
         return None
     silent = sorted(statuses.keys() - answered.keys())
     if silent:
         return _frozen(silent, quiet, min(answered.values(), key=lambda status: status.position)), quiet
 
-    # Position comes first: over NCCL, a rank that waits may be anywhere further on, at its next read-back.
-    worst = min((status.position, status.waiting) for status in answered.values())
-    culprits = sorted(rank for rank, status in answered.items() if (status.position, status.waiting) == worst)
-    age = min(answered[rank].quiet for rank in culprits)
+    # Over NCCL, a rank that waits may be anywhere, at its next read.
+    over_nccl = any(status.waits_for_nccl for status in answered.values())
+    standing = {rank: (over_nccl and each.waiting, each.position, each.waiting) for rank, each in answered.items()}
+    worst = min(standing.values())
+    culprits = sorted(rank for rank in answered if standing[rank] == worst)
+    age = max(timing_out, default=min(answered[rank].quiet for rank in culprits))
     culprit = answered[culprits[0]]
     waiting_in: dict[str, list[int]] = {}
     for rank in sorted(answered.keys() - set(culprits)):
@@ -59,15 +66,19 @@ def find_stall(statuses: Mapping[int, Status | None], quiet: float, terms: Terms
         fix = f"check that the file and its disk can be read, and that the {terms.mapper} returns for it"
     else:
         fix = "find out what the last line of this stack waits for"
+    limits = f"{terms.setting('report_after')} and {terms.setting('abort_after')}"
+    if timing_out:
+        limits = "the timeout of init_process_group, after which NCCL aborts the ranks that wait"
+    what = "kept other ranks waiting" if timing_out and not culprit.waiting else "made no progress"
     finding = RANK_STALLED.finding(
-        f"{ranks_named(culprits)} made no progress for {age:.0f} s during {culprit.phase}",
+        f"{ranks_named(culprits)} {what} for {age:.0f} s during {culprit.phase}",
         count=len(culprits),
         rank=culprits[0] if len(culprits) < len(answered) or len(answered) == 1 else None,
         iteration=culprit.iteration,
         evidence=[f"waiting during {phase}: {ranks_named(ranks)}" for phase, ranks in waiting_in.items()],
         examples=[{"file_name": name} for name in culprit.files],
         stack=culprit.stack,
-        fix=f"{fix}; if this wait is normal, raise {terms.setting('report_after')} and {terms.setting('abort_after')}",
+        fix=f"{fix}; if this wait is normal, raise {limits}",
     )
     return finding, age
 

@@ -11,7 +11,7 @@ import torch
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.dist.rules.balance import Load, check_memory, check_speed
 from d2_ddp_guard.step.check import Check
-from d2_ddp_guard.step.state import StepState
+from d2_ddp_guard.step.state import RunState, StepState
 
 _WINDOW = 40
 _COMPARED_AFTER = frozenset({10, 20, 50, 200, 1_000, 10_000, 100_000})
@@ -22,13 +22,17 @@ class BalanceCheck(Check):
 
     def __init__(self) -> None:
         self._steps: deque[tuple[float, float, float]] = deque(maxlen=_WINDOW)
-        self._count = 0
+        self._count, self._device = 0, torch.device("cpu")
         self._checks = [check_speed, check_memory]
+
+    def on_start(self, run: RunState) -> None:
+        self._device = run.model.device
 
     def settle(self, step: StepState, tally: Sequence[int]) -> list[Finding]:
         """Each kind of imbalance is noted once."""
         comm, self._count = step.run.comm, self._count + 1
         self._steps.append((*step.seconds, step.pixels))
+        self._device = step.run.model.device
         if self._count not in _COMPARED_AFTER or comm.size == 1:
             return []
         loads = {rank: Load(**load) for rank, load in zip(comm.members, comm.gather(asdict(self.load())), strict=True)}
@@ -39,12 +43,13 @@ class BalanceCheck(Check):
     def load(self) -> Load:
         steps = np.array(list(self._steps) or [(0.0, 0.0, 0.0)])
         data, compute, work = np.median(steps, axis=0).tolist()
-        return Load(data, compute, np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist(), _peak_memory(), work)
+        quartiles = np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist()
+        return Load(data, compute, quartiles, _peak_memory(self._device), work)
 
 
-def _peak_memory() -> int:
-    if torch.cuda.is_initialized():
-        return torch.cuda.max_memory_allocated()
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return 0
     import resource

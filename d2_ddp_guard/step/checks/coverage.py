@@ -16,6 +16,10 @@ class CoverageNotes(Check):
         if not run.model.takes_hooks:
             fix = "use model = torch.compile(model) in place of TorchScript or model.compile()"
             yield not_checked(_NEEDS_THE_FORWARD, "a model like this one takes no hooks", fix)
+        if run.comm.why_no_gloo:
+            why = f"gloo cannot connect ({run.comm.why_no_gloo}), so ranks vote through the store, which is slower"
+            fix = "set GLOO_SOCKET_IFNAME on every machine to an interface that reaches the others, as NCCL's does"
+            yield not_checked("whether a rank has died", why, fix)
         if run.model.is_sharded:
             yield not_checked("unused parameters, drift and the cause of a bad step", "the model is sharded")
 

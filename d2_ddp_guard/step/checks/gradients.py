@@ -46,15 +46,17 @@ class GradientCheck(Check):
         # The user may have changed them since, and a comm hook may overflow on the way.
         latest = [] if own and reduced == _stamp(gradients) else self._norms(gradients)
         scale = [] if scaler is None else [scaler.scale(torch.ones((), device=(own or latest)[0].device))]
+        is_scaled = bool(own) or not torch_private.has_unscaled(scaler)
 
         def judge(values: list[float]) -> list[Finding]:
-            divisor = values.pop() if scale else 1.0
+            factor = values.pop() if scale else 1.0
+            divisor = factor if is_scaled else 1.0
             own_norm, latest_norm = math.hypot(*values[: len(own)]), math.hypot(*values[len(own) :])
             # A norm also overflows on gradients that are only large.
             named = () if math.isfinite(own_norm + latest_norm) else step.run.model.module.named_parameters()
             names = not_finite((name, each.grad) for name, each in named)
             norm = (own_norm if own else latest_norm) / divisor if divisor else math.nan
-            step.gradients = Gradients(norm, names, are_own=reduced is None or not math.isfinite(own_norm))
+            step.gradients = Gradients(norm, names, reduced is None or not math.isfinite(own_norm), factor)
             step.run.history.current.gradient_norm = norm
             return []
 

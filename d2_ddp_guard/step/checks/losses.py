@@ -18,11 +18,12 @@ class LossCheck(Check):
 
     def probe(self, step: StepState) -> None:
         names, history = list(step.losses), step.run.history
+        in_float16 = any(each.autocast is torch.float16 for each in step.forwards)
 
         def judge(values: list[float]) -> list[Finding]:
             named = dict(zip(names, values, strict=True))
             history.add_losses(named)
-            return check_losses(named)
+            return check_losses(named, in_float16=in_float16)
 
         step.probes.add([_scalar(loss) for loss in step.losses.values()], judge)
 

@@ -8,6 +8,7 @@ import torch
 
 from d2_ddp_guard.core import NOT_CHECKED, Finding, NotChecked, not_checked
 from d2_ddp_guard.data import Mask, Table
+from d2_ddp_guard.dist.rules.failures import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
@@ -79,6 +80,8 @@ class PlainAdapter(Adapter):
                 raise TypeError(f"it returned a {strange[0]} in place of a GroundTruth")
             return on_host(truths)
         except Exception as error:
+            if is_device_fault(error) or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
             self.reader = lambda *_, **__: None
             finding = NOT_CHECKED.finding(
                 f"ground truth: your ground_truth function failed ({type(error).__name__}: {error}) and is now off; "

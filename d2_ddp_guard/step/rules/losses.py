@@ -52,7 +52,7 @@ _GRADIENT_FIX = (
 )
 
 
-def check_losses(losses: Mapping[str, float]) -> list[Finding]:
+def check_losses(losses: Mapping[str, float], *, in_float16: bool = False) -> list[Finding]:
     bad = {name: value for name, value in losses.items() if not math.isfinite(value)}
     if not bad:
         return []
@@ -62,7 +62,7 @@ def check_losses(losses: Mapping[str, float]) -> list[Finding]:
             f"the loss is not finite: {listed([f'{name} is {value}' for name, value in bad.items()])}",
             count=len(bad),
             evidence=[f"the other terms: {listed(finite, 10)}"] if finite else [],
-            fix=_FIX,
+            fix=f"float16 overflows above 65,504, so first try bfloat16 or float32; {_FIX}" if in_float16 else _FIX,
         )
     ]
 

@@ -21,10 +21,11 @@ from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH, FormatPool, c
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_OUTSIDE_IMAGE, check_boxes
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
+from d2_ddp_guard.pytorch.finite import read_back
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth
-from d2_ddp_guard.step.probes import Probes, read_back
+from d2_ddp_guard.step.probes import Probes
 from d2_ddp_guard.step.rules.regions import check_anchors, check_proposals
 from d2_ddp_guard.step.samples import table_of
 from d2_ddp_guard.step.state import RunState, StepState
