@@ -34,7 +34,7 @@ _MAY_WAIT = (
     f"{Path(__file__).parents[1]}/",
 )
 _BUSY_SHARE, _BUSY_SHARE_OF_PROCESS = 0.01, 0.2
-_SAVING = "/torch/serialization.py"
+_ON_THE_HOST = ("/torch/serialization.py", "/numpy/", "/shutil.py", "/zipfile", "/gzip.py", "/ssl.py", "/pathlib")
 _STILL_AFTER = 0.5
 
 _Stack = list[tuple[CodeType, int]]
@@ -63,7 +63,7 @@ class Activity:
         on_gpu, others_work = torch.cuda.is_initialized(), everyones > _BUSY_SHARE_OF_PROCESS
         in_backward = on_gpu and any("/torch/autograd/" in code.co_filename for code in codes)
         # A thread that waits for a GPU spins. One that sleeps or saves is not waiting, whatever NCCL has to do.
-        may_spin = on_gpu and (own > 0 or (in_backward and others_work)) and not top.endswith(_SAVING)
+        may_spin = on_gpu and (own > 0 or (in_backward and others_work)) and not any(part in top for part in _ON_THE_HOST)
         self.waits_for_nccl = may_spin and self.still >= _STILL_AFTER and self.collectives.exist()
         self.in_explicit_collective, self.in_own_wait = top.endswith(_EXPLICIT), top.startswith(_OWN_WAITS)
         works = own > _BUSY_SHARE or (in_backward and (others_work or not self.still))
@@ -92,7 +92,7 @@ class Activity:
         tops = sys._current_frames()
         del tops[threading.get_ident()]  # a frame that held itself would keep the others, and their models, alive
         chosen = [tops[self._thread]] if self._thread in tops else []
-        if chosen and "/torch/autograd/" in chosen[0].f_code.co_filename:
+        if chosen and torch.cuda.is_initialized() and "/torch/autograd/" in chosen[0].f_code.co_filename:
             pythons = {each.ident for each in threading.enumerate() if not each.name.startswith("Dummy-")}
             chosen += [top for ident, top in tops.items() if ident not in (*pythons, self._thread)]
         return [(frame.f_code, line) for top in chosen for frame, line in [*traceback.walk_stack(top)][::-1]]

@@ -62,7 +62,8 @@ class Comm:
         self.why_no_gloo = ""
         """If any rank's gloo has failed to connect, all talk through the store, which is slower."""
         self._turns = itertools.count(1)
-        self._recent: deque[Any] = deque(maxlen=16)
+        self._group: Any = None
+        self._recent: deque[Any] = deque(maxlen=16)  # freed after the groups, which join their threads
         if self.size > 1:
             self._connect(process_group)
 
@@ -104,7 +105,7 @@ class Comm:
         return [each[1:] for each in self._store.multi_get([f"said/{turn % 2}/{rank}" for rank in self.members])]
 
     def _build_groups(self, position: int, timeout: timedelta) -> None:
-        self._group: Any = dist.ProcessGroupGloo(self.new_store(), position, self.size, timeout)
+        self._group = dist.ProcessGroupGloo(self.new_store(), position, self.size, timeout)
         for branch in branches_of(position, self.size):
             group, members = self._group, branch.members
             if len(members) < self.size:

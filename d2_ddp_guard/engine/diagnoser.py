@@ -33,11 +33,11 @@ class Diagnoser:
 
     def explain(self, error: Exception, known: Sequence[Finding]) -> list[Finding]:
         """Bad anchors or a bad loss are the cause of what they made crash."""
-        step, suspects = self.step, []
+        step, suspects, device = self.step, [], self.step.run.model.device
         try:
             if not is_device_fault(error):
                 if re.search("CUBLAS_STATUS|CUDNN_STATUS", str(error)):  # they report a lost device as their own fault
-                    torch.cuda.current_stream().query()
+                    torch.cuda.current_stream(device if device.type == "cuda" else None).query()
                 if step.losses:
                     self._runner.collect("probe", step)
                 suspects = self._runner.read_probes(step)

@@ -207,7 +207,7 @@ def nccl_timeout(group: Any) -> float:
     try:
         return float(group._get_backend(torch.device("cuda")).options._timeout.total_seconds())
     except (RuntimeError, AttributeError):
-        return float(dist.distributed_c10d._world.pg_map[group][1].timeout.total_seconds())
+        return float(dist.distributed_c10d._world.pg_map[group][1].timeout.total_seconds())  # type: ignore[attr-defined]
 
 
 def wait_for_collectives(group: Any, device: torch.device) -> None:
