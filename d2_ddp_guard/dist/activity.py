@@ -12,6 +12,7 @@ import torch
 
 from d2_ddp_guard.core import format_frames
 from d2_ddp_guard.dist.nccl import PendingCollectives
+from d2_ddp_guard.pytorch.torch_private import collectives_begun
 
 # (part of a file name, function or None for any): frames under which any wait is normal.
 _PATIENT_FRAMES = (
@@ -51,6 +52,7 @@ class Activity:
         self.is_evaluating: Callable[[], bool] = bool
         self._thread = threading.get_ident()
         self._stack: _Stack = []
+        self._begun = 0
         self._cpu = self._cpu_times()
 
     def observe(self, elapsed: float, *, has_moved: bool, may_evaluate: bool) -> None:
@@ -59,14 +61,17 @@ class Activity:
         stack_before, self._stack = self._stack, [] if has_moved else self._stack_of_training()
         codes = [code for code, _ in self._stack]
         top = codes[-1].co_filename if codes else ""
-        self.still = self.still + elapsed if codes and self._stack == stack_before else 0.0
+        # A rank that is quicker than another is always seen at the same read, but in ever new collectives.
+        begun_before, self._begun = self._begun, collectives_begun() if codes else 0
+        self.still = self.still + elapsed if codes and (self._stack, self._begun) == (stack_before, begun_before) else 0
         on_gpu, others_work = torch.cuda.is_initialized(), everyones > _BUSY_SHARE_OF_PROCESS
         in_backward = on_gpu and any("/torch/autograd/" in code.co_filename for code in codes)
         # A thread that waits for a GPU spins. One that sleeps or saves is not waiting, whatever NCCL has to do.
-        may_spin = on_gpu and (own > 0 or (in_backward and others_work)) and not any(part in top for part in _ON_THE_HOST)
-        self.waits_for_nccl = may_spin and self.still >= _STILL_AFTER and self.collectives.exist()
+        may_spin = (own > 0 or (in_backward and others_work)) and not any(part in top for part in _ON_THE_HOST)
+        self.waits_for_nccl = on_gpu and may_spin and self.still >= _STILL_AFTER and self.collectives.exist()
         self.in_explicit_collective, self.in_own_wait = top.endswith(_EXPLICIT), top.startswith(_OWN_WAITS)
         works = own > _BUSY_SHARE or (in_backward and (others_work or not self.still))
+        # Setting up a communicator spins too, before any collective is pending.
         works = works and not (on_gpu and self.still and self.in_explicit_collective)
         self.waiting = self.in_own_wait or self.waits_for_nccl or (not works and any(part in top for part in _MAY_WAIT))
         # It may have handed its work to other threads.

@@ -202,6 +202,14 @@ def nccl_groups() -> list[Any]:
     return [group for group, (backend, _) in groups if "nccl" in backend or backend == "undefined"]
 
 
+def collectives_begun() -> int:
+    """Over NCCL. 0 if that cannot be told."""
+    try:
+        return sum(each._get_backend(torch.device("cuda"))._get_sequence_number_for_group() for each in nccl_groups())
+    except (RuntimeError, AttributeError):
+        return 0
+
+
 def nccl_timeout(group: Any) -> float:
     """In seconds. `init_process_group` gives the store the same."""
     try:

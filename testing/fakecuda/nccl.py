@@ -28,7 +28,7 @@ class Nccl(dist.ProcessGroup):
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self.options = SimpleNamespace(_timeout=timeout)
-        self._store, self._gloo, self._pending = store, None, []
+        self._store, self._gloo, self._pending, self._begun = store, None, [], 0
         _groups.append(self)
 
     def getBackendName(self):
@@ -41,6 +41,9 @@ class Nccl(dist.ProcessGroup):
 
     def _set_default_timeout(self, timeout):
         self.options._timeout = timeout
+
+    def _get_sequence_number_for_group(self):
+        return self._begun
 
     def _wait_for_pending_works(self):
         while self._pending:
@@ -72,6 +75,7 @@ class Nccl(dist.ProcessGroup):
         views = [torch.ops.fakecuda.host_view(each.detach()) for each in tensors]
         deadline = time.monotonic() + self.options._timeout.total_seconds()
         self._pending.append(name)
+        self._begun += 1
         occupy(tensors[0].device.index, lambda: self._watch(name, lambda: start(views), deadline))
         future = torch.futures.Future()
         future.set_result(tensors)

@@ -61,6 +61,7 @@ def wait_for_late_peer(rank, timeout, delay):
     dist.all_reduce(total, group=group)
     doubled = total * 2
     assert rank or not torch.cuda.current_stream().query()
+    assert group._get_backend(total.device)._get_sequence_number_for_group() == 2
     group._wait_for_pending_works()
     assert time.monotonic() - start > delay / 2 and doubled.item() == 8
 

@@ -83,6 +83,17 @@ def test_so_is_one_whose_work_may_otherwise_take_any_time(ranks):
     assert "timeout of init_process_group" in job.errors(0)[0].fix
 
 
+class Lopsided(Loop):
+    def after_loop(self):
+        for _ in range(4):
+            hang(2 * self.rank)
+            mean_over_ranks()
+
+
+def test_short_waits_at_one_line_do_not_add_up_to_the_timeout(ranks):
+    assert_quiet(ranks(train, Lopsided, timeout=12))
+
+
 class Late(Loop):
     def edit(self, batch):
         if self.at(2, rank=1):
