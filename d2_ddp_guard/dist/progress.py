@@ -87,9 +87,10 @@ class Progress:
 
     @property
     def waits_to_train(self) -> bool:
-        """As against in a collective of the script's own after the step, which a rank that has left training may still join."""
+        """As against in the script's own collective after a step, which a rank that has left may still join."""
         in_ours = self.phase is not Phase.IDLE and self.activity.in_own_wait
-        return self.is_before_vote or in_ours or (self.in_step and not self.activity.in_explicit_collective)
+        is_scripts = self.activity.waits_for_nccl or self.activity.in_explicit_collective
+        return self.is_before_vote or in_ours or (self.in_step and not is_scripts)
 
     @property
     def position(self) -> list[int]:
@@ -127,6 +128,8 @@ class Progress:
             quiet=self.quiet,
             patient=self.patient,
             waiting=self.blocked > 0,
+            waits_for_nccl=self.activity.waits_for_nccl,
+            is_timing_out=self.activity.is_timing_out,
             stack=self.activity.stack(),
             files=list(self.files_being_read()) if self.phase is Phase.DATA else [],
         )

@@ -17,6 +17,7 @@ from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.progress import Phase
 from d2_ddp_guard.dist.replicas import check_replicas
+from d2_ddp_guard.dist.rules.failures import is_device_fault
 from d2_ddp_guard.engine.loop import Steps
 from d2_ddp_guard.engine.preflight import Preflight
 from d2_ddp_guard.engine.runner import Runner
@@ -256,6 +257,7 @@ class Guard:
     def _use(self, adapter: Adapter) -> None:
         run, module = self._run, weakref.ref(self._run.model.module)
         run.adapter, self._stats.device = adapter, str(run.model.device)
+        self._job.progress.activity.collectives.device = run.model.device
         self._job.progress.activity.is_evaluating = lambda: not getattr(module(), "training", True)
         self._runner.use(adapter, [*standard_checks(), self._stats.balance, self._stats])
         self._step.follow(self._reducer)
@@ -278,6 +280,7 @@ class _Supervision:
                 self._progress.enter(Phase.IDLE)
             return
         is_unexplained = self._explain and isinstance(error, Exception) and not isinstance(error, GuardError)
+        is_unexplained = is_unexplained and not is_device_fault(error)
         causes = self._guard.preflight.run("the cause of this error", self._explain, error) if is_unexplained else ()  # type: ignore[arg-type]
         if (stop := self._guard.fail(error, explained_by=causes or ())) is not error:
             raise stop from error
