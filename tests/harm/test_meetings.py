@@ -67,6 +67,7 @@ def close_on_either_side_of_a_barrier(rank, guarded):
 
 def break_after_backward(rank, guarded):
     loop = Loop(guarded)
+    loop.train()  # DDP's second forward is a collective
     for _ in loop.guard.steps(range(3)):
         loop.model(torch.ones(4)).backward()
         break
