@@ -79,7 +79,9 @@ class Activity:
         slow = self.slow_code() if codes else {}
         evaluates = may_evaluate and bool(codes) and (_WITHOUT_GRADIENTS in codes or self.is_evaluating())
         self.patient = next((slow[code] for code in reversed(codes) if code in slow), evaluates) or any(
-            part in code.co_filename and name in (None, code.co_name) for code in codes for part, name in _PATIENT_FRAMES
+            part in code.co_filename and name in (None, code.co_name)
+            for code in codes
+            for part, name in _PATIENT_FRAMES
         )
 
     @property

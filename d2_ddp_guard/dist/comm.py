@@ -4,10 +4,10 @@ import hashlib
 import itertools
 import json
 import os
-import weakref
 import socket
 import time
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -17,7 +17,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-
 from torch.utils.data import get_worker_info
 
 from d2_ddp_guard.core import first_line

@@ -1,10 +1,9 @@
 """Whether NCCL has a collective that has not ended. Its rank then waits at the next read, in anyone's code."""
 
-import atexit
 import math
 import os
-import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -25,23 +24,20 @@ class PendingCollectives:
         """The model's."""
         self.timeout = math.inf
         """After which NCCL ends this process, for the group that is waited for."""
-        self._thread: threading.Thread | None = None
+        self._is_waiting: Callable[[], bool] = bool
         self._since = 0.0
 
     def exist(self) -> bool:
         """To be asked again and again: the first answer is no."""
-        if self._thread and self._thread.is_alive():
+        if self._is_waiting():
             return time.monotonic() - self._since >= _CERTAIN_AFTER
         if torch_private.nccl_groups():
-            self._thread, self._since = process.start_thread("nccl", self._wait), time.monotonic()
+            self._is_waiting, self._since = process.start_thread("nccl", self._wait).is_alive, time.monotonic()
         return False
 
     def _wait(self) -> None:
-        # A thread that comes back from torch while Python shuts down aborts the process.
-        atexit.register(join := threading.current_thread().join, 2 * _CERTAIN_AFTER)
         never_aborts = "0" in map(os.environ.get, ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"))
         with suppress(RuntimeError):  # the group or the device has gone
             for group in torch_private.nccl_groups():
                 self.timeout = math.inf if never_aborts else torch_private.nccl_timeout(group)
                 torch_private.wait_for_collectives(group, self.device)
-        atexit.unregister(join)

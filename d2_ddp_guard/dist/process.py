@@ -315,9 +315,12 @@ def _at_exit() -> None:
     for member in reversed(watched()):
         member.on_exit(Terminated() if is_terminating() else uncaught)
         unwatch(member)
-    # A thread that comes back from the store while Python shuts down aborts the process.
+    # A thread that comes back from the store, or from NCCL, while Python shuts down aborts the process.
     if listener := _threads.get("listen"):
         listener.join(3.0)
+    for thread in threading.enumerate():
+        if thread.name == "d2-guard-nccl":
+            thread.join(1.0)
 
 
 def _forget_the_parent() -> None:

@@ -3,13 +3,12 @@
 import time
 from dataclasses import asdict, replace
 
-from d2_ddp_guard.core import Reporter
-from d2_ddp_guard.core import Settings
+from d2_ddp_guard.core import Reporter, Settings
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.progress import Progress
 from d2_ddp_guard.dist.rules.stalls import RANK_STALLED, Status, find_stall
-from d2_ddp_guard.dist.store import ControlStore, News
 from d2_ddp_guard.dist.stop import StopCause
+from d2_ddp_guard.dist.store import ControlStore, News
 
 _ANSWER_WITHIN = 2.0
 _MOST_SECONDS_BETWEEN_CALLS = 30.0

@@ -6,10 +6,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from d2_ddp_guard.core import Rule
-from d2_ddp_guard.core import Finding
-from d2_ddp_guard.core import format_error
-from d2_ddp_guard.core import counted, first_line, ranks_named
+from d2_ddp_guard.core import Finding, Rule, counted, first_line, format_error, ranks_named
 
 RANK_FAILED = Rule(
     "rank-failed",
@@ -51,7 +48,9 @@ def device_fault(error: BaseException, rank: int, classes: int | None) -> Findin
     if "assert" in str(error).partition("\n")[0]:
         causes = "a class id or an index out of range, or a NaN or a value outside [0, 1] given to binary_cross_entropy"
     else:
-        causes = "a custom operator given an empty, misplaced or wrongly typed tensor, or built for another torch or GPU"
+        causes = (
+            "a custom operator given an empty, misplaced or wrongly typed tensor, or built for another torch or GPU"
+        )
     find = "see the end of this stack" if is_exact else "run again with CUDA_LAUNCH_BLOCKING=1, or on a CPU"
     return RANK_FAILED.finding(
         f"a kernel failed on the GPU of rank {rank}: {first_line(error)}",

@@ -3,10 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core import Rule
-from d2_ddp_guard.core import Finding
-from d2_ddp_guard.core import YACS, Terms
-from d2_ddp_guard.core import ranks_named
+from d2_ddp_guard.core import YACS, Finding, Rule, Terms, ranks_named
 
 RANK_STALLED = Rule(
     "rank-stalled",
@@ -40,7 +37,9 @@ class Status:
     files: Sequence[str] = field(default_factory=list)
 
 
-def find_stall(statuses: Mapping[int, Status | None], quiet: float, terms: Terms = YACS) -> tuple[Finding, float] | None:
+def find_stall(
+    statuses: Mapping[int, Status | None], quiet: float, terms: Terms = YACS
+) -> tuple[Finding, float] | None:
     """The stall and its age in seconds. A rank that did not answer is None; `quiet` is the caller's own wait."""
     answered = {rank: status for rank, status in statuses.items() if status is not None}
     timing_out = [status.quiet for status in answered.values() if status.is_timing_out]
