@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from d2_ddp_guard.pytorch.walk import tensors_in
 
 _READS = ("item", "tolist", "numpy", "nonzero", "equal", "__bool__", "__float__", "__int__", "__index__", "__array__")
 # Votes, and the extents of the batch's own masks.
-_ON_HOST = ("comm.py", "step.py", "first_samples.py")
+_ON_HOST = ("comm.py", "step.py", "_mask_extents")
 _PACKAGE = str(Path(d2_ddp_guard.__file__).parent)
 
 
@@ -26,8 +27,9 @@ def reads_in_steps(step: Callable[[], None], model: torch.nn.Module, steps: int)
     def note_batch(_: Any, arguments: Any) -> None:
         on_host.update(each.data_ptr() for each in tensors_in(arguments))
 
-    def read(tensor: torch.Tensor, file: str) -> None:
-        if file.startswith(_PACKAGE) and not file.endswith(_ON_HOST) and tensor.data_ptr() not in on_host:
+    def read(tensor: torch.Tensor, code: CodeType) -> None:
+        is_exempt = code.co_filename.endswith(_ON_HOST) or code.co_name in _ON_HOST
+        if code.co_filename.startswith(_PACKAGE) and not is_exempt and tensor.data_ptr() not in on_host:
             counts[-1] += 1
 
     with (
@@ -44,10 +46,10 @@ def reads_in_steps(step: Callable[[], None], model: torch.nn.Module, steps: int)
 
 
 @contextmanager
-def _watching_reads(read: Callable[[torch.Tensor, str], None]) -> Iterator[None]:
+def _watching_reads(read: Callable[[torch.Tensor, CodeType], None]) -> Iterator[None]:
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-            read(tensor, sys._getframe(1).f_code.co_filename)
+            read(tensor, sys._getframe(1).f_code)
             return method(tensor, *arguments, **keywords)
 
         return call
