@@ -34,7 +34,7 @@ _MAY_WAIT = (
     "/torch/nn/parallel/",
     f"{Path(__file__).parents[1]}/",
 )
-_BUSY_SHARE, _BUSY_SHARE_OF_PROCESS = 0.01, 0.2
+_BUSY_SHARE, _BUSY_SHARE_OF_BACKWARD, _BUSY_SHARE_OF_PROCESS = 0.01, 0.05, 0.2
 _ON_THE_HOST = ("/torch/serialization.py", "/numpy/", "/shutil.py", "/zipfile", "/gzip.py", "/ssl.py", "/pathlib")
 _STILL_AFTER = 0.5
 
@@ -70,7 +70,7 @@ class Activity:
         may_spin = (own > 0 or (in_backward and others_work)) and not any(part in top for part in _ON_THE_HOST)
         self.waits_for_nccl = on_gpu and may_spin and self.still >= _STILL_AFTER and self.collectives.exist()
         self.in_explicit_collective, self.in_own_wait = top.endswith(_EXPLICIT), top.startswith(_OWN_WAITS)
-        works = own > _BUSY_SHARE or (in_backward and (others_work or not self.still))
+        works = own > _BUSY_SHARE or (in_backward and (everyones > _BUSY_SHARE_OF_BACKWARD or not self.still))
         # Setting up a communicator spins too, before any collective is pending.
         works = works and not (on_gpu and self.still and self.in_explicit_collective)
         self.waiting = self.in_own_wait or self.waits_for_nccl or (not works and any(part in top for part in _MAY_WAIT))

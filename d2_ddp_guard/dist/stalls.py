@@ -31,7 +31,7 @@ class StallDetector:
         self._interval = min(self.limit / 4, _MOST_SECONDS_BETWEEN_CALLS)
         self._answered, self._answered_at, self._said_patient = 0, 0.0, False
         self._called: tuple[int, float] | None = None
-        self._reported: list[int | None] | None = None
+        self._reported = ""
 
     def poll(self, store: ControlStore, news: News, *, may_call: bool) -> StopCause | None:
         now = time.monotonic()
@@ -68,12 +68,10 @@ class StallDetector:
         if findings[0].severity == "error":
             return stall
         # Callers take turns, so the one warning that a stall gets is noted where all can see it.
-        identity = [finding.rank, finding.iteration]
-        if identity != (store.read("stall") if store else self._reported):
+        identity = f"stall/{finding.rank}/{finding.iteration}"
+        if identity != self._reported and (not store or store.count(identity, 1) == 1):
             self._reporter.report_recurring(findings[0])
-            self._reported = identity
-            if store:
-                store.post("stall", identity)
+        self._reported = identity
         return None
 
     def _collect(self, store: ControlStore, number: int, since: float) -> StopCause | None:
