@@ -99,7 +99,6 @@ class Guard:
             self._step.begin_late()
         step = self._step.state
         losses = total if losses is None and not step.losses else losses
-        step.were_losses_given = losses is not None
         if losses is not None:
             step.losses = dict(losses) if isinstance(losses, Mapping) else {"loss": losses}
         step.logged_losses = list(logged_as or (losses if isinstance(losses, Mapping) else ()))

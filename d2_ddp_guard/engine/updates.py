@@ -51,7 +51,7 @@ class UpdateGate:
         )
         errors = self._job.errors_among(findings[: first + 1], recurring=True)
         is_bad_loss = bool(errors) and errors[0].rule == rules.LOSS_NOT_FINITE.id
-        # The loop may also have left the bad terms out of a sum, or mended them, and trained on the rest.
+        # The loop may also have left the bad terms out of its sum, and trained on the rest.
         passed_over = passed_over or (is_bad_loss and not spoilt and _leaves_out_bad_terms(step))
         if step.losses:
             self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss else 0
@@ -164,8 +164,11 @@ class UpdateGate:
 
 def _leaves_out_bad_terms(step: StepState) -> bool:
     bad = {name for name, value in step.run.history.current.losses.items() if not math.isfinite(value)}
-    is_left_out = any(step.reached.values()) and all(step.reached.get(name) is False for name in bad)
-    return not step.run.setup.is_trainer and (is_left_out or not step.were_losses_given)
+    return (
+        not step.run.setup.is_trainer
+        and any(step.reached.values())
+        and all(step.reached.get(name) is False for name in bad)
+    )
 
 
 def _spoilt_gradients(step: StepState, gradients: Gradients) -> Finding:

@@ -130,7 +130,6 @@ class StepState:
 
     losses: dict[str, Any] = field(default_factory=dict)
     """Those that have not been judged yet."""
-    were_losses_given: bool = False
     reached: dict[str, bool] = field(default_factory=dict)
     """For each loss that the model returned, whether a backward pass came through it."""
     logged_losses: Collection[Any] = ()
