@@ -198,6 +198,7 @@ class Lifecycle:
         phase = progress.phase_name if progress.phase is not Phase.IDLE or progress.in_model else None
         findings = [] if number else list(causes) or [failures.raised(error, rank, phase, progress.iteration, images)]
         is_fault = progress.in_training and isinstance(error, Exception) and not isinstance(error, StopIteration)
+        is_fault = is_fault and (progress.is_before_vote or not process.is_raised_by_hand(error))  # an early stop
         if is_fault and not stopper.stop.is_certain:
             if not stopper.post_provisional(StopCause(findings, leaver=rank, votes=progress.votes), SECONDS_TO_RECORD):
                 process.wait_until(lambda: stopper.state is not State.DIAGNOSING, SECONDS_TO_RECORD)

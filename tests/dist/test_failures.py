@@ -275,18 +275,24 @@ def stop_early(_):
     raise EarlyStop
 
 
-def train_until_early_stop(rank, shapes):
+def train_until_early_stop(rank, shapes, where):
     d2.register(d2.shapes_records(shapes))
     trainer = d2.build()
-    trainer.register_hooks([d2.Call(stop_early, 2, rank)])
+    if where == "hook":
+        trainer.register_hooks([d2.Call(stop_early, 2, rank)])
+    else:
+        run_step = trainer.run_step
+        trainer.run_step = lambda: (run_step(), trainer.iter == 2 and stop_early(None))
     try:
         trainer.train()
     except EarlyStop:
         return trainer.iter
 
 
-def test_the_users_own_exception_can_still_be_caught(ranks, shapes):
-    assert ranks(train_until_early_stop, shapes, leave_together=False).results == [2, 2]
+@pytest.mark.parametrize("where", ["hook", "run_step"])
+def test_the_users_own_exception_can_still_be_caught(ranks, shapes, where):
+    job = ranks(train_until_early_stop, shapes, where, leave_together=False)
+    assert job.results == [2, 2] and job.rules(0) == job.rules(1) == []
 
 
 def send(number, _):
