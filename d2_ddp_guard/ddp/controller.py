@@ -72,8 +72,8 @@ class ReducerController:
     def before_forward(self) -> None:
         """For a forward that records a graph. One rank may run such a forward alone, say to log a loss."""
         self.watch.before_forward()
-        if self.usage.open and (self._tally is not None or self.on_reduction):  # after `break`, it waits for a step
-            self.settle(self.comm.vote(self.usage.ballot()) if self._tally is None else self._tally)
+        if self._tally is not None:  # in a guarded step, passes add up until the guard's vote
+            self.settle(self._tally)
         trainable = [each.requires_grad for each in self._named.values()]
         # With all of it frozen, as a GAN's discriminator is in turn, there is nothing to reduce.
         self._passive = not any(trainable)

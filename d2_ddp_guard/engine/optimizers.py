@@ -34,7 +34,7 @@ class Optimizers:
         self._unhook = None
 
     def of(self, model: GuardedModel) -> list[Optimizer]:
-        """For a step that has gone wrong. Before the first update, it takes a search of all objects."""
+        """Before the first update, it takes a search of all objects."""
         if not self._has_searched and not any(map(model.is_updated_by, self._known)):
             self._has_searched = True
             found = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))

@@ -97,7 +97,7 @@ class StepOrder:
     def end(self) -> None:
         self._progress.in_model = False
         if self.vote_is_due:
-            self.after_backward(is_asked=False)
+            self.after_backward(is_asked=False, may_vote=not self._vote_can_wait())
         if self.state.skipping:
             self._gate.discard(self.state)
         self.drop(Phase.BETWEEN_STEPS)
@@ -148,6 +148,12 @@ class StepOrder:
         if self._run.comm.size == 1 or self.state.was_reduced:
             return True
         return self._meets_every_step and (is_asked or not self.state.voted)
+
+    def _vote_can_wait(self) -> bool:
+        """For the next update, which all ranks reach. One that leaves the loop by `break` never ends its step."""
+        run = self._run
+        is_plain = run.comm.size > 1 and not run.setup.is_trainer and run.settings.on_bad_step != "skip"
+        return is_plain and self.state.was_reduced and bool(self.optimizers.of(run.model))
 
     def _tally(self, errors: list[Finding], ballot: Any) -> Any:
         if self._run.comm is self._job.comm:

@@ -76,6 +76,18 @@ def break_after_backward(rank, guarded):
     dist.barrier()
 
 
+def break_alone_with_no_update(rank, guarded):
+    loop = Loop(guarded)
+    for _ in range(2):
+        for index in loop.guard.steps(range(2 + rank)):
+            loop.model(torch.ones(4)).backward()
+            if index == 0:
+                loop.optimizer.step()
+            elif rank == 1:
+                break
+    return loop.weights
+
+
 def use_a_closed_guard_on_one_rank(rank, guarded):
     for _ in range(2):
         loop = Loop(guarded)
@@ -93,6 +105,7 @@ def use_a_closed_guard_on_one_rank(rank, guarded):
         train_apart,
         close_on_either_side_of_a_barrier,
         break_after_backward,
+        break_alone_with_no_update,
         use_a_closed_guard_on_one_rank,
     ],
 )
