@@ -72,6 +72,7 @@ class ReducerController:
     def before_forward(self) -> None:
         """For a forward that records a graph. One rank may run such a forward alone, say to log a loss."""
         self.watch.before_forward()
+        self.usage.begin_forward()
         if self._tally is not None:  # in a guarded step, passes add up until the guard's vote
             self.settle(self._tally)
         trainable = [each.requires_grad for each in self._named.values()]

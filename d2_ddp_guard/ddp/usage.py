@@ -11,7 +11,7 @@ _SKIPPED, _USED, _HAS_GRADIENT = range(3)
 
 
 class Usage:
-    """Keeps the passes since the last forward, and the history that all ranks agree on."""
+    """Keeps the passes since the last vote, and the history that all ranks agree on."""
 
     def __init__(self, named_parameters: dict[str, torch.nn.Parameter]) -> None:
         self.parameters = named_parameters
@@ -21,12 +21,21 @@ class Usage:
         """A pass has ended, and its tally is not yet in the history."""
         self._parameters = list(named_parameters.values())
         self._unused: set[int] = set()
+        self._skipped: list[set[int]] = []
+        """What some earlier forward, and what the last, used in none of its passes. `_unused` is what none used."""
+        self._is_new_forward = True
         self._empty: set[int] = set()
         self._skipped_on: dict[int, list[int]] = {}
         self._ever_used = np.zeros(len(self.names), dtype=bool)
         self._ever_skipped = np.zeros(len(self.names), dtype=bool)
 
+    def begin_forward(self) -> None:
+        self._is_new_forward = True
+
     def add(self, finished: Pass) -> None:
+        if self._is_new_forward or not self._skipped:
+            self._skipped, self._is_new_forward = [set().union(*self._skipped), finished.unused], False
+        self._skipped[-1] = self._skipped[-1] & finished.unused
         self._unused = self._unused & finished.unused if self.open else finished.unused
         self._empty = finished.empty | (self._empty & finished.unused)
         self.open = True
@@ -35,9 +44,8 @@ class Usage:
         ballot = np.zeros((3, len(self.names)), dtype=np.int64)
         if self.open:
             ballot[[_USED, _HAS_GRADIENT]] = 1
-            if self._unused or self._empty:
-                unused = list(self._unused)
-                ballot[_SKIPPED, unused], ballot[_USED, unused] = 1, 0
+            if (skipped := set().union(*self._skipped)) or self._empty:
+                ballot[_SKIPPED, list(skipped)], ballot[_USED, list(self._unused)] = 1, 0
                 ballot[_HAS_GRADIENT, list(self._empty)] = 0
         return ballot.ravel()
 
@@ -53,7 +61,7 @@ class Usage:
         """The ranks, for each parameter that is skipped for the first time. Collective if they are not known yet."""
         new = np.flatnonzero(tally.reshape(3, -1)[_SKIPPED].astype(bool) & ~self._ever_skipped).tolist()
         if not self._skipped_on.keys() >= set(new):
-            skipped_by = [set(each) for each in comm.gather(sorted(self._unused.intersection(new)))]
+            skipped_by = [set(each) for each in comm.gather(sorted(set().union(*self._skipped).intersection(new)))]
             for index in new:
                 self._skipped_on[index] = [
                     rank for rank, each in zip(comm.members, skipped_by, strict=True) if index in each
@@ -68,7 +76,7 @@ class Usage:
         self.steps += bool(skipped.any() or used.any())
         self._ever_used |= used
         self._ever_skipped |= skipped
-        self._unused, self._skipped_on, self.open = set(), {}, False
+        self._unused, self._skipped, self._skipped_on, self.open = set(), [], {}, False
         return new
 
     def never_used(self) -> set[str]:
