@@ -56,6 +56,8 @@ class Job:
         self, findings: Sequence[Finding], *, on_every_rank: bool = False, recurring: bool = False
     ) -> list[Finding]:
         """Apply the user's policy, report all but the errors, and return those."""
+        if not findings:
+            return []
         judged = worst_first(self.settings.apply_policy(findings))
         report = self.reporter.report_recurring if recurring else self.reporter.report
         for finding in judged:

@@ -83,10 +83,11 @@ def fail_late(rank, fault, words):
     gpus.keep_busy(0.5)
     fault()
     kept.add_(1)
-    for call in (kept.item, kept.cpu, kept.neg, torch.cuda.synchronize, torch.cuda.current_stream().query):
+    stream = torch.cuda.current_stream()
+    for call in (kept.item, kept.cpu, kept.neg, torch.cuda.synchronize, stream.query, torch.cuda.get_rng_state):
         with pytest.raises(RuntimeError, match=f"CUDA error: {words}"):
             call()
-    assert torch.cuda.get_rng_state().numel() and torch.cuda.max_memory_allocated()
+    assert torch.cuda.max_memory_allocated()
     os._exit(7)
 
 

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch.distributed as dist
 
+from d2_ddp_guard import Guard
 from d2_ddp_guard.cli.main import main
 from testing import gpu_loop, gpus
 from testing.gpu_loop import CLASSES, Loop
@@ -52,8 +53,21 @@ def train(rank, loop, backend):
 def test_one_finding_says_that_the_stack_is_not_the_cause(ranks, loop, words, size):
     job = ranks(train, loop, "nccl" if size > 1 else None, size=size, deadline=40)
     cause = the_cause(job, dead=[1] if job.codes[1:] == [-signal.SIGABRT] else [])  # by NCCL's watchdog
+    if job.codes[1:] == [-signal.SIGABRT] and not job.rules(1):  # before the rank itself had met the fault
+        assert cause.rank == 1 and "CUDA_LAUNCH_BLOCKING=1" in cause.fix and words in job.output(1), job.outputs
+        return
     assert (cause.rank, cause.iteration) == (size - 1, 2) and job.rules(size - 1) == [cause.rule], job.outputs
     assert all(each in words_of(cause) for each in (words, "stack", "CUDA_LAUNCH_BLOCKING=1")), job.outputs
+
+
+@pytest.mark.parametrize(
+    "text", ["CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling", "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"]
+)
+def test_a_library_that_meets_the_fault_first_has_words_of_its_own(text):
+    with pytest.raises(RuntimeError), Guard() as guard:
+        guard.begin_step()
+        raise RuntimeError(text)
+    assert "CUDA_LAUNCH_BLOCKING=1" in guard.findings[-1].fix
 
 
 class BadClassOnTheHost(BadClassSeenLate):

@@ -23,6 +23,7 @@ _LOST_PEER = re.compile(
 _DEVICE_FAULT = re.compile(
     r"CUDA(?: error|\]): (device-side assert|an illegal (memory access|instruction)|misaligned address"
     r"|unspecified launch failure)"
+    r"|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED"  # what a library says if it is the first to meet the fault
 )
 _KILLED_FIX = (
     "the usual cause is the kernel or the scheduler killing it for memory (see `dmesg` or the job's "
@@ -45,7 +46,7 @@ def device_fault(error: BaseException, rank: int, classes: int | None) -> Findin
     is_exact = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
     late = "kernels run behind the host, so the stack shows where the fault was noticed, and not its cause"
     labels = f"the guard has checked this step's boxes, and its labels against {counted(classes or 0, 'class')}"
-    if "assert" in str(error).partition("\n")[0]:
+    if re.search("device-side assert|EXECUTION_FAILED", first_line(error)):
         causes = "a class id or an index out of range, or a NaN or a value outside [0, 1] given to binary_cross_entropy"
     else:
         causes = (
@@ -93,13 +94,16 @@ def died(ranks: Sequence[int], iteration: int | None, exit_code: int | None = No
         how = f"was killed by {signal.Signals(-exit_code).name}"
     else:
         how = f"exited with status {exit_code} without raising an exception"
-    killed = exit_code in (None, -signal.SIGKILL)
+    fix = "run again with PYTHONFAULTHANDLER=1 to see where it crashed"
+    fix = _KILLED_FIX if exit_code in (None, -signal.SIGKILL) else fix
+    if exit_code in (None, -signal.SIGABRT):
+        fix += "; if its output ends in a CUDA error, NCCL aborted it for that: run again with CUDA_LAUNCH_BLOCKING=1"
     return RANK_FAILED.finding(
         f"{ranks_named(ranks)} {how}",
         count=len(ranks),
         rank=ranks[0],
         iteration=iteration,
-        fix=_KILLED_FIX if killed else "run again with PYTHONFAULTHANDLER=1 to see where it crashed",
+        fix=fix,
     )
 
 

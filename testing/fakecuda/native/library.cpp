@@ -47,9 +47,11 @@ void hold(const OperatorHandle&, Values* stack) {
 }
 void view_on_host(const OperatorHandle&, Values* stack) { stack->back() = host_view(stack->back().toTensor()); }
 void get_rng_state(const OperatorHandle&, Values* stack) {
+  raise_any_fault();
   stack->back() = generator_of(stack->back().toInt()).get_state();
 }
 void set_rng_state(const OperatorHandle&, Values* stack) {
+  raise_any_fault();
   const Values given = torch::jit::pop(*stack, 2);
   generator_of(given[0].toInt()).set_state(given[1].toTensor());
 }
