@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import socket
+import sys
 import time
 import uuid
 import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -21,8 +23,9 @@ from torch.utils.data import get_worker_info
 
 from d2_ddp_guard.core import first_line
 from d2_ddp_guard.dist import blackbox, ledger, process, wire
+from d2_ddp_guard.dist.roll_call import TOKEN_BYTES, RollCall
 from d2_ddp_guard.dist.rules.agreement import Groups
-from d2_ddp_guard.dist.tree import branches_of, peers_of
+from d2_ddp_guard.dist.tree import FAN, branches_of, peers_of
 from d2_ddp_guard.pytorch import torch_private
 
 T = TypeVar("T")
@@ -68,6 +71,8 @@ class Comm:
         self._lines: dict[int, tuple[Any, int]] = {}
         """For each rank that shares a circle with this one: a group, and its place there."""
         self._corners = itertools.count()
+        self.roll_call: RollCall | None = None
+        self._last_said: tuple[object, object, bytes] = None, None, b""
         self.why_no_gloo = ""
         """If any rank's gloo has failed to connect, all talk through the store, which is slower."""
         self._turns = itertools.count(1)
@@ -123,6 +128,9 @@ class Comm:
             self._enter_circle(dist.ProcessGroupGloo(store, beside.index(self.rank), len(beside), timeout), beside)
         elif len(beside) > 1 and beside not in self.circles:
             self.circles.append(beside)
+        if len(beside) == self.size <= FAN and sys.platform == "linux" and not self.why_no_gloo:
+            position, patience = self.members.index(self.rank), _WAIT_SLICE.total_seconds()
+            self.roll_call = RollCall.connect(self.name, position, self.size, self.any, patience)
 
     def _introduce(self, told: dict[int, Any]) -> Groups:
         """For each rank: those on its machine, those on its peers' machines, and whether no branch spans its own."""
@@ -190,6 +198,20 @@ class Comm:
             if not is_top:
                 self.wait(torch_private.broadcast_from_first(group, tensor, _NEVER))
         return tally
+
+    def is_unanimous(self, ballot: list[int], long_ballot: Ints | None) -> bool:
+        """Collective, and much quicker than a vote. False if that cannot be told. `long_ballot` is never changed."""
+        if self.roll_call is None:
+            return False
+        last_ballot, last_long, token = self._last_said
+        if ballot != last_ballot or long_ballot is not last_long:
+            said = array("q", ballot).tobytes() + (b"" if long_ballot is None else long_ballot.tobytes())
+            token = hashlib.blake2b(said, digest_size=TOKEN_BYTES).digest()
+            self._last_said = ballot, long_ballot, token
+        self.begun, self.is_in_flight = self.begun + 1, True
+        answer = self.roll_call.is_unanimous(token, self.while_waiting)
+        self.is_in_flight = False
+        return answer
 
     def any(self, flag: object) -> bool:
         """Collective."""

@@ -117,7 +117,9 @@ class Job:
 
         return patch.object(self.comm, "while_waiting", look)
 
-    def _exchange(self, ballot: list[int], long_ballot: Ints | None) -> tuple[list[int], Ints]:
+    def _exchange(self, ballot: list[int], long_ballot: Ints | None) -> tuple[list[int], Ints | None]:
+        if self.comm.is_unanimous(ballot, long_ballot):
+            return ballot, long_ballot
         tally = self.comm.vote(ballot if long_ballot is None else np.concatenate([ballot, long_ballot]))
         return tally[: len(ballot)].tolist(), tally[len(ballot) :]
 

@@ -1,13 +1,15 @@
 import os
 import signal
 import socket
+import sys
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d2_ddp_guard.dist import deadlocks, tree, wire
+from d2_ddp_guard.dist import deadlocks, roll_call, tree, wire
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.rules.agreement import compare
 from testing.scripts import Loop
@@ -95,3 +97,26 @@ def test_a_mismatch_is_named_by_ranks_that_are_no_peers_of_the_odd_one(ranks, fa
     job = ranks(train_spread_out, 1, fault, size=5)
     assert [job.codes[rank] for rank in (0, 2, 3, 4)] == [1] * 4, job.outputs
     assert [job.finding("collective-mismatch", rank).rank for rank in (0, 2, 3, 4)] == [1] * 4
+
+
+def call_the_roll(rank, obstacle):
+    if obstacle == "another machine":
+        socket.gethostname = lambda: "aab"[rank]
+    if (obstacle, rank) == ("a container", 1):
+        roll_call._address = lambda name, position: f"\0elsewhere/{name}/{position}"
+    ranks, long = Comm.of(), np.zeros(9, dtype=np.int64)
+    answers = [ranks.is_unanimous([7, -7], long), ranks.is_unanimous([7, -7 * (rank != 2)], long)]
+    answers += [ranks.is_unanimous([7, -7], long + (rank == 0)), ranks.is_unanimous([7, -7], long)]
+    assert ranks.total([1]) == [3]
+    if rank == 1:
+        ranks.roll_call = None  # which closes its sockets, as a death does
+    else:
+        answers.append(ranks.is_unanimous([7, -7], long))
+    return answers
+
+
+@pytest.mark.parametrize("obstacle", [None, "another machine", "a container"])
+def test_ranks_on_one_machine_agree_alike_on_whether_they_need_a_vote(ranks, obstacle):
+    alike = obstacle is None and sys.platform == "linux"
+    answers = [alike, False, False, alike]
+    assert ranks(call_the_roll, obstacle, size=3).results == [[*answers, False], answers, [*answers, False]]
