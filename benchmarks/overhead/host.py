@@ -14,6 +14,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from detectron2.data.transforms import ResizeShortestEdge, ResizeTransform
 from detectron2.engine import SimpleTrainer, TrainerBase
 from detectron2.utils import comm
 
@@ -27,7 +28,8 @@ from d2_ddp_guard.step.checks import drift, gradients
 from d2_ddp_guard.step.probes import Probes
 from testing.stepping import stepping
 
-_WARM_UP = 2
+# Some checks work only in the first steps of a run.
+_FIRST_STEPS, _WARM_UP = 50, 1
 _OURS = {
     Driver: ("_before_step", "_run_step", "_after_step", "_after_backward"),
     StepOrder: ("before_forward", "after_forward", "before_update"),
@@ -66,7 +68,7 @@ class _Stopwatch:
 
 def main() -> None:
     for ranks in (1, 2):
-        runs.on_ranks(ranks, _measure, "host time, R50-FPN at 800 pixels", runs.R50_REAL, 5, "host")
+        runs.on_ranks(ranks, _measure, "host time, R50-FPN at 800 pixels", runs.R50_REAL, 7, "host")
 
 
 def with_arithmetic() -> None:
@@ -98,6 +100,16 @@ def _leave_out_arithmetic(watch: _Stopwatch, undo: ExitStack) -> None:
     replace(Probes, "add_boxes", lambda _, each, check: add_boxes(Probes(), boxes[: len(each)], check))
 
 
+def _take_first_steps(step: Callable[[], None], model: Any) -> None:
+    """On small images, to be quick."""
+    with (
+        patch.object(ResizeShortestEdge, "get_transform", lambda _, image: ResizeTransform(*image.shape[:2], 64, 64)),
+        patch.object(getattr(model, "module", model).roi_heads, "batch_size_per_image", 8),
+    ):
+        for _ in range(_FIRST_STEPS):
+            step()
+
+
 def _measure(data: str, title: str, model: runs.Model, count: int, kind: str) -> None:
     watch, steps, totals = _Stopwatch(), [], []
     with ExitStack() as undo:
@@ -105,7 +117,8 @@ def _measure(data: str, title: str, model: runs.Model, count: int, kind: str) ->
         if kind == "host":
             _leave_out_arithmetic(watch, undo)
         prepare = partial(runs.add_unused_layer, flag=False) if kind == "unused" else lambda _: None
-        step = undo.enter_context(stepping(runs.build(data, model, guarded=True, prepare=prepare)))
+        step = undo.enter_context(stepping(trainer := runs.build(data, model, guarded=True, prepare=prepare)))
+        _take_first_steps(step, trainer.model)
         for _ in range(_WARM_UP + count):
             watch.seconds.clear()
             start = time.perf_counter()
