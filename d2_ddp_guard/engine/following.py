@@ -139,10 +139,13 @@ def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 
 def _next_batch(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
     with ExitStack() as loading:
-        for driver in _listening():
+        for driver in (drivers := _listening()):
             loading.enter_context(driver.loading())
         _last.dataset = torch_private.dataset_behind(iterator)
-        return next_batch(iterator)
+        batch = next_batch(iterator)
+    for driver in drivers:
+        driver.note_batch(batch)
+    return batch
 
 
 @torch_private.never_compiled

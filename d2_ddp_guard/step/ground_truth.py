@@ -13,6 +13,7 @@ from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Fault, Floats,
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
+from d2_ddp_guard.step.twins import Fetch, parts_of, read
 
 _COLUMNS = {"xyxy": 4, "xyxy_inclusive": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5, "3d": 6, "unknown": 4}
 _READ_BACK = ("boxes", "labels", "ignored", "image_id")
@@ -64,7 +65,7 @@ class GroundTruth:
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
 
 
-def on_host(truths: Sequence[GroundTruth]) -> list[GroundTruth]:
+def on_host(truths: Sequence[GroundTruth], fetch: Fetch = read) -> list[GroundTruth]:
     """`truths` with NumPy arrays of their own. Whatever lies on one device comes back in one copy."""
     fields = [{name: getattr(truth, name) for name in _READ_BACK} for truth in truths]
     by_device: dict[torch.device, list[tuple[dict[str, Any], str]]] = {}
@@ -72,12 +73,10 @@ def on_host(truths: Sequence[GroundTruth]) -> list[GroundTruth]:
         for name, value in values.items():
             if isinstance(value, torch.Tensor):
                 by_device.setdefault(value.device, []).append((values, name))
-    for device, places in by_device.items():
-        exact = torch.float32 if device.type == "mps" else torch.float64
-        tensors = [values[name].detach().as_subclass(torch.Tensor) for values, name in places]
-        flat = torch.cat([tensor.reshape(-1).to(exact) for tensor in tensors]).cpu()
-        for (values, name), part in zip(places, flat.split([each.numel() for each in tensors]), strict=True):
-            values[name] = part.numpy().reshape(values[name].shape)
+    for places in by_device.values():
+        tensors = [values[name] for values, name in places]
+        for (values, name), part in zip(places, parts_of(fetch(tensors), tensors), strict=True):
+            values[name] = part.reshape(values[name].shape)
     return [replace(truth, **_tidy(truth.box_format, **values)) for truth, values in zip(truths, fields, strict=True)]
 
 

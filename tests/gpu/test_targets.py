@@ -1,0 +1,145 @@
+"""Targets that a loop has moved to the GPU are checked in the loader's batch, and confirmed by the step's one read."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from d2_ddp_guard import Guard, GuardError, install
+from testing import gpus
+
+CLASSES, STEPS, FAULT = 3, 8, 5
+
+
+class SetCriterion(nn.Module):
+    num_classes, matcher = CLASSES, None
+
+    def forward(self, scores, targets):
+        rows = torch.cat([each.expand(len(target["labels"]), -1) for each, target in zip(scores, targets, strict=True)])
+        return nn.functional.cross_entropy(rows, torch.cat([target["labels"] for target in targets]))
+
+
+class Detector(nn.Module):
+    def __init__(self, has_criterion):
+        super().__init__()
+        self.head = nn.Linear(3, CLASSES)
+        self.criterion = SetCriterion() if has_criterion else SetCriterion().forward
+
+    def forward(self, images, targets):
+        scores = self.head(torch.stack(images).mean((2, 3)))
+        size = torch.cat([target["boxes"] for target in targets]).mean()
+        return {"loss_class": self.criterion(scores, targets), "loss_size": scores.square().mean() / size}
+
+
+def sample(index, first_with_classes):
+    count = 1 + index % 3
+    boxes = (
+        torch.tensor([[0.3, 0.3, 0.4, 0.5]]) + torch.rand(count, 1, generator=torch.Generator().manual_seed(index)) / 9
+    )
+    # At first the labels cannot be told from the flags.
+    labels = torch.arange(count) * (index >= first_with_classes)
+    return torch.ones(3, 32, 32), {"iscrowd": torch.zeros_like(labels), "boxes": boxes, "labels": labels}
+
+
+def as_it_is(step, targets):
+    pass
+
+
+def train(way, on_host=as_it_is, on_device=as_it_is, has_criterion=False):
+    """Returns the reads of each step, the weights and the guard's findings."""
+    torch.manual_seed(0)
+    model, counts = Detector(has_criterion).cuda(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    samples = [sample(index, 0 if has_criterion else 6) for index in range(2 * STEPS)]
+    loader = DataLoader(samples, 2, collate_fn=lambda each: [*zip(*each)])  # noqa: B905
+    guard = Guard(model, num_classes=CLASSES) if way == "guard" else None
+    for step, (images, targets) in enumerate(guard.steps(loader) if guard else loader):
+        on_host(step, targets)
+        images, targets = [each.cuda() for each in images], [{k: v.cuda() for k, v in t.items()} for t in targets]
+        on_device(step, targets)
+        gpus.keep_busy(0.01)
+        try:
+            with gpus.reads() as reads:
+                sum(model(images, targets).values()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        except RuntimeError as error:
+            raise guard.fail(error) if guard else error from None
+        counts.append(len(reads))
+    return counts, model.head.weight.tolist(), [(each.rule, each.iteration) for each in guard.findings] if guard else []
+
+
+def added_reads(rank, way, **options):
+    gpus.join(rank, backend=None)
+    stock, weights, _ = train("stock", **options)
+    if way == "installed":
+        install()
+    ours, our_weights, findings = train(way, **options)
+    assert (our_weights, findings) == (weights, [])
+    return [mine - theirs for mine, theirs in zip(ours, stock, strict=True)]
+
+
+@pytest.mark.parametrize(("way", "has_criterion"), [("guard", False), ("installed", False), ("guard", True)])
+def test_a_loop_that_only_moves_its_targets_gets_one_read(ranks, way, has_criterion):
+    (added,) = ranks(added_reads, way, has_criterion=has_criterion, size=1).results
+    assert added[3:] == [1] * (STEPS - 3)
+
+
+def shift_once(step, targets):
+    if step == FAULT:
+        targets[1]["boxes"] = targets[1]["boxes"] + 0.01
+
+
+def test_a_loop_that_has_once_changed_its_targets_is_read_from_then_on(ranks):
+    (added,) = ranks(added_reads, "guard", on_device=shift_once, size=1).results
+    assert added[FAULT - 1 :] == [1, 1, 2, 2]
+
+
+def bad_label(step, targets):
+    if step == FAULT:
+        targets[1]["labels"][0:1].fill_(CLASSES + 4)
+
+
+def bad_label_in_a_new_tensor(step, targets):
+    if step == FAULT:
+        targets[1]["labels"] = targets[1]["labels"] + CLASSES
+
+
+def bad_box_in_a_new_tensor(step, targets):
+    if step == FAULT:
+        targets[1]["boxes"] = targets[1]["boxes"] * float("nan")
+
+
+def mend_label(step, targets):
+    targets[1]["labels"] = targets[1]["labels"].clamp(max=CLASSES - 1)
+
+
+def outcome(rank, way="guard", **options):
+    gpus.join(rank, backend=None)
+    try:
+        return train(way, **options)[2]
+    except GuardError as error:
+        return error.findings[0].rule, error.findings[0].iteration
+
+
+@pytest.mark.parametrize("place", ["on_host", "on_device"])
+def test_a_bad_label_is_dropped_before_the_model_gets_it(ranks, place):
+    assert ranks(outcome, size=1, **{place: bad_label}).results == [[("num-classes-too-small", FAULT)]]
+
+
+def test_nothing_is_said_of_a_label_that_the_loop_mends_on_the_device(ranks):
+    assert ranks(outcome, size=1, on_host=bad_label, on_device=mend_label).results == [[]]
+
+
+def test_the_first_change_on_the_device_is_named_although_it_has_failed_a_kernel(ranks):
+    assert ranks(outcome, size=1, on_device=bad_label_in_a_new_tensor).results == [("num-classes-too-small", FAULT)]
+
+
+def test_the_first_change_on_the_device_is_named_before_the_loss_that_it_spoils(ranks):
+    job = ranks(outcome, size=1, on_device=bad_box_in_a_new_tensor)
+    assert job.results == [("loss-not-finite", FAULT)] and "warning[box-not-finite]" in job.output()
+
+
+def test_without_the_guard_that_label_fails_a_kernel(ranks):
+    job = ranks(outcome, "stock", size=1, on_device=bad_label_in_a_new_tensor)
+    assert job.codes == [1] and "device-side assert" in job.output()
