@@ -35,7 +35,11 @@ def train(rank, way, fault="", size=2, **options):
         os.environ.update(LOCAL_RANK=str(rank))
     else:
         del os.environ["RANK"], os.environ["WORLD_SIZE"]
-    pairs = unedited.samples(fault, 1, 16, fractions=True)
+    return loops.weights(train_detr(way, fault, use_cpu=True, ddp_backend="gloo" if size > 1 else None, **options))
+
+
+def train_detr(way, fault="", images=16, **options):
+    pairs = unedited.samples(fault, 1, images, fractions=True)
 
     def collate(rows):
         labels = [{"boxes": t["boxes"], "class_labels": t["labels"], "image_id": t["image_id"]} for _, t in rows]
@@ -43,18 +47,16 @@ def train(rank, way, fault="", size=2, **options):
 
     arguments = TrainingArguments(
         "out",
-        use_cpu=True,
         per_device_train_batch_size=2,
         num_train_epochs=1,
         remove_unused_columns=False,
         ddp_find_unused_parameters=False,
-        ddp_backend="gloo" if size > 1 else None,
         disable_tqdm=True,
         **options,
     )
     model, callbacks = detr(fault), [GuardCallback()] * (way == "callback")
     Trainer(model, arguments, collate, pairs, pairs[:2], callbacks=callbacks).train()
-    return loops.weights(model)
+    return model
 
 
 @pytest.fixture
