@@ -48,6 +48,21 @@ class RecomputeQuietly(torch.autograd.Function):
         return None, _recompute(ctx.layer, ctx.x.requires_grad_(), gradient)
 
 
+class RecomputeForGradients(torch.autograd.Function):
+    """A checkpoint that asks `autograd.grad` for its parameters' gradients, and returns them."""
+
+    @staticmethod
+    def forward(ctx, layer, x, *_parameters):
+        ctx.layer, ctx.x = layer, x.detach()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            inputs = ctx.x.requires_grad_(), *ctx.layer.parameters()
+            return None, *torch.autograd.grad(ctx.layer(ctx.x), inputs, gradient)
+
+
 def _recompute(layer, x, gradient):
     with torch.enable_grad():
         layer(x).backward(gradient)
@@ -102,6 +117,8 @@ class Toy(nn.Module):
             x = AverageInBackward.apply(x)
         if has("reentrant") or (has("reentrant_later") and step >= 4):
             x = checkpoint(self.middle, x, use_reentrant=True)
+        elif has("nested_grad"):
+            x = RecomputeForGradients.apply(self.middle, x, *self.middle.parameters())
         elif has("nonreentrant"):
             x = checkpoint(self.middle, x, use_reentrant=False)
         else:
@@ -207,6 +224,9 @@ def _backward(model, toy, features, scaler, rank, step, micro):
         losses.append(toy.offset.square().sum() * (rank + 1))
     if has("penalty"):
         losses.append(torch.autograd.grad(main.sum(), x, create_graph=True)[0].square().mean())
+    if has("weighed") and losses[0].grad_fn:
+        (gradient,) = torch.autograd.grad(losses[0], toy.last.weight, retain_graph=True)
+        losses[0] = losses[0] / (1 + gradient.norm())
     for loss in losses if has("two_passes") else [sum(losses)]:
         (scaler.scale(loss) if scaler else loss).backward()
 

@@ -18,6 +18,7 @@ import torch
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.ddp import graph
+from d2_ddp_guard.ddp.arrivals import Arrivals, remove_all
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.dist import ledger
 from d2_ddp_guard.dist.rules.collectives import GRADIENTS
@@ -88,18 +89,18 @@ class BackwardWatch:
         self._armed = self._syncing = self._marking = False
         self._left_unarmed = self._reducer_is_armed = self._reduced_before = False
         # A hook on every accumulator costs a Python call each. A first pass that is plain removes them.
-        self._accumulator_hooks: list[Any] = []
+        self._arrivals = Arrivals(parameters, self._accumulators, _weak(self._on_accumulator))
         self._keep_watching = self._flag_on or self._static
-        self._watch_accumulators()
+        self._arrivals.watch() if self._keep_watching else self._arrivals.watch_on_trial()
 
     def before_forward(self) -> None:
         self._roots, self._leaves, self._pass, self._left_unarmed = [], [], None, False
-        _remove(self._leaf_hooks)
+        remove_all(self._leaf_hooks)
 
     def arm_in_backward(self, has_company: Callable[[], bool]) -> None:
         """This forward leaves the reducer unarmed. The method `has_company` says whether a pass must reduce late."""
         self._has_company, self._left_unarmed, self._keep_watching = _weak(has_company), True, True
-        self._watch_accumulators()
+        self._arrivals.watch()
 
     def after_forward(self, output: Any, *, arming: bool, syncing: bool) -> None:
         """Outside `no_sync`, even a frozen model's forward is `arming`. An armed reducer cannot be made to wait."""
@@ -118,7 +119,7 @@ class BackwardWatch:
                 self._leaf_hooks.append(tensor.register_hook(self._output_hook))
                 self._leaves.append(graph.accumulator_of(tensor))
         if not self._roots:
-            self._watch_accumulators()
+            self._arrivals.watch()
 
     def takes_part(self) -> bool:
         """During backward: whether this pass reduces here. Skipping a branch does not change the answer."""
@@ -133,21 +134,15 @@ class BackwardWatch:
 
     def close(self) -> None:
         self.before_forward()
-        _remove(self._accumulator_hooks)
+        self._arrivals.stop()
         self._armed = self._syncing = False
-
-    def _watch_accumulators(self) -> None:
-        if not self._accumulator_hooks:
-            hook = _weak(self._on_accumulator)
-            for index, accumulator in enumerate(self._accumulators):
-                self._accumulator_hooks.append(accumulator.register_prehook(partial(hook, index)))
 
     def _on_output(self, _: Any) -> None:
         # A second pass over one forward is reduced as well; stock DDP would leave it local.
         if self._pass is None and (self._armed or self._syncing):
             self._begin()
 
-    def _on_accumulator(self, index: int, gradients: Any) -> None:
+    def _on_accumulator(self, index: int, gradient: Any) -> None:
         if self._marking:
             return
         if self._pass is None and self._armed:  # the loss does not come through the outputs alone
@@ -161,7 +156,7 @@ class BackwardWatch:
             if self._static_skips and index in self._static_skips:
                 self._refuse(rules.static_graph_changed(self._static_skips - current.absent or {index}, [*self.named]))
             current.ran[index] = None
-            if gradients[0] is not None:
+            if gradient is not None:
                 current.got_gradient.add(index)
 
     def _begin(self) -> None:
@@ -170,8 +165,9 @@ class BackwardWatch:
             return
         if absent:
             self._keep_watching = True
-            self._watch_accumulators()
-        watched = self._parameters if self._accumulator_hooks else ()
+            if not self._arrivals.are_watched:
+                self._arrivals.watch()
+        watched = self._parameters if self._arrivals.are_watched else ()
         bare = {index for index, each in enumerate(watched) if each.grad is None}
         current = self._pass = Pass(torch_private.current_backward(), set(absent), bare)
         _in_a_pass.add(self)
@@ -261,7 +257,7 @@ class BackwardWatch:
 
     def _end(self, current: Pass) -> None:
         ran = set(current.ran)
-        if self._accumulator_hooks:
+        if self._arrivals.are_watched:
             current.unused = (current.absent | ran) - current.got_gradient
             current.empty = current.unused & current.bare
         else:
@@ -282,8 +278,7 @@ class BackwardWatch:
             self._reduce_late(current)
         elif current.deferred:
             self._mark(current, sorted(current.absent - ran))
-        if not self._keep_watching:
-            _remove(self._accumulator_hooks)
+        self._arrivals.watch() if self._keep_watching else self._arrivals.stop()
         self._pass, self._reducer_is_armed, self._reduced_before = None, False, True
         torch_private.after_backward(partial(self._on_end, current))
 
@@ -297,8 +292,3 @@ def _weak(method: Callable[..., Any]) -> Callable[..., Any]:
         return None if alive is None else function(alive, *arguments)
 
     return call
-
-
-def _remove(hooks: list[Any]) -> None:
-    while hooks:
-        hooks.pop().remove()

@@ -25,6 +25,14 @@ def unreached(accumulators: list[Any]) -> list[int] | None:
     return absent if is_plain_backward or len(absent) < len(accumulators) else None
 
 
+def is_accumulating(accumulator: Any) -> bool:
+    """During backward. False under `autograd.grad`."""
+    try:
+        return reaches_any([accumulator])
+    except RuntimeError:
+        return False
+
+
 def reaches_any(nodes: Iterable[Any]) -> bool:
     """During backward: whether this pass runs one of `nodes`."""
     return any(map(torch._C._will_engine_execute_node, nodes))  # type: ignore[attr-defined]
@@ -164,6 +172,13 @@ def edits_of(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 def gradient_hooks(parameter: torch.Tensor) -> list[Any]:
     return list((parameter._backward_hooks or {}).values())
+
+
+def forget_removed_gradient_hooks(parameters: Iterable[torch.Tensor]) -> None:
+    """torch would go on calling into Python for an empty table. Never from inside one of their hooks."""
+    for parameter in parameters:
+        if parameter._backward_hooks is not None and not parameter._backward_hooks:
+            parameter._backward_hooks = None
 
 
 @contextmanager

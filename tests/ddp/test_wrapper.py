@@ -17,7 +17,7 @@ HEALTHY = [
     "plain", "shared", "twice", "tuple", "dataclass", "instances", "hidden", "in_place views", "outside",
     "accumulate", "accumulate_synced", "keep_zeros", "autocast", "bucket_view", "fp16_hook", "reentrant",
     "reentrant_later", "quiet_reentrant", "nonreentrant", "collective", "two_passes", "penalty", "sparse",
-    "evaluate", "norm precise_bn", "validation_loss", "copy", "resume",
+    "evaluate", "norm precise_bn", "validation_loss", "copy", "resume", "nested_grad", "weighed",
 ]  # fmt: skip
 UNUSED = ["never", "skip_one", "skip_first", "skip_all", "skip_until", "skip_often", "no_gradient", "left_out"]
 UNUSED += [
@@ -256,6 +256,17 @@ def look_like_stock(rank):
 
 def test_has_stock_type_and_keys_and_leaves_the_random_state_alone(ranks):
     assert ranks(look_like_stock).results == [(True, True, True)] * 2
+
+
+def hooks_after_a_plain_pass(rank):
+    model, calls = GuardedDDP(toys.Toy([])), []
+    model.module.first.bias.register_hook(calls.append)
+    toys.train(model, [], rank)
+    return [name for name, each in model.module.named_parameters() if each._backward_hooks is not None], len(calls)
+
+
+def test_a_plain_first_pass_leaves_only_the_users_hooks(ranks):
+    assert ranks(hooks_after_a_plain_pass).results == [(["first.bias"], toys.STEPS)] * 2
 
 
 def train_in_subgroup(rank):
