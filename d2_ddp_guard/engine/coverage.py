@@ -1,5 +1,6 @@
 """What a run is guarded against and what not, in words: at its start, and in its summary."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ class Coverage(Check):
                 self._is_due = True
         elif step.truths and self._unchecked:
             self._unchecked.pop(_GROUND_TRUTH, None)
+        if not self._is_due and _GROUND_TRUTH not in self._unchecked:
+            self.rests_until = math.inf
 
     def before_update(self, step: StepState, optimizer: Any) -> None:
         """After the first vote, and so after the notes that it tells."""

@@ -52,7 +52,7 @@ class LossCheck(Check):
 
 def _scalar(loss: Any) -> torch.Tensor:
     if type(loss) is torch.Tensor and loss.dtype is torch.float32 and not loss.ndim:
-        return loss
+        return loss.detach()
     if isinstance(loss, (list, tuple)):
         return _scalar(loss[0] if len(loss) == 1 else sum(map(_scalar, loss)))
     if not isinstance(loss, torch.Tensor):
