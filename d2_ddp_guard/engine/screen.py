@@ -17,6 +17,7 @@ from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, is_unsafe, rows_without
 from d2_ddp_guard.step.policy import SamplePolicy
 from d2_ddp_guard.step.state import StepState
+from d2_ddp_guard.step.twins import read
 
 
 class BatchScreen:
@@ -32,13 +33,14 @@ class BatchScreen:
         call, earlier = runner.ask("take_findings", call)
         truths, rules = runner.ask("ground_truth", call), runner.ask("target_rules")
         _record(step, truths, first)
-        if step.run.model.is_on_gpu and (guessed := runner.ask("take_guess")):
+        if guessed := step.run.model.is_on_gpu and runner.ask("take_guess"):
             step.probes.owner, (guess, corrected) = self, guessed
             step.probes.add_guess(guess, lambda actual: self._judge_late(step, corrected(actual), first))
         self._job.progress.note_batch(step.images)
         step.pixels += sum(_pixels(truth) for truth in truths)
         self._policy.count(len(truths), sum(len(truth.boxes) for truth in truths))
-        if findings := runner.collect("on_batch", step, call, truths):
+        findings = runner.collect("on_batch", step, call, truths)
+        if findings and (not guessed or guess.is_right(read([guess.actual]))):
             if any(each.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id) for each in findings):
                 self._settled = GEOMETRY_RULES  # what else is wrong with the boxes follows from their format
             runner.report(step, findings)

@@ -22,6 +22,7 @@ Fetch = Callable[[Sequence[torch.Tensor]], Values]
 
 _READS_BEFORE_A_GUESS, _MOST_BATCHES_UNREAD = 2, 16
 _BATCHES_KEPT = 2  # a loader may fetch one ahead
+_MOST_BYTES_KEPT = 1 << 18
 
 
 def read(tensors: Sequence[torch.Tensor]) -> Values:
@@ -40,11 +41,13 @@ class Guess:
 
 class Twins:
     def __init__(self) -> None:
-        self._batches: deque[list[torch.Tensor]] = deque(maxlen=_BATCHES_KEPT)
+        self._batches: deque[list[torch.Tensor | None]] = deque(maxlen=_BATCHES_KEPT)
         self._layout: object = None
         self._places: list[list[tuple[int, int]]] = []
         """For each target, the age of the batch and the place in it, of all that has so far been equal to it."""
-        self._reads = self._unread = 0
+        self._reads: list[int] = []
+        """Of each target, those in which it was not empty."""
+        self._unread = 0
         self._guess: Guess | None = None
         self.has_given_up = False
 
@@ -53,7 +56,11 @@ class Twins:
         if self._unread > _MOST_BATCHES_UNREAD:
             self._give_up()
         elif not self.has_given_up:
-            self._batches.appendleft(list(filter(_may_be_a_target, batch)))
+            wanted, tensors = {at for places in self._places for _, at in places}, filter(_may_be_a_target, batch)
+            is_sure = self._is_sure
+            self._batches.appendleft(
+                [None if is_sure and at not in wanted else _kept(each) for at, each in enumerate(tensors)]
+            )
 
     def fetch(self, tensors: Sequence[torch.Tensor]) -> Values:
         """Only the first call after `offer` may guess. The caller must then confirm `take_guess`."""
@@ -61,12 +68,12 @@ class Twins:
             return read(tensors)
         # A change in place shows without a read.
         self._unread, layout = 0, (len(self._batches[0]), torch_private.edits_of(tensors))
-        if layout != self._layout and self._reads < _READS_BEFORE_A_GUESS:
+        if layout != self._layout and not self._is_sure:
             everywhere = [(age, at) for age in range(_BATCHES_KEPT) for at in range(len(self._batches[0]))]
-            self._layout, self._places, self._reads = layout, [everywhere] * len(tensors), 0
+            self._layout, self._places, self._reads = layout, [everywhere] * len(tensors), [0] * len(tensors)
         if layout != self._layout:  # as in the last batch of an epoch
             return read(tensors)
-        twins = [self._at(*places[0]) for places in self._places] if self._reads >= _READS_BEFORE_A_GUESS else []
+        twins = [self._at(*places[0]) for places in self._places] if self._is_sure else []
         if [getattr(each, "shape", None) for each in twins] != [each.shape for each in tensors]:
             self._learn(tensors, values := read(tensors))
             return values
@@ -86,12 +93,16 @@ class Twins:
         guess, self._guess = self._guess, None
         return guess
 
+    @property
+    def _is_sure(self) -> bool:
+        return min(self._reads, default=0) >= _READS_BEFORE_A_GUESS
+
     def _learn(self, tensors: Sequence[torch.Tensor], values: Values) -> None:
         def is_twin(place: tuple[int, int], tensor: torch.Tensor, own: Values) -> bool:
             twin = self._at(*place)
             return twin is not None and twin.shape == tensor.shape and np.array_equal(read([twin]), own, equal_nan=True)
 
-        self._reads += 1
+        self._reads = [count + bool(each.numel()) for count, each in zip(self._reads, tensors, strict=True)]
         self._places = [
             [place for place in places if is_twin(place, tensor, own)]
             for places, tensor, own in zip(self._places, tensors, parts_of(values, tensors), strict=True)
@@ -117,6 +128,14 @@ def parts_of(values: Values, tensors: Sequence[torch.Tensor]) -> list[Values]:
 def _may_be_a_target(tensor: torch.Tensor) -> bool:
     is_plain = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
     return tensor.is_cpu and is_plain and tensor.ndim <= 2
+
+
+def _kept(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Itself, so that later edits show, unless it holds a worker's file descriptor or the memory of a larger one."""
+    if tensor.nbytes > _MOST_BYTES_KEPT:
+        return None
+    is_light = not tensor.is_shared() and tensor.untyped_storage().nbytes() <= _MOST_BYTES_KEPT
+    return tensor if is_light else tensor.detach().clone()
 
 
 def _joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -1,12 +1,16 @@
 """Targets that a loop has moved to the GPU are checked in the loader's batch, and confirmed by the step's one read."""
 
+import gc
+import os
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from d2_ddp_guard import Guard, GuardError, install
-from testing import gpus
+from d2_ddp_guard.step.twins import Twins
+from testing import gpus, unedited
 
 CLASSES, STEPS, FAULT = 3, 8, 5
 
@@ -83,6 +87,62 @@ def added_reads(rank, way, **options):
 def test_a_loop_that_only_moves_its_targets_gets_one_read(ranks, way, has_criterion):
     (added,) = ranks(added_reads, way, has_criterion=has_criterion, size=1).results
     assert added[3:] == [1] * (STEPS - 3)
+
+
+def held_in_each_step(rank, has_criterion):
+    """GPU memory and open files, with the collector off. A worker's tensor holds a file."""
+    gpus.join(rank, backend=None)
+    gc.disable()
+    model, held = Detector(has_criterion).cuda(), []
+    samples = [sample(1, 0)] * 8 * STEPS
+    loader = DataLoader(samples, 8, num_workers=1, collate_fn=copy_of_each)
+    for images, targets in Guard(model, num_classes=CLASSES).steps(loader):
+        images, targets = [each.cuda() for each in images], [{k: v.cuda() for k, v in t.items()} for t in targets]
+        sum(model(images, targets).values()).backward()
+        held.append((torch.cuda.memory_allocated(), len(os.listdir("/dev/fd"))))
+    return held
+
+
+def copy_of_each(rows):
+    return [image.clone() for image, _ in rows], [{key: each.clone() for key, each in row.items()} for _, row in rows]
+
+
+@pytest.mark.parametrize("has_criterion", [False, True])
+def test_no_earlier_batch_is_held(ranks, has_criterion):
+    (held,) = ranks(held_in_each_step, has_criterion, size=1).results
+    memory, files = zip(*held, strict=True)
+    assert memory[-1] <= memory[3] and max(files) < files[0] + 8
+
+
+def labels_after_empty_batches(rank):
+    gpus.join(rank, backend=None)
+    twins = Twins()
+    for count in (0, 0, 0, 2):
+        twins.offer([labels := torch.arange(count)])
+        values = twins.fetch([labels.cuda() + 1])
+    return values.tolist()
+
+
+def test_empty_targets_do_not_show_that_the_loop_only_moves_them(ranks):
+    assert ranks(labels_after_empty_batches, size=1).results == [[1, 2]]
+
+
+def findings_with_background(rank, least):
+    gpus.join(rank, backend=None)
+    guard = Guard(model := unedited.detector().cuda())
+    for step, (images, targets) in enumerate(guard.steps(unedited.loader())):
+        if step == 3:
+            targets[0]["labels"].zero_()
+        targets = [
+            {"boxes": each["boxes"].cuda(), "labels": each["labels"].cuda().clamp(min=least)} for each in targets
+        ]
+        sum(model([each.cuda() for each in images], targets).values()).backward()
+    return [each.rule for each in guard.findings]
+
+
+@pytest.mark.parametrize(("least", "rules"), [(0, ["category-invalid"]), (1, [])])
+def test_the_first_batches_are_judged_only_on_labels_that_the_model_got(ranks, least, rules):
+    assert ranks(findings_with_background, least, size=1).results == [rules]
 
 
 def shift_once(step, targets):
