@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -17,6 +18,7 @@ _CREDENTIALS = struct.Struct("3i")
 class RollCall:
     def __init__(self, lines: list[socket.socket], patience: float) -> None:
         self._lines = lines
+        self._unheard: deque[socket.socket] = deque()
         for line in lines:
             line.setblocking(True)  # Python's own timeout would add a call to the kernel
             line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(1e6 * patience)))
@@ -54,7 +56,12 @@ class RollCall:
         for line in self._lines:
             with suppress(ConnectionError):
                 line.send(token, socket.MSG_NOSIGNAL)
-        return {_next_token(line, while_waiting) for line in self._lines} == {token}
+        self._unheard += self._lines  # after those of a call that an exception has cut short
+        heard = {}
+        while self._unheard:
+            heard[self._unheard[0]] = _next_token(self._unheard[0], while_waiting)
+            self._unheard.popleft()
+        return set(heard.values()) == {token}
 
 
 def _next_token(line: socket.socket, while_waiting: Callable[[], None]) -> bytes:

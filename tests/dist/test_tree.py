@@ -99,6 +99,19 @@ def test_a_mismatch_is_named_by_ranks_that_are_no_peers_of_the_odd_one(ranks, fa
     assert [job.finding("collective-mismatch", rank).rank for rank in (0, 2, 3, 4)] == [1] * 4
 
 
+def test_a_roll_call_that_was_interrupted_leaves_no_answer_for_the_next():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        call = roll_call.RollCall([ours], 0.01)
+        with pytest.raises(KeyboardInterrupt):
+            call.is_unanimous(b"same", interrupt)
+        theirs.send(b"same"), theirs.send(b"other")
+        assert not call.is_unanimous(b"same", interrupt)
+
+
 def call_the_roll(rank, obstacle):
     if obstacle == "another machine":
         socket.gethostname = lambda: "aab"[rank]
