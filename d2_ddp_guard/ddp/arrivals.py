@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from d2_ddp_guard.ddp.hooks import remove_all, weak
 from d2_ddp_guard.pytorch import torch_private
 
 
@@ -30,7 +31,7 @@ class Arrivals:
     def watch_on_trial(self) -> None:
         self._is_trial = True
         for index, parameter in enumerate(self._parameters):
-            hook = partial(_on_tensor, weakref.ref(self), index)
+            hook = partial(weak(self._on_tensor), index)
             self._handles.append(parameter.register_hook(torch.utils.hooks.unserializable_hook(hook)))
 
     def watch(self) -> None:
@@ -46,17 +47,11 @@ class Arrivals:
             self._is_trial = False
             torch_private.forget_removed_gradient_hooks(self._parameters)
 
-
-def _on_tensor(owner: "weakref.ref[Arrivals]", index: int, gradient: Any) -> None:
-    """It is also called under `autograd.grad`, where nothing is accumulated."""
-    if (arrivals := owner()) and torch_private.is_accumulating(arrivals._accumulators[index]):
-        arrivals._tell(index, gradient)
+    def _on_tensor(self, index: int, gradient: Any) -> None:
+        """It is also called under `autograd.grad`, where nothing is accumulated."""
+        if torch_private.is_accumulating(self._accumulators[index]):
+            self._tell(index, gradient)
 
 
 def _on_node(tell: Callable[[int, Any], None], index: int, gradients: Sequence[Any]) -> None:
     tell(index, gradients[0])
-
-
-def remove_all(handles: list[Any]) -> None:
-    while handles:
-        handles.pop().remove()

@@ -18,7 +18,8 @@ import torch
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.ddp import graph
-from d2_ddp_guard.ddp.arrivals import Arrivals, remove_all
+from d2_ddp_guard.ddp.arrivals import Arrivals
+from d2_ddp_guard.ddp.hooks import remove_all, weak
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.dist import ledger
 from d2_ddp_guard.dist.rules.collectives import GRADIENTS
@@ -76,7 +77,7 @@ class BackwardWatch:
         self._has_company: Callable[[], bool | None] = lambda: False
         self._parameters, self._sparse = parameters, {index for index, is_sparse in enumerate(sparse) if is_sparse}
         self._reducer, self._flag_on, self._static = ddp.reducer, ddp.find_unused_parameters, ddp.static_graph
-        self._on_own_gradients, self._on_end, self._refuse = _weak(on_own_gradients), _weak(on_end), _weak(refuse)
+        self._on_own_gradients, self._on_end, self._refuse = weak(on_own_gradients), weak(on_end), weak(refuse)
         self.channel = ddp.process_group, ddp.device_type
         self._static_skips: set[int] | None = None
         self._accumulators = [graph.accumulator_of(parameter) for parameter in parameters]
@@ -84,12 +85,12 @@ class BackwardWatch:
         self._roots: list[Any] = []
         self._leaves: list[Any] = []
         self._leaf_hooks: list[Any] = []
-        self._output_hook = _weak(self._on_output)
+        self._output_hook = weak(self._on_output)
         self._pass: Pass | None = None
         self._armed = self._syncing = self._marking = False
         self._left_unarmed = self._reducer_is_armed = self._reduced_before = False
         # A hook on every accumulator costs a Python call each. A first pass that is plain removes them.
-        self._arrivals = Arrivals(parameters, self._accumulators, _weak(self._on_accumulator))
+        self._arrivals = Arrivals(parameters, self._accumulators, weak(self._on_accumulator))
         self._keep_watching = self._flag_on or self._static
         self._arrivals.watch() if self._keep_watching else self._arrivals.watch_on_trial()
 
@@ -99,7 +100,7 @@ class BackwardWatch:
 
     def arm_in_backward(self, has_company: Callable[[], bool]) -> None:
         """This forward leaves the reducer unarmed. The method `has_company` says whether a pass must reduce late."""
-        self._has_company, self._left_unarmed, self._keep_watching = _weak(has_company), True, True
+        self._has_company, self._left_unarmed, self._keep_watching = weak(has_company), True, True
         self._arrivals.watch()
 
     def after_forward(self, output: Any, *, arming: bool, syncing: bool) -> None:
@@ -281,14 +282,3 @@ class BackwardWatch:
         self._arrivals.watch() if self._keep_watching else self._arrivals.stop()
         self._pass, self._reducer_is_armed, self._reduced_before = None, False, True
         torch_private.after_backward(partial(self._on_end, current))
-
-
-def _weak(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Does nothing once the method's object is gone."""
-    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
-
-    def call(*arguments: Any) -> Any:
-        alive = owner()
-        return None if alive is None else function(alive, *arguments)
-
-    return call

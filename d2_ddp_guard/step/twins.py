@@ -56,11 +56,9 @@ class Twins:
         if self._unread > _MOST_BATCHES_UNREAD:
             self._give_up()
         elif not self.has_given_up:
-            wanted, tensors = {at for places in self._places for _, at in places}, filter(_may_be_a_target, batch)
-            is_sure = self._is_sure
-            self._batches.appendleft(
-                [None if is_sure and at not in wanted else _kept(each) for at, each in enumerate(tensors)]
-            )
+            tensors = list(filter(_may_be_a_target, batch))
+            wanted = {at for places in self._places for _, at in places} if self._is_sure else range(len(tensors))
+            self._batches.appendleft([_kept(each) if at in wanted else None for at, each in enumerate(tensors)])
 
     def fetch(self, tensors: Sequence[torch.Tensor]) -> Values:
         """Only the first call after `offer` may guess. The caller must then confirm `take_guess`."""
