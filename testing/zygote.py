@@ -103,6 +103,8 @@ def become(job, rank):
     (folder / f"result{rank}.pickle").write_bytes(pickle.dumps(result))
     if dist.is_initialized() and job["size"] > 1 and job["leave_together"]:
         dist.barrier()
+        if not job["shuts_down"]:  # on torch 2.1 the group's destructor can wait for a thread that needs the GIL
+            job["group"] = dist.group.WORLD
         dist.destroy_process_group()
 
 
