@@ -11,7 +11,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from d2_ddp_guard.core import Settings
+from d2_ddp_guard.core import Settings, relay
 from d2_ddp_guard.core.intercepting import intercept
 from d2_ddp_guard.core.settings import by_keyword
 from d2_ddp_guard.engine.installation import installation
@@ -73,6 +73,8 @@ def install_as_inherited() -> None:
     installation.is_in_force = asked["settings"].pop("enabled", True)
     installation.output_dir, installation.settings = asked["output_dir"], asked["settings"]
     installation.watch_for_a_crash = lambda: _integration("auto.crashes").watch()
+    if installation.is_in_force and relay.is_listening():
+        installation.watch_for_a_crash()
     _watch_imports()
 
 

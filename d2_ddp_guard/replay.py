@@ -81,7 +81,7 @@ class _ReplayGuard(Guard):
                 losses |= {name: losses.get(name, 0) + term.detach() for name, term in terms.items()}
             elif not all(map(is_finite, tensors_in(output))):
                 self._step.state.probes.add_finding(predictions_not_finite("the model's output"))
-        self.after_backward(losses)
+        self.after_backward(losses, loop_raises=True)
         self._step.before_update(torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0))
         return {name: float(loss) for name, loss in losses.items()}
 
@@ -110,7 +110,7 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     result.notes += notes
     guard = _ReplayGuard(incident)
     guard.attach(model, framework and framework.adapter_for(model, cfg))
-    guard.start(Setup(is_trainer=True, raises_on_bad_loss=True))
+    guard.start(Setup(is_trainer=True))
     with _as_its_rank(incident):
         try:
             result.losses = guard.run_step(model, forwards, incident.iteration)

@@ -33,7 +33,7 @@ def _say_unguarded(error: Exception) -> None:
 
 
 def _run_the_shadowed_one() -> None:
-    sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _HERE]
+    sys.path[:] = [each for each in sys.path if os.path.normpath(each) != _HERE]
     ours = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")

@@ -62,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(_COMMANDS[name].run(args))
-        sys.stdout.flush()
+        if sys.stdout:  # it is None if the descriptor is closed
+            sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -2,35 +2,34 @@
 
 import argparse
 import os
-import subprocess
 import tempfile
+from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
+from d2_ddp_guard.cli import run_summary
 from d2_ddp_guard.core import Settings, UsageError, relay, terminal
 from d2_ddp_guard.core.settings import by_keyword
 from d2_ddp_guard.dist import process
+from d2_ddp_guard.dist.command import run_command
 from d2_ddp_guard.installer import environment_for
 
 HELP = "run a training command under the guard, with no edit"
 
-_MOST_LINES = 23
-_NOTHING_GUARDED = (
-    "nothing was guarded: no Python process of this command took a training step that the guard could see",
-    "if it did train, keep PYTHONPATH as it is inherited, do not start Python with -I, -E or -S, and have d2_ddp_guard "
-    "installed in that Python",
-)
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "d2-guard run [--output-dir DIR] [--set KEY=VALUE]... -- COMMAND [ARG]..."
+    parser.usage = "d2-guard run [--output-dir DIR] [--set KEY=VALUE]... [--strict] -- COMMAND [ARG]..."
     where = "findings go to DIR/guard/; the default is the trainer's own output folder, or else ./guard/"
     parser.add_argument("--output-dir", metavar="DIR", help=where)
     what = "a setting, such as `on_bad_step=skip` or `ignore=unused-parameters,box-degenerate`; may be repeated"
     parser.add_argument("--set", dest="settings", action="append", default=[], metavar="KEY=VALUE", help=what)
+    strict = (
+        "exit with status 1 if the command exits with 0 and the guard logged a warning or an error, even a caught one"
+    )
+    parser.add_argument("--strict", action="store_true", help=strict)
     command = "what you would type without the guard, such as `torchrun --nproc-per-node 8 train.py`"
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND", help=command)
-    parser.epilog = "It passes on the terminal, signals and the command's exit status."
+    parser.epilog = "It passes on the terminal, signals and the command's exit status, and ends with a summary."
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,22 +37,27 @@ def run(args: argparse.Namespace) -> int:
     if not words:
         raise UsageError("give the command after --, as in: d2-guard run -- python train.py")
     variables = environment_for(args.output_dir, dict(map(_setting, args.settings)))
-    with tempfile.TemporaryDirectory(prefix="d2-guard-", ignore_cleanup_errors=True) as folder:
+    with ExitStack() as undo:
         try:
-            child = subprocess.Popen(
-                words, env=os.environ | variables | {relay.FOLDER_VARIABLE: folder}, close_fds=False
-            )
+            folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="d2-guard-", ignore_cleanup_errors=True))
+            variables |= relay.variables_for(folder)
+        except OSError as error:
+            if args.strict:
+                raise UsageError(f"--strict needs a temporary folder; set TMPDIR to one: {error.strerror}") from None
+            folder = ""
+        try:
+            status = run_command(words, os.environ | variables, folder)
         except OSError as error:
             terminal.say(f"cannot run {words[0]}: {error.strerror}")
             return 127 if isinstance(error, FileNotFoundError) else 126
-        with process.signals_passed_to(child.send_signal):
-            status = child.wait()
-        errors = relay.best_errors(folder)
-        if errors and status:
-            terminal.say(f"the command failed with status {status}. The cause:")
-            terminal.show_within(errors, _MOST_LINES)
-        elif not errors and not relay.was_guarded(folder):
-            terminal.say(*_NOTHING_GUARDED[: 1 if status else 2])
+        events = relay.read(folder) if folder else []
+    if not folder:
+        terminal.say(f"{run_summary.ending_of(status)}; with no temporary folder there is no summary, so see above")
+        return process.die_like(status)
+    run_summary.print_summary(status, events)
+    if args.strict and not status and run_summary.has_warnings_or_errors(events):
+        terminal.say("--strict makes the exit status 1")
+        return 1
     return process.die_like(status)
 
 

@@ -29,7 +29,7 @@ class Reporter:
         self.terms = PLAIN_LOOP
         """For the rules about ranks and steps."""
         self._speaks_for_all = rank == first_rank
-        self.output_dir = Path(output_dir).absolute() if output_dir and "://" not in os.fspath(output_dir) else None
+        self.output_dir = _absolute(output_dir) if output_dir and "://" not in os.fspath(output_dir) else None
         self._path = log.log_path(self.output_dir, rank) if self.output_dir else None
         self.provisional: list[Finding] = []
         self._size_without_provisional = 0
@@ -74,8 +74,14 @@ class Reporter:
         with self._lock:
             had_provisional, self.provisional = bool(self.provisional), list(provisional)
             self.findings += lasting
-            relay.note_errors(errors_in(lasting), relay.CAUSE)
-            relay.note_errors(provisional, relay.PROVISIONAL)
+            relayed = {
+                relay.Kind.WARNING: [each for each in lasting if each.severity == "warning"],
+                relay.Kind.ERROR: errors_in(lasting),
+                relay.Kind.PROVISIONAL_ERROR: provisional,
+            }
+            for kind, findings in relayed.items():
+                if findings:
+                    relay.note(kind, findings)
             if self._path is None:
                 return
             try:
@@ -95,3 +101,11 @@ class Reporter:
         total = [f"seen {seen.times:,} times so far, with {seen.count:,} cases in all"] if seen.times > 1 else []
         finding = replace(seen.latest, count=seen.count, evidence=[*seen.latest.evidence, *total])
         self.report(finding, on_every_rank=seen.on_every_rank)
+
+
+def _absolute(folder: str | os.PathLike[str]) -> Path | None:
+    try:
+        return Path(folder).absolute()
+    except FileNotFoundError:
+        terminal.show([not_checked("the findings log", f"cannot write to {folder}: the working directory is deleted")])
+        return None

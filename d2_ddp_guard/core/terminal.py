@@ -143,5 +143,10 @@ def _write(text: str) -> None:
     """In one write, so that ranks which share a terminal do not interleave."""
     flush()
     with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(text)
-        sys.stderr.flush()
+        if sys.__stderr__ is None or sys.stderr is not sys.__stderr__:
+            sys.stderr.write(text)
+            sys.stderr.flush()
+            return
+        # Text that cannot be written would stay in the buffer of `sys.stderr`, and make Python exit with status 120.
+        with open(2, "w", encoding=sys.__stderr__.encoding, errors="replace", closefd=False) as stream:
+            stream.write(text)

@@ -2,6 +2,7 @@
 
 import traceback
 
+from d2_ddp_guard.core import relay, terminal
 from d2_ddp_guard.core.catalogue import Rule
 from d2_ddp_guard.core.finding import Finding
 
@@ -23,6 +24,13 @@ class NotChecked(Exception):
 
 def not_checked(what: str, why: str, fix: str = "") -> Finding:
     return NOT_CHECKED.finding(f"{what}: {why}", fix=fix)
+
+
+def say_unguarded(what: str, why: str) -> None:
+    """Tells the user, and `d2-guard run` for its summary, of training that no guard checks."""
+    line = f"{what} is not guarded: {why}"
+    relay.note(relay.Kind.UNGUARDED, text=line)
+    terminal.say(line)
 
 
 def check_broke(what: str, error: Exception) -> Finding:

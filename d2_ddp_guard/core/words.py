@@ -35,7 +35,10 @@ def first_line(error: BaseException) -> str:
 
 def near(path: str | os.PathLike[str]) -> str:
     """Relative, if it is below the working directory."""
-    absolute, here = os.path.abspath(path), os.path.join(os.getcwd(), "")
+    try:
+        absolute, here = os.path.abspath(path), os.path.join(os.getcwd(), "")
+    except FileNotFoundError:  # the working directory is deleted
+        return os.fspath(path)
     short = absolute.removeprefix(here) if here != os.sep else absolute
     return os.path.join(".", short) if short.startswith("-") else short
 

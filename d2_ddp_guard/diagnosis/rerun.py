@@ -1,6 +1,7 @@
 """Runs a forward and backward pass again, on this rank alone, and leaves the model as it was."""
 
 import math
+import threading
 import time
 import warnings
 from collections.abc import Iterator
@@ -104,13 +105,15 @@ class Rerunner:
 
     @contextmanager
     def _set_up(self) -> Iterator[None]:
+        mind_the_time = partial(self._mind_the_time, threading.get_ident())
         with random_state_kept(), alone(), torch.enable_grad(), warnings.catch_warnings(), _stand_ins(self.model):
             warnings.simplefilter("ignore")
-            with self.adapter.forward_context(self.iteration), register_module_forward_pre_hook(self._mind_the_time):
+            with self.adapter.forward_context(self.iteration), register_module_forward_pre_hook(mind_the_time):
                 yield
 
-    def _mind_the_time(self, *_: Any) -> None:
-        if time.monotonic() > self.deadline:
+    def _mind_the_time(self, thread: int, *_: Any) -> None:
+        """The hook is global, and other threads may be training."""
+        if time.monotonic() > self.deadline and thread == threading.get_ident():
             raise OutOfTime
 
 

@@ -9,7 +9,7 @@ from d2_ddp_guard.core import MAX_EXAMPLES, first_line
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host
 from d2_ddp_guard.diagnosis.tracing import Origin, Tracer
-from d2_ddp_guard.pytorch.finite import norm_of, not_finite
+from d2_ddp_guard.pytorch.finite import norm_of, overflowed
 from d2_ddp_guard.step.calls import Forward
 
 _NOT_REPRODUCED = "it did not reproduce: run again with the same batch, weights and random state, the step is finite"
@@ -53,7 +53,7 @@ def diagnose(rerunner: Rerunner, forwards: Sequence[Forward]) -> Diagnosis:
     found = Diagnosis()
     try:
         with gradients_on_the_host(rerunner.model):
-            found.spoilt_weights = not_finite(rerunner.model.named_parameters())
+            found.spoilt_weights = overflowed(rerunner.model.named_parameters())
             found.weight_norm = 0.0 if found.spoilt_weights else norm_of(rerunner.model.parameters())
             for found.forward, forward in enumerate(forwards):
                 whole = _trace(rerunner, forward, found)

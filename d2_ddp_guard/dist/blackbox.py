@@ -46,6 +46,8 @@ class Seen(msgspec.Struct):
     memory_kills: int | None = None
     sees_crashes: bool = False
     is_final: bool = False
+    cause: dict[str, Any] | None = None
+    """The finding for which the job has stopped."""
 
 
 @dataclass

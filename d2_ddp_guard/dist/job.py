@@ -98,6 +98,18 @@ class Job:
         self.reporter.record(errors)
         raise process.guard_error(errors)
 
+    def post(self, key: str, value: Any) -> None:
+        """Leaves a value in the store for other ranks, and waits for none of them."""
+        if store := self.life.stopper.store:
+            with suppress(StoreLost):
+                store.post(f"{key}/{self.comm.rank}", value)
+
+    def posted_by(self, rank: int, key: str) -> Any:
+        """Returns what `rank` has posted under `key`, or None if it has not yet."""
+        with suppress(StoreLost):
+            return store.read(f"{key}/{rank}") if (store := self.life.stopper.store) else None
+        return None
+
     def unless_overtaken(self, complain: Callable[[list[int]], None]) -> AbstractContextManager[object]:
         """Around a collective that other ranks may have skipped: `complain` gets the peers that are further on."""
         store, usual = self.life.stopper.store, self.comm.while_waiting

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from unittest.mock import patch
 
-from d2_ddp_guard.core import Finding, GuardError, Tag, terminal
+from d2_ddp_guard.core import Finding, GuardError, Tag, relay, terminal
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.diagnosing import SECONDS_TO_RECORD, Diagnoser, record_uncaught, settle_on_cause
 from d2_ddp_guard.dist.exits import GRACE, Exit
@@ -31,6 +31,8 @@ class Lifecycle:
         self._watchdog = Watchdog(stopper, self._exit)
         self._raised: BaseException | None = None
         self._times_seen_caught = 0
+        self._ends_the_process = False
+        """The process exits for the stop, by `sys.exit` or a signal, so the script has not got past it."""
         self.may_be_alone = False
         """A closed guard was used again, perhaps by this rank only."""
         self._pid = os.getpid()
@@ -91,10 +93,9 @@ class Lifecycle:
         if not self.is_open:
             return
         progress.enter(Phase.IDLE)
-        progress.has_finished = progress.ran_out or (
-            how == "finished" and not isinstance(sys.exc_info()[1], SystemExit)
-        )
-        left = failures.left_early(self._comm.rank, progress.steps, progress.iteration)
+        has_returned = how == "finished" and not isinstance(sys.exc_info()[1], SystemExit)
+        progress.has_finished = (progress.ran_out or has_returned) and not progress.exception
+        left = progress.exception or failures.left_early(self._comm.rank, progress.steps, progress.iteration)
         stopper.leave(StopCause([left], steps=progress.steps if progress.has_finished else None, is_hang=True))
         stopper.announce_done()
         stopper.feed(Event.CLOSE)
@@ -160,12 +161,15 @@ class Lifecycle:
             stopper.linger()
             self._exit.now(stopper.stop.cause)
         if uncaught and stopper.store:
-            self.fail(uncaught, is_uncaught=True)
-        if isinstance(uncaught, Exception) and stopper.state is State.RAISED:
+            uncaught = self.fail(uncaught, is_uncaught=True)
+        ends_on_ours = any(each is self._raised for each in process.chain_of(uncaught))
+        if isinstance(uncaught, Exception) and ends_on_ours and stopper.state is State.RAISED:
             self._confirm_failure()
         elif isinstance(self._raised, SystemExit) and (cause := stopper.await_cause(_SECONDS_FOR_A_CAUSE)):
             stopper.linger()
             self._exit.speak(cause)  # no excepthook sees this exception
+            self._ends_the_process = True
+        self._ends_the_process |= bool(uncaught and process.signal_behind(uncaught))
         how = "stopped" if uncaught else "finished" if process.script_returned() else "exited"
         if how == "exited" and self.is_open and self._progress.phase is Phase.BACKWARD:
             self._tell_of_bad_loss()
@@ -177,12 +181,22 @@ class Lifecycle:
         if self.stopper.state is State.RAISED:
             self.stopper.feed(Event.CAUGHT)
             self._reporter.record_cause([])
+            self._tell_of_caught_stop()
             self.stopper.announce_done()
             self._watchdog.hang_up(for_good=True)
         if self.stopper.state is State.CLOSED:
             self._raised = None
             self.stopper.sum_up(how)
             process.unwatch(self)
+
+    def _tell_of_caught_stop(self) -> None:
+        """A handler may print nothing, so the guard says in one line why that training has ended."""
+        if self._ends_the_process:
+            return
+        relay.note(relay.Kind.CAUGHT)
+        cause = self.stopper.stop.cause
+        if cause and cause.findings and self._comm.is_first:
+            terminal.say(f"the script caught this stop: {terminal.headline(cause.findings[0])}")
 
     def _tell_of_bad_loss(self) -> None:
         """Many loops call `sys.exit` on one. The job is not stopped, so each rank keeps its exit status."""

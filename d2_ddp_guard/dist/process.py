@@ -1,5 +1,6 @@
 """All that the guard takes over in its process: the excepthook, signals, `atexit` and threads. It holds no model."""
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import dis
 import io
@@ -23,12 +24,13 @@ from contextlib import (
 )
 from functools import cache, partial
 from types import FrameType, TracebackType
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
-from d2_ddp_guard.core import Finding, GuardError, check_broke, terminal
+from d2_ddp_guard.core import Finding, GuardError, check_broke, relay, terminal
 
 TICK = 0.2
 _SECONDS_FOR_THREADS = 30.0
+_SHORTEST_PAUSE, _SECONDS_A_PAUSE_IS_RECENT = 2.0, 10.0
 _SILENT = "_d2_guard_silent"
 # They catch whatever a rank raises, and then end its process.
 _LAUNCHERS = ("/torch/multiprocessing/spawn.py", "/multiprocessing/process.py")
@@ -59,6 +61,19 @@ class Terminated(SystemExit):
         super().__init__(128 + signal.SIGTERM)
 
 
+class _HandlerShownAsDefault(int):
+    """A signal handler that `signal.signal` and `signal.getsignal` return as `SIG_DFL`, whose value it has.
+
+    Scripts look at the previous handler to decide whether to call it, to die of the signal after saving, or to install
+    their own at all. Each must do what it would do without the guard.
+    """
+
+    handle: Callable[[int, FrameType | None], None]
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.handle(number, frame)
+
+
 class _Signals:
     """Takes over only those that nobody else handles, and hears them even while the main thread is blocked."""
 
@@ -71,18 +86,21 @@ class _Signals:
         self._inbox.setblocking(False)
         self._wakeup.setblocking(False)
         self._defaults: dict[int, object] = {}
+        on_sigterm = _HandlerShownAsDefault(signal.SIG_DFL)
+        on_sigterm.handle = self._raise
+        self._handlers: dict[int, object] = {signal.SIGINT: self._raise, signal.SIGTERM: on_sigterm}
         previous = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         if previous != -1:  # an event loop's
             signal.set_wakeup_fd(previous)
             return
         for number, default in ((signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL)):
             if signal.getsignal(number) == default:
-                self._defaults[number] = signal.signal(number, self._raise)
+                self._defaults[number] = _signal.signal(number, self._handlers[number])  # it converts no integer
 
     def stuck(self) -> int | None:
         # A handler of the script's may put ours back as it runs, so it must have been ours at the last look too.
         handled, were_ours = self._handled, self._ours
-        self._ours = [number for number in self._defaults if signal.getsignal(number) == self._raise]
+        self._ours = [number for number in self._defaults if self._is_ours(number)]
         for number in self._take_arrivals():
             if number in were_ours and number in self._ours:
                 self._unhandled = handled, number
@@ -92,10 +110,13 @@ class _Signals:
         if (current := signal.set_wakeup_fd(-1)) != self._wakeup.fileno():
             signal.set_wakeup_fd(current)
         for number, default in self._defaults.items():
-            if signal.getsignal(number) == self._raise:
-                signal.signal(number, default)  # type: ignore[arg-type]
+            if self._is_ours(number):
+                _signal.signal(number, default)
         self._inbox.close()
         self._wakeup.close()
+
+    def _is_ours(self, number: int) -> bool:
+        return _signal.getsignal(number) is self._handlers[number]
 
     def _take_arrivals(self) -> bytes:
         with suppress(OSError):
@@ -115,13 +136,18 @@ _lock = threading.RLock()
 _signals: _Signals | None = None
 _outermost: FrameType | None = None
 _explain_crash: Callable[[BaseException], None] | None = None
+_has_raised_outside_a_job = False
+"""No job follows such a `GuardError`, so only the way in which the process ends shows whether it was caught."""
+_last_tick = _last_pause_ended = _last_pause = 0.0
 
 
 def watch(member: Watched, *, has_peers: bool) -> None:
     """All members share two threads, which end with the last of them."""
-    global _signals, _outermost
+    global _signals, _outermost, _last_tick
     _install(os.getpid())
     with _lock:
+        if "keep_time" not in _threads:
+            _last_tick = time.monotonic()
         _watched.append(member)
         for work in ("keep_time", "listen") if has_peers else ("keep_time",):
             if work not in _threads:
@@ -181,6 +207,14 @@ def stuck_signal() -> int | None:
     return _signals.stuck() if _signals else None
 
 
+def recent_pause() -> float:
+    """Returns for how many seconds this process has just stood still, as when it was suspended. Usually 0."""
+    now = time.monotonic()
+    if "keep_time" in _threads and now - _last_tick > _SHORTEST_PAUSE:  # that thread has not woken up yet
+        return now - _last_tick
+    return _last_pause if now - _last_pause_ended < _SECONDS_A_PAUSE_IS_RECENT else 0.0
+
+
 def is_terminating() -> bool:
     return bool(_signals and _signals.terminated)
 
@@ -198,17 +232,11 @@ def signals_raised() -> AbstractContextManager[object]:
 
 
 @contextmanager
-def signals_passed_to(send: Callable[[int], None]) -> Iterator[None]:
-    """For a process that only waits for its child. The terminal sends its own signals to both."""
-
-    def pass_on(number: int, _: FrameType | None) -> None:
-        if signal.Signals(number).name not in ("SIGINT", "SIGQUIT") or not _is_in_the_foreground():
-            send(number)
-
-    names = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+def handling(numbers: Sequence[int], handler: Any) -> Iterator[None]:
+    """Gives these signals a handler, and puts the earlier ones back afterwards."""
     with ExitStack() as undo:
-        for number in (getattr(signal, name) for name in names if hasattr(signal, name)):
-            undo.callback(signal.signal, number, signal.signal(number, pass_on))
+        for number in numbers:
+            undo.callback(signal.signal, number, signal.signal(number, handler))
         yield
 
 
@@ -231,7 +259,9 @@ def after_crash(explain: Callable[[BaseException], None]) -> None:
 
 def guard_error(findings: Sequence[Finding]) -> GuardError:
     """One that ends the process with its findings in place of a traceback."""
+    global _has_raised_outside_a_job
     _install(os.getpid())
+    _has_raised_outside_a_job = True
     return GuardError(findings)
 
 
@@ -249,7 +279,9 @@ def end_job_with(error: BaseException) -> bool:
 
 def tell_of_uncaught(error: BaseException) -> bool:
     """False if the guard has nothing to say."""
+    global _has_raised_outside_a_job
     if end_job_with(error):
+        _has_raised_outside_a_job = False
         return True
     if isinstance(error, GuardError) and error.findings:
         terminal.show(error.findings)
@@ -324,19 +356,23 @@ def end_orphans(is_ours: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=lambda: start_thread("orphan", partial(follow, os.getppid())))
 
 
-def _is_in_the_foreground() -> bool:
-    with suppress(OSError), open(os.ctermid()) as own_terminal:
-        return os.tcgetpgrp(own_terminal.fileno()) == os.getpgrp()
-    return False
-
-
 def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _note_tick() -> None:
+    global _last_tick, _last_pause, _last_pause_ended
+    now = time.monotonic()
+    if now - _last_tick > _SHORTEST_PAUSE:
+        _last_pause, _last_pause_ended = now - _last_tick, now
+    _last_tick = now
 
 
 def _attend(work: str) -> None:
     last = time.monotonic()
     while True:
+        if work == "keep_time":
+            _note_tick()
         time.sleep(TICK)
         with _lock:
             if not _watched:
@@ -377,6 +413,8 @@ def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     in_launcher = [each for each in chain_of(sys.exc_info()[1]) if reached_launcher(each)]
     uncaught = uncaught or next((each for each in in_launcher if not isinstance(each, SystemExit)), None)
+    if _has_raised_outside_a_job and not any(isinstance(each, GuardError) for each in chain_of(uncaught)):
+        relay.note(relay.Kind.CAUGHT)
     if uncaught and _explain_crash:
         _explain_crash(uncaught)
     for member in reversed(watched()):

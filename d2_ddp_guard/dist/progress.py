@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.dist import blackbox
 from d2_ddp_guard.dist.activity import Activity
 from d2_ddp_guard.dist.rules.stalls import Status
@@ -32,7 +33,9 @@ _WORDS = {
 }
 
 
-def phase_named(phase: Phase, steps: int) -> str:
+def phase_named(phase: Phase, steps: int, *, under_trainer: bool) -> str:
+    if steps and phase is Phase.BACKWARD and not under_trainer:  # it begins as the model returns
+        return "the loss or the backward pass"
     return _WORDS[phase] if steps else "start-up"
 
 
@@ -48,6 +51,10 @@ class Progress:
         """Inside the model's forward, or one that has raised; inside a diagnosis or the writing of an incident."""
         self.ran_out = self.has_finished = False
         """Its last loop has ended for want of batches; it has closed its guard."""
+        self.exception: Finding | None = None
+        """Describes an exception that has left the latest step, and that the script was free to catch."""
+        self.awaits_backward = False
+        """The latest step has had a forward pass in training mode, and nothing has followed it."""
         self.loop_began_after = 0
         """So many steps."""
         self.pauses = 0
@@ -79,7 +86,8 @@ class Progress:
             self.loop_began_after = self.steps
         following = 0 if self.iteration is None else self.iteration + 1
         self.steps, self.iteration = self.steps + 1, following if iteration is None else iteration
-        self.in_model = self.ran_out = self.has_finished = False
+        self.in_model = self.ran_out = self.has_finished = self.awaits_backward = False
+        self.exception = None
         blackbox.own.write_step(self.steps, self.iteration)
         self.enter(Phase.DATA)
         return self.iteration
@@ -122,7 +130,7 @@ class Progress:
 
     @property
     def phase_name(self) -> str:
-        return phase_named(Phase.FORWARD if self.in_model else self.phase, self.steps)
+        return phase_named(Phase.FORWARD if self.in_model else self.phase, self.steps, under_trainer=self.under_trainer)
 
     @property
     def patient(self) -> bool:

@@ -33,7 +33,7 @@ class Stopper:
         self.store = ControlStore(store) if store else None
         self.poll_seconds = max(process.TICK, comm.size / 1000)
         """A large job polls less often, so that the store never gets over 1,000 polls a second."""
-        self.witness = Witness(settings, comm, progress)
+        self.witness = Witness(settings, comm, progress, lambda: reporter.terms)
         self.incident = HangIncident(settings, comm, reporter, self.witness)
         self._on_end: OnEnd | None = on_end
         self._heard, self._is_done = News(), False
@@ -57,6 +57,8 @@ class Stopper:
             if after.cause and after.is_certain and not before.is_certain:
                 self.reporter.report_totals()
                 self.reporter.record_cause(after.cause.findings)
+                if self.store and after.cause.findings:
+                    self.witness.note_cause(after.cause.findings[0])
                 if after.cause.is_hang:
                     self.incident.begin(after.cause, self.store)
                 self.sum_up()

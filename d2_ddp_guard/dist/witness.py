@@ -4,14 +4,15 @@ import re
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FrameType
 
-from d2_ddp_guard.core import Finding, Settings, format_frames, rank_ranges
+from d2_ddp_guard.core import Finding, Settings, Terms, format_frames, rank_ranges
 from d2_ddp_guard.dist import blackbox, ledger, process
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.progress import Phase, Progress, phase_named
-from d2_ddp_guard.dist.rules import collectives, failures
+from d2_ddp_guard.dist.rules import collectives, failures, stalls
 from d2_ddp_guard.dist.rules.collectives import VOTE, Call, Channel, Standing
 from d2_ddp_guard.dist.sites import name_and_site
 from d2_ddp_guard.dist.stop import StopCause
@@ -22,9 +23,10 @@ _SECONDS_BETWEEN_COUNTS = 1.0
 
 
 class Witness:
-    def __init__(self, settings: Settings, comm: Comm, progress: Progress) -> None:
+    def __init__(self, settings: Settings, comm: Comm, progress: Progress, terms: Callable[[], Terms]) -> None:
         self._comm, self._progress, self._activity = comm, progress, progress.activity
         self._names_mismatches = collectives.COLLECTIVE_MISMATCH.id not in settings.ignore
+        self._abort_after, self._terms = settings.abort_after, terms
         self._unwound: list[tuple[str, int, str]] = []
         self._seen, self._counted_at = blackbox.Seen(), 0.0
         self._lock = threading.RLock()
@@ -81,6 +83,12 @@ class Witness:
                 blackbox.own.write_seen(seen)
             return seen.standing
 
+    def note_cause(self, finding: Finding) -> None:
+        """Leaves the cause of the job's stop in the black box, for a rank that looks only after the store has gone."""
+        with self._lock:
+            self._seen.cause = replace(finding, stack="").to_json()
+            blackbox.own.write_seen(self._seen)
+
     def see(self, error: BaseException) -> None:
         """The wait has ended in `error`, and its stack is where this rank stood."""
         frames = traceback.walk_tb(error.__traceback__)
@@ -92,7 +100,9 @@ class Witness:
             return None
         standing = remains.seen.standing
         if is_dead and not remains.seen.is_final:
-            standing.phase = phase_named(Phase(remains.phase), standing.steps)
+            standing.phase = phase_named(
+                Phase(remains.phase), standing.steps, under_trainer=self._progress.under_trainer
+            )
             standing.frames = _crash_frames(remains.crash) or standing.frames
             standing.last = last[1] if (last := neighbours.last_call(rank)) else None
         return remains
@@ -103,7 +113,11 @@ class Witness:
 
     def explain_death(self, dead: list[int]) -> Finding:
         remains = self.read(dead[0], is_dead=True)
+        if remains and remains.seen.cause:  # it has left for the job's stop, of which this rank had not heard
+            return Finding.from_json(remains.seen.cause)
         if not remains:
+            if 0 < self._abort_after <= (pause := process.recent_pause()):
+                return stalls.was_suspended(self._comm.rank, pause, self._progress.iteration, self._terms())
             return failures.died(dead, self._progress.iteration)
         seen, standing = remains.seen, remains.seen.standing
         crash = found[1] if (found := re.search("Fatal Python error: (.*)", remains.crash)) else ""

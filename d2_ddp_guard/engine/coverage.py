@@ -22,13 +22,12 @@ class Coverage(Check):
 
     def __init__(self, findings: Sequence[Finding], ranks: Comm) -> None:
         self._findings, self._ranks = findings, ranks
-        self._is_due = False
+        self._has_begun = self._is_due = False
         self._unchecked: dict[str, str] | None = None
 
     def probe(self, step: StepState) -> None:
         if self._unchecked is None:
             self._unchecked = _unchecked_in(step, self._ranks.size)
-            relay.note_guarded()
             if self._ranks.is_first and (installation.is_in_force or step.run.setup.is_inferred):
                 self._is_due = True
         elif step.truths and self._unchecked:
@@ -45,8 +44,10 @@ class Coverage(Check):
     before_other_update = before_update
 
     def begin_step(self, step: StepState) -> None:
-        """On torch 2.1, `torch.compile` hides the update."""
-        self.before_update(step, None)
+        if not self._has_begun:
+            self._has_begun = True
+            relay.note(relay.Kind.GUARDED)
+        self.before_update(step, None)  # on torch 2.1, `torch.compile` hides the update
 
     def closing(self) -> str:
         """Empty if all was checked."""

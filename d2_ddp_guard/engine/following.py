@@ -3,7 +3,6 @@
 Nothing here shows in a model: its class, its hooks, its copies and its pickles are stock's.
 """
 
-import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,18 +13,21 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from d2_ddp_guard.core import terminal
+from d2_ddp_guard.core import say_unguarded
 from d2_ddp_guard.core.intercepting import intercept
+from d2_ddp_guard.core.roster import WeakRoster
 from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.engine import optimizers
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.pytorch import calling, torch_private
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.model import unwrap
 
-_drivers: "weakref.WeakValueDictionary[int, FollowedModel]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+_followed: "WeakRoster[FollowedModel]" = WeakRoster()
 _last = threading.local()
 after_each_backward: list[Callable[[], None]] = []
+after_each_stray_update: list[Callable[[torch.optim.Optimizer], None]] = []
+"""Called for an update that no driver on its thread follows."""
 
 
 class FollowedModel:
@@ -36,8 +38,7 @@ class FollowedModel:
         for earlier in followed():
             if earlier.driver.module is driver.module:
                 earlier.stop()
-        self._number = next(_numbers)
-        _drivers[self._number] = self
+        _followed.add(self)
         self.enter_at(model)
         if driver.wrapper is not None and driver.wrapper.module is not model:
             self._undo.callback(calling.stand_in_for(driver.wrapper.module, self._call_past_the_wrapper))
@@ -58,7 +59,7 @@ class FollowedModel:
 
     def stop(self) -> None:
         self._undo.close()
-        _drivers.pop(self._number, None)
+        _followed.discard(self)
 
     def _call(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
         if not self._uses_wrapper and torch.is_grad_enabled():
@@ -84,12 +85,16 @@ def _look_for_compiled(followed: Callable[[], FollowedModel | None], module: tor
 def say_unseen() -> None:
     if Comm.alone().rank == 0:
         why = "the guard saw backward passes, and no call of a model that an optimizer trains"
-        terminal.say(f"this training is not guarded: {why}; call the model itself, or torch.compile(model) of it")
+        say_unguarded("this training", f"{why}; call the model itself, or torch.compile(model) of it")
 
 
 def followed() -> list[FollowedModel]:
     """In the order in which they were made, which is the same on all ranks."""
-    return list(_drivers.values())
+    return list(_followed)
+
+
+def drivers_of_this_thread() -> list[InferredDriver]:
+    return [each.driver for each in _followed if each.driver.is_on_this_thread]
 
 
 def last_dataset() -> Any:
@@ -103,12 +108,15 @@ def follow_torch() -> None:
     intercept(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "scale", _scale)
     intercept(torch_private.LOADER_ITERATOR, "__next__", _next_batch)
     register_optimizer_step_post_hook(_after_update)
+    optimizers.before_each_update.append(_before_update)
+    optimizers.hook_torch()
 
 
 def _listening() -> list[InferredDriver]:
-    drivers = [each.driver for each in followed()]
-    is_the_loops = all(each.sees_the_loop for each in drivers) and not torch_private.is_capturing()
-    return drivers if is_the_loops else []
+    """Returns this thread's drivers if the current call is the loop's own, and none if it comes from inside a model."""
+    drivers = drivers_of_this_thread()
+    is_inside = any(each.is_busy or each.guard.is_diagnosing for each in drivers)
+    return [] if is_inside or torch_private.is_capturing() else drivers
 
 
 @torch_private.never_compiled
@@ -117,7 +125,7 @@ def _backward(backward: Callable[..., None], tensors: Any = None, *arguments: An
     scaled, loss, scaler = vars(_last).pop("scaled", (None, None, None))
     if scaled is None or scaled() is not tensors:
         loss, scaler = tensors, None
-    drivers = _listening()
+    drivers = [each for each in _listening() if each.takes_backward()]
     # With several models in a step, as in a GAN, a bad term of the sum may be another's, and spoil nothing here.
     is_of_one = sum(each.is_in_a_step for each in drivers) == 1
     loss = loss if is_of_one and isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
@@ -126,7 +134,7 @@ def _backward(backward: Callable[..., None], tensors: Any = None, *arguments: An
             driver.guard.scaler = scaler
         run = partial(driver.backward, run, loss)
     run()
-    for callback in after_each_backward[:] if torch_private.current_backward() < 0 else ():
+    for callback in after_each_backward if torch_private.current_backward() < 0 else ():
         callback()
 
 
@@ -148,8 +156,16 @@ def _next_batch(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
     return batch
 
 
-@torch_private.never_compiled
-def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_update(optimizer: torch.optim.Optimizer) -> None:
     for driver in _listening():
         if driver.guard.is_updated_by(optimizer):
-            driver.after_update()
+            driver.before_update(optimizer)
+
+
+@torch_private.never_compiled
+def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    updated = [each for each in drivers_of_this_thread() if each.guard.is_updated_by(optimizer)]
+    for driver in updated if _listening() else ():
+        driver.after_update()
+    for callback in () if updated else after_each_stray_update:
+        callback(optimizer)

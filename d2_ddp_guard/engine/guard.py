@@ -5,12 +5,14 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
-from d2_ddp_guard.core import Finding, GuardError, Settings, Terms
+from d2_ddp_guard.core import Finding, GuardError, Settings, Tag, Terms, tags_of
 from d2_ddp_guard.data.score_watch import ScoreWatch
 from d2_ddp_guard.ddp.bracket import guard_in_place
 from d2_ddp_guard.ddp.controller import ReducerController
@@ -19,11 +21,12 @@ from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.progress import Phase
 from d2_ddp_guard.dist.replicas import check_replicas
-from d2_ddp_guard.dist.rules.failures import is_device_fault
+from d2_ddp_guard.dist.rules.failures import is_device_fault, raised
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.engine.loop import Steps
 from d2_ddp_guard.engine.preflight import Preflight
 from d2_ddp_guard.engine.runner import Runner
+from d2_ddp_guard.engine.saving import refuse_save
 from d2_ddp_guard.engine.stats import RunStats
 from d2_ddp_guard.engine.step import StepOrder
 from d2_ddp_guard.pytorch.torch_private import never_compiled
@@ -59,7 +62,8 @@ class Guard:
         ground_truth: takes the model's arguments and returns a `GroundTruth` for each image. Not needed for
             torchvision's targets or for `BoxList`.
         scaler: the `GradScaler`, if any. The guard then reports a scale that collapses.
-        settings: the fields of `Settings`, such as `ignore=["unused-parameters"]`.
+        settings: the fields of `Settings`, such as `ignore=["unused-parameters"]`. With `enabled=False` the guard
+            does nothing.
     """
 
     def __init__(
@@ -72,15 +76,23 @@ class Guard:
         scaler: Any = None,
         **settings: Any,
     ) -> None:
-        self.settings, self._hints = Settings().updated(settings), UsersHints(num_classes, ground_truth)
-        self._give_back = installation.take_charge()
-        self._open(Comm.of(getattr(unwrap(model)[0], "process_group", None)), output_dir, scaler)
-        if model is not None:
+        self.settings, self._hints = Settings(enabled=True).updated(settings), UsersHints(num_classes, ground_truth)
+        self._give_back = installation.take_charge(self)
+        if not (dist.is_available() and dist.is_initialized()):  # else ranks could collect it at different times
+            weakref.finalize(self, self._give_back)
+        group = getattr(unwrap(model)[0], "process_group", None)
+        self._connect = partial(Comm.of, group) if self.settings.enabled else Comm.alone
+        self._open(output_dir, Setup(scaler=scaler))
+        if not self.settings.enabled:
+            self._job.life.close(wait=False)
+        elif model is not None:
             self.attach(model)
 
-    def _open(self, comm: Comm, output_dir: Any, scaler: Any = None) -> None:
-        self._job = job = Job(self.settings, comm, output_dir)
-        self._run = RunState(self.settings, job.comm, GuardedModel(None), setup=Setup(scaler=scaler))
+    def _open(self, output_dir: Any, setup: Setup, earlier_findings: Sequence[Finding] = ()) -> None:
+        self._job = job = Job(self.settings, self._connect(), output_dir)
+        self._run = RunState(self.settings, job.comm, GuardedModel(None), setup=setup)
+        self._earlier_findings = earlier_findings
+        self._attached: tuple[torch.nn.Module, Adapter | None] | None = None
         self.history, self.counts = self._run.history, self._run.counts
         """This rank's recent steps, and what it has skipped, dropped and replaced."""
         self._runner, self._stats = Runner(job), RunStats(job, self._run)
@@ -92,22 +104,31 @@ class Guard:
         self._use(Adapter())
 
     def steps(self, batches: Iterable[T], *, start: int | None = None) -> Iterator[T]:
-        """Yields `batches`, one guarded step each. Iterations count on from the last call, or from `start`."""
+        """Returns `batches` such that each is one guarded step. Like a loader, it can be used for every epoch.
+
+        Iterations count on from the last pass, or from `start`. A pass that begins after a stop is a new training.
+        """
         return Steps(self, batches, start)
 
-    def after_backward(self, losses: Any = None, *, logged_as: Iterable[str] = (), total: Any = None) -> None:
+    def after_backward(
+        self, losses: Any = None, *, logged_as: Iterable[str] = (), total: Any = None, loop_raises: bool = False
+    ) -> None:
         """Between backward and the update: the step's checks, and its vote if the ranks have reduced gradients.
 
         `losses` is a tensor or a dict of them; the default is what the model returned, or else `total`.
-        `logged_as` gives the names to compare across ranks, if they are not those of `losses`. If a rank finds an
-        error, every rank raises `GuardError` here or in `optimizer.step()`, before any weight changes.
+        `logged_as` gives the names to compare across ranks, if they are not those of `losses`. `loop_raises`
+        says that the loop would next crash on a loss that is not finite. If a rank finds an error, every rank raises
+        `GuardError` here or in `optimizer.step()`, and the weights are as they were before the step.
         """
+        if not self.settings.enabled:
+            return
         if not self._job.life.is_open:  # a stop that an `except RuntimeError` has swallowed
             self._job.life.obey()
         is_outside = not self._job.progress.in_step
         if is_outside:
             self._step.begin_late()
         step = self._step.state
+        step.raises_on_bad_loss = loop_raises
         losses = total if losses is None and not step.losses else losses
         if losses is not None:
             step.losses = dict(losses) if isinstance(losses, (dict, Mapping)) else {"loss": losses}
@@ -119,9 +140,12 @@ class Guard:
             self._job.progress.enter(Phase.IDLE)
 
     def before_saving(self) -> None:
-        """On the rank that saves: stops the run if a checkpoint would hold a NaN or an infinity."""
+        """On the rank that saves: stops the run if the weights have overflowed, and keeps them under `guard/`."""
         if self._job.life.is_open and (findings := self._runner.collect("before_saving", self._step.state)):
-            self._job.report([replace(each, iteration=self._job.progress.iteration) for each in findings])
+            located = [replace(each, iteration=self._job.progress.iteration) for each in findings]
+            if errors := self._job.errors_among(located):
+                with self.paused():
+                    refuse_save(self._job, self._run.model.module, errors)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -149,7 +173,7 @@ class Guard:
     @property
     def findings(self) -> list[Finding]:
         """All that this rank has reported."""
-        return [*self._job.reporter.findings, *self._job.reporter.provisional]
+        return [*self._earlier_findings, *self._job.reporter.findings, *self._job.reporter.provisional]
 
     @property
     def skipping(self) -> bool:
@@ -189,9 +213,32 @@ class Guard:
         """One that the script has not asked for, and that gives way to one that it has. With no `process_group` it
         involves no other rank."""
         guard = cls.__new__(cls)
-        guard.settings, guard._hints, guard._give_back = Settings().updated(settings), UsersHints(), lambda: None
-        guard._open(Comm.of(process_group) if process_group else Comm.alone(), output_dir)
+        guard.settings = Settings(enabled=True).updated(settings)
+        guard._hints, guard._give_back = UsersHints(), lambda: None
+        guard._connect = partial(Comm.of, process_group) if process_group else Comm.alone
+        guard._open(output_dir, Setup())
         return guard
+
+    def start_afresh_if_stopped(self) -> bool:
+        """Begins a new training of the same model if the script has caught a stop, as a sweep does between trials.
+
+        Several ranks do so only after a value that is not finite, since they all raise that stop in one vote. Any
+        other stop may have left them out of step, and is raised again. Returns whether a new training has begun.
+        """
+        job, attached, setup = self._job, self._attached, self._run.setup
+        cause = job.life.stopper.stop.cause
+        if not (self.is_stopped and cause and cause.findings):
+            return False
+        if job.comm.size > 1 and (cause.absent or Tag.NOT_FINITE not in tags_of(cause.findings[0].rule)):
+            return False
+        self._step.state.undo.close()
+        self._step.optimizers.unhook()
+        self._run.model.module.zero_grad()  # the stop may have come before the loop's own call
+        self._open(job.reporter.output_dir, setup, self.findings)
+        self.start(setup)
+        if attached:
+            self.attach(*attached)
+        return True
 
     def speak(self, terms: Terms) -> None:
         """In these terms, until a model is attached."""
@@ -199,6 +246,9 @@ class Guard:
 
     def attach(self, model: torch.nn.Module, adapter: Adapter | None = None) -> None:
         """On all ranks: guard `model` from here on."""
+        if not self.settings.enabled:
+            return
+        self._attached = model, adapter
         self._run.model = guarded = GuardedModel(model, is_called_by_driver=self._run.setup.is_inferred)
         self._reducer, adapter = None, adapter or adapter_for(guarded.module, self._hints, self.preflight.output_dir)
         self.speak(adapter.terms)
@@ -219,7 +269,8 @@ class Guard:
     def begin_step(self, iteration: int | None = None) -> None:
         """Before the batch is loaded."""
         is_inferred = iteration is None and self._run.setup.is_inferred
-        self._step.begin(self._runner.ask("iteration") if is_inferred else iteration)
+        if self.settings.enabled:
+            self._step.begin(self._runner.ask("iteration") if is_inferred else iteration)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -231,8 +282,9 @@ class Guard:
         except StopIteration:
             progress.ran_out = True
             raise
-        except Exception:
+        except Exception as error:
             self._step.state.images = []  # they are those of the batch before
+            self.note_exception(error)
             raise
         finally:
             progress.enter(before)
@@ -275,7 +327,8 @@ class Guard:
 
     def end_step(self) -> None:
         """After the update."""
-        self._step.end()
+        if self.settings.enabled:
+            self._step.end()
 
     def save_if_finite(self, save: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
         """Around a trainer's own method of saving."""
@@ -285,9 +338,10 @@ class Guard:
 
     def cancel_step(self) -> None:
         """There was no batch for it."""
-        self._job.progress.cancel_step()
-        self.history.steps.pop()
-        self._step.drop(Phase.BETWEEN_STEPS)
+        if self.settings.enabled:
+            self._job.progress.cancel_step()
+            self.history.steps.pop()
+            self._step.drop(Phase.BETWEEN_STEPS)
 
     def leave_loop(self) -> None:
         """The script goes on with code of its own, which may take any time unless other ranks wait for it."""
@@ -307,6 +361,23 @@ class Guard:
         self._step.state.undo.close()
         self._step.optimizers.unhook()
         return self._job.life.fail(error, explained_by)
+
+    def note_exception(self, error: Exception) -> None:
+        """Describes an exception that is leaving the step, for the summary in case the script catches it and ends."""
+        progress = self._job.progress
+        if not isinstance(error, GuardError):
+            describe = partial(raised, error, self._job.comm.rank, progress.phase_name, progress.iteration, self.images)
+            progress.exception = self._runner.call(raised, describe, label="exceptions that the script catches")
+
+    @property
+    def is_stopped(self) -> bool:
+        """True once the job's stop has been raised on this rank, even if the script has caught it."""
+        return not self._job.life.is_open and self._job.life.stopper.stop.is_certain
+
+    def watches(self, optimizer: torch.optim.Optimizer) -> bool:
+        """True if this guard is at work, and the optimizer either trains its model or runs inside its loop."""
+        is_in_loop = self._job.progress.phase is not Phase.IDLE
+        return self._job.life.is_open and (is_in_loop or self.is_updated_by(optimizer))
 
     @property
     def has_failed(self) -> bool:

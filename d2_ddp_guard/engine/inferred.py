@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from d2_ddp_guard.core import not_checked
 from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.optimizers import gradients_of
 from d2_ddp_guard.pytorch.torch_private import never_compiled
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Call
@@ -16,6 +18,7 @@ from d2_ddp_guard.step.model import unwrap
 from d2_ddp_guard.step.state import Setup
 
 _MOST_FORWARDS_IN_A_STEP = 8
+_MOST_UPDATES_OF_A_FORWARD = 3
 
 
 class InferredDriver:
@@ -33,13 +36,20 @@ class InferredDriver:
         self._owner = os.getpid(), threading.get_ident()
         self._is_open = self._had_backward = self._is_training = self._has_new_batch = False
         self._forwards, self.has_seen_a_forward = 0, False
+        self._updates_since_forward = 0
+        self._has_unclaimed_backward = False
+        """A backward pass has run outside this model's steps. It may have reached the model by an unseen call."""
         guard.start(Setup(is_inferred=True, **setup))
         guard.attach(model, adapter)
 
     @property
+    def is_on_this_thread(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    @property
     def sees_the_loop(self) -> bool:
         """A diagnosis, another thread and a forked worker also call the model."""
-        return not (self.is_busy or self.guard.is_diagnosing) and self._owner == (os.getpid(), threading.get_ident())
+        return not (self.is_busy or self.guard.is_diagnosing) and self.is_on_this_thread
 
     @property
     def is_in_a_step(self) -> bool:
@@ -67,13 +77,39 @@ class InferredDriver:
             self._had_backward = True
             self.guard.after_backward(total=loss, logged_as=["loss"])
         else:
+            self._has_unclaimed_backward = True
             self.end_step()
+
+    def takes_backward(self) -> bool:
+        """False if the script has caught this model's stop, since the pass may well be the next model's."""
+        if self.guard.is_stopped:
+            self._is_open, self._forwards, self._has_unclaimed_backward = False, 0, True
+            return False
+        return True
+
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Makes a step of an update whose forward pass was not seen, so that its gradients are still checked."""
+        is_unseen, self._has_unclaimed_backward = self._has_unclaimed_backward and not self._is_open, False
+        if is_unseen and self.wrapper is None and gradients_of(optimizer):
+            self._start_afresh_if_stopped()
+            self._begin()
+            self._had_backward = True
+            self.guard.after_backward()
 
     def after_update(self) -> None:
         """The step's state stays, for another optimizer and for an exception."""
         if self._is_open and self._had_backward:
             self._is_open, self._forwards = False, 0
             self.guard.leave_loop()
+            self._updates_since_forward += 1
+            if self._updates_since_forward == _MOST_UPDATES_OF_A_FORWARD + 1 and self.has_seen_a_forward:
+                why = (
+                    "the loop now trains through a compiled, traced or cloned form of the model, whose calls are unseen"
+                )
+                fix = "none is needed: its gradients are still checked before each update"
+                self.guard.preflight.report(
+                    [not_checked("boxes, labels, losses and the cause of a bad step", why, fix)]
+                )
 
     def loading(self) -> AbstractContextManager[None]:
         self._has_new_batch = True
@@ -92,16 +128,18 @@ class InferredDriver:
     def give_way(self) -> None:
         """To another guard. This rank may be alone in it."""
         self._is_training = False
-        self.end_step()
+        if not self.guard.is_stopped:
+            self.end_step()
         self.guard.close(wait=False)
 
     @never_compiled
     def _before_forward(self) -> bool:
         """Whether this forward belongs to a step."""
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in self.module.parameters())):
-            if self._had_backward and not self.module.training:  # an evaluation
+            if self._had_backward and not (self.module.training or self.guard.is_stopped):  # an evaluation
                 self.end_step()
             return False
+        self._start_afresh_if_stopped()
         # A loss and then a new batch: the loop has passed over the last one, as it may for a NaN.
         is_passed_over = self._has_new_batch and self.guard.has_losses
         is_over = self._had_backward or is_passed_over or self._forwards >= _MOST_FORWARDS_IN_A_STEP
@@ -110,8 +148,12 @@ class InferredDriver:
         if not self._is_open:
             self._begin()
         self._forwards, self._has_new_batch, self._is_training = self._forwards + 1, False, self.module.training
-        self.has_seen_a_forward = True
+        self.has_seen_a_forward, self._has_unclaimed_backward, self._updates_since_forward = True, False, 0
         return True
+
+    def _start_afresh_if_stopped(self) -> None:
+        if self.guard.is_stopped and self.guard.start_afresh_if_stopped():
+            self._is_open, self._forwards = False, 0
 
     def _begin(self) -> None:
         self.guard.begin_step(self.iteration())
@@ -122,7 +164,9 @@ class InferredDriver:
         self.is_busy = True
         try:
             yield
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception) and self._is_open:
+                self.guard.note_exception(error)
             self._is_open, self._forwards = False, 0
             self.guard.leave_loop()
             raise

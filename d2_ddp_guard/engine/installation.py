@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from d2_ddp_guard.core import Finding, Settings
+from d2_ddp_guard.core.roster import WeakRoster
 
 
 @dataclass
@@ -21,11 +23,13 @@ class Installation:
     """For an exception that ends the process before any guard is at work."""
     watch_for_a_crash: Callable[[], None] = lambda: None
     give_way: Callable[[], None] = lambda: None
-    _in_charge: set[object] = field(default_factory=set)
+    _in_charge: dict[object, bool] = field(default_factory=dict)
+    """For each holder, whether it is a trainer."""
+    _own_guards: WeakRoster[Any] = field(default_factory=WeakRoster)
 
     @property
     def may_infer(self) -> bool:
-        """It depends on calls alone, never on what has been collected, so all ranks answer alike."""
+        """With several ranks it depends on calls alone, never on what has been collected, so all ranks answer alike."""
         return self.is_in_force and not self._in_charge
 
     def apply_policy(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -37,11 +41,18 @@ class Installation:
         folders = (self.output_dir, trainers_own, self.framework_dir, os.curdir)
         return next(os.fspath(each) for each in folders if each and "://" not in os.fspath(each))
 
-    def take_charge(self) -> Callable[[], None]:
-        """Until the function that it returns is called."""
-        self._in_charge.add(token := object())
+    def take_charge(self, guard: Any = None) -> Callable[[], None]:
+        """Keeps guards from being inferred, until the returned function is called. A trainer passes no `guard`."""
+        token = object()
+        self._in_charge[token] = guard is None
+        if guard is not None:
+            self._own_guards.add(guard)
         self.give_way()
-        return lambda: self._in_charge.discard(token)
+        return partial(self._in_charge.pop, token, None)  # type: ignore[return-value]
+
+    def is_taken_care_of(self, optimizer: Any) -> bool:
+        """True if a known trainer is running, or a `Guard` of the script's own watches this optimizer."""
+        return any(self._in_charge.copy().values()) or any(each.watches(optimizer) for each in self._own_guards)
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:

@@ -1,17 +1,24 @@
 """Gets between backward and the update of any torch optimizer, and can hold that update back."""
 
-import gc
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.pytorch.torch_private import is_capturing, never_compiled
+from d2_ddp_guard.core.roster import WeakRoster
+from d2_ddp_guard.pytorch.live import instances_of
+from d2_ddp_guard.pytorch.torch_private import has_step_pre_hooks, is_capturing, never_compiled
 from d2_ddp_guard.step.model import GuardedModel
+
+_hooked: "WeakRoster[Optimizers]" = WeakRoster()
+before_each_update: list[Callable[[Optimizer], None]] = []
+"""Called before any guard sees the update, for drivers that may have to begin a step for it."""
 
 
 class Optimizers:
@@ -19,33 +26,31 @@ class Optimizers:
 
     def __init__(self, before_update: Callable[[Optimizer], None]) -> None:
         self._before_update = weakref.WeakMethod(before_update)
-        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._known: WeakRoster[Optimizer] = WeakRoster()
         self._has_searched = False
-        self._unhook: Callable[[], Any] | None = None
 
     def hook(self) -> None:
-        if self._unhook is None and (method := self._before_update()):
-            handle = register_optimizer_step_pre_hook(self._intercept)
-            self._unhook = weakref.finalize(method.__self__, handle.remove)  # type: ignore[attr-defined]
+        if self not in _hooked:
+            hook_torch()
+            _hooked.add(self)
 
     def unhook(self) -> None:
-        if self._unhook:
-            self._unhook()
-        self._unhook = None
+        _hooked.discard(self)
 
     def of(self, model: GuardedModel) -> list[Optimizer]:
         """Before the first update, it takes a search of all objects."""
         if not self._has_searched and not any(map(model.is_updated_by, self._known)):
             self._has_searched = True
-            found = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
-            self._known.update(each for each in found if hasattr(each, "param_groups"))
+            for each in instances_of(Optimizer):
+                if "param_groups" in vars(each):
+                    self._known.add(each)
         return list(filter(model.is_updated_by, self._known))
 
     def make_sure_of(self, model: GuardedModel, undo: ExitStack) -> None:
         """On torch 2.1, `torch.compile` removes the hooks of every optimizer."""
 
         def step(optimizer: Optimizer, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            given, keywords = self._intercept(optimizer, (optimizer, *arguments), keywords)
+            given, keywords = self.intercept(optimizer, (optimizer, *arguments), keywords)
             return method(*given[1:], **keywords)
 
         for optimizer in self.of(model):
@@ -53,7 +58,7 @@ class Optimizers:
                 wrap_method(optimizer, "step", lambda *given, own=optimizer, **named: step(own, *given, **named), undo)
 
     @never_compiled
-    def _intercept(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def intercept(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         before_update = self._before_update()
         if before_update is None or is_capturing():
             return arguments, keywords
@@ -71,6 +76,33 @@ class Optimizers:
         if "closure" in keywords:
             return arguments, {**keywords, "closure": judged_closure}
         return (arguments[0], judged_closure, *arguments[2:]), keywords
+
+
+@cache
+def hook_torch() -> None:
+    """One hook serves all guards for good. torch's table of hooks must not change while another thread updates."""
+    register_optimizer_step_pre_hook(_before_any_update)
+
+
+@never_compiled
+def _before_any_update(optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    for callback in before_each_update:
+        callback(optimizer)
+    for each in _hooked:
+        arguments, keywords = each.intercept(optimizer, arguments, keywords)
+    return arguments, keywords
+
+
+def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [each.grad for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
+
+
+def may_mend_gradients(optimizer: Optimizer) -> bool:
+    """True unless its `step` is sure to apply the gradients as they are, or has no hook after it to show the result."""
+    kind = type(optimizer)
+    # Rprop takes only the signs, and L-BFGS may back off in its line search.
+    is_plain = kind is getattr(torch.optim, kind.__name__, None) and kind.__name__ not in ("Rprop", "LBFGS")
+    return _calls_hooks(optimizer) and (not is_plain or has_step_pre_hooks(optimizer, besides=_before_any_update))
 
 
 def hold_back(optimizer: Optimizer, undo: ExitStack) -> None:

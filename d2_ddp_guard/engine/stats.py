@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 
 from d2_ddp_guard.core import command, counted, listed, terminal
 from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.dist.rules.failures import caught_by_the_script
 from d2_ddp_guard.engine.coverage import Coverage
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.checks.balance import BalanceCheck
@@ -49,6 +50,11 @@ class RunStats(Check):
         job, load = self._job, self.balance.load()
         if not job.progress.steps:
             return
+        if how != "stopped" and job.progress.exception:
+            for finding in job.settings.apply_policy([caught_by_the_script(job.progress.exception)]):
+                job.reporter.report(finding)
+        if how == "finished" and (job.progress.exception or job.progress.awaits_backward):
+            how = "exited"
         if how != "stopped" and job.comm.is_first:
             terminal.say(*self._summary(job.reporter.output_dir, has_finished=how == "finished"))
         if job.reporter.output_dir:
@@ -72,6 +78,13 @@ class RunStats(Check):
     def _own_warnings(self) -> set[str]:
         return {each.rule for each in self._job.reporter.findings if each.severity == "warning"}
 
+    def _early_ending(self, steps: str) -> str:
+        if self._job.progress.exception:
+            return f"training ended on an exception, in the last of {steps}"
+        if self._job.progress.awaits_backward:
+            return f"training ended between a forward pass and its update, after {steps}"
+        return f"the script exited after {steps}"
+
     def _summary(self, output_dir: Path | None, *, has_finished: bool) -> list[str]:
         losses = {
             "step": (self.counts.skipped_steps, "skipped"),
@@ -85,6 +98,6 @@ class RunStats(Check):
         if has_finished:
             summary = f"finished {steps}: {told[0] or 'nothing skipped or dropped'}; {told[1] or 'no warning'}"
         else:
-            summary = "; ".join(filter(None, [f"the script exited after {steps}", *told]))
+            summary = "; ".join(filter(None, [self._early_ending(steps), *told]))
         summary = "; ".join(filter(None, [summary, self.coverage.closing()]))
         return [summary, f"see them with: {command('report', output_dir)}"] if warnings and output_dir else [summary]

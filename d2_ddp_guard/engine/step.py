@@ -1,5 +1,6 @@
 """The order of a step."""
 
+import threading
 import weakref
 from collections.abc import Mapping
 from functools import partial
@@ -13,11 +14,13 @@ from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.dist.progress import Phase
 from d2_ddp_guard.engine.diagnoser import Diagnoser
-from d2_ddp_guard.engine.optimizers import Optimizers
+from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.screen import BatchScreen
 from d2_ddp_guard.engine.targets import STEPS_OF_SEARCH, TargetRoute
+from d2_ddp_guard.engine.unreduced import UnreducedUpdates
 from d2_ddp_guard.engine.updates import UpdateGate
+from d2_ddp_guard.pytorch.torch_private import current_backward
 from d2_ddp_guard.pytorch.walk import tensors_in
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.model import is_time_to_refresh
@@ -36,12 +39,13 @@ class StepOrder:
         self._screen = BatchScreen(job, runner, run.lost_files)
         self.route = TargetRoute(runner, self.screen, self._keep_losses_in)
         self._reducer: ReducerController | None = None
-        self._voted_since_update = False
+        self._unreduced, self._voted_since_update = UnreducedUpdates(job), False
+        self._thread = threading.get_ident()
         job.diagnose_with(self.diagnoser)
 
     def begin(self, iteration: int | None) -> None:
         self.state.undo.close()
-        iteration = self._job.begin_step(iteration)
+        iteration, self._thread = self._job.begin_step(iteration), threading.get_ident()
         self.state = step = self.diagnoser.step = StepState(self._run, self._progress.steps, iteration)
         self._run.history.begin(iteration)
         self._hook(step)
@@ -61,6 +65,7 @@ class StepOrder:
     def after_forward(self, _inputs: Any, output: Any) -> None:
         self._progress.in_model = False
         self._progress.enter(Phase.BACKWARD)
+        self._progress.awaits_backward |= self._run.model.module.training and torch.is_grad_enabled()
         self._keep_losses_in(output)
         if not self.state.losses:  # so a criterion will make them
             self.route.search(self.state)
@@ -69,6 +74,7 @@ class StepOrder:
         step = self.state
         passed_over = bool(step.losses) and not (is_asked or step.had_backward or step.run.setup.names_its_losses)
         self._progress.enter(Phase.VOTE)
+        self._progress.awaits_backward = False
         if self._reducer and self._reducer.is_joining:
             self.follow(self._reducer)
         findings = step.locate(self._runner.collect("probe", step)) + self._runner.read_probes(step)
@@ -92,7 +98,14 @@ class StepOrder:
         step.voted, step.was_reduced, self._voted_since_update = True, False, True
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        step, is_the_models = self.state, self._run.model.is_updated_by(optimizer)
+        is_the_models = self._run.model.is_updated_by(optimizer)
+        # In backward, this thread's work goes on in one of autograd's.
+        is_elsewhere = threading.get_ident() != self._thread and current_backward() < 0
+        if is_elsewhere and (self._run.setup.is_inferred or not is_the_models):
+            return
+        if not self._job.life.is_open:  # the script has caught a stop, which concerns this model alone
+            return self._job.life.obey() if is_the_models else None
+        step = self.state
         if self._progress.in_step and not self._progress.in_model:
             self._catch_up(step, optimizer, is_the_models)
         if is_the_models and step.number:
@@ -174,10 +187,16 @@ class StepOrder:
         """For a loop that did not call `after_backward`. Another model's optimizer may be on one rank alone."""
         if self.vote_is_due and (is_the_models or step.had_backward):
             self.after_backward(is_asked=False, may_vote=is_the_models or self._run.comm.size == 1)
-        # Replicas that are updated with no reduction drift apart, and only a vote can show that.
         is_unreduced = is_the_models and self._reducer and not (step.voted or self._voted_since_update)
-        if is_unreduced and any(each.grad is not None for group in optimizer.param_groups for each in group["params"]):
-            self.vote(step, [])
+        if is_unreduced and gradients_of(optimizer):
+            self.vote(step, []) if self._run.settings.on_bad_step == "skip" else self._settle_alone(step, optimizer)
+
+    def _settle_alone(self, step: StepState, optimizer: torch.optim.Optimizer) -> None:
+        """For an update that follows no all-reduce. The other ranks may never come to it, so there is no vote."""
+        step.is_local, news, self._run.news = True, self._run.news, []
+        self._gate.settle(step, self._gate.ballot())
+        self._job.report(news, on_every_rank=True)
+        self._runner.call(self._unreduced, self._unreduced.before_update, step, optimizer)
 
     def _hook(self, step: StepState) -> None:
         model = self._run.model

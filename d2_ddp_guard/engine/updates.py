@@ -3,20 +3,26 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch.optim import Optimizer
 
-from d2_ddp_guard.core import Finding, Tag, errors_in
+from d2_ddp_guard.core import Finding, Settings, Tag, errors_in
 from d2_ddp_guard.dist.job import Job
 from d2_ddp_guard.engine.diagnoser import Diagnoser
-from d2_ddp_guard.engine.optimizers import Optimizers, hold_back
+from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of, hold_back, may_mend_gradients
 from d2_ddp_guard.engine.runner import Runner
-from d2_ddp_guard.pytorch.finite import not_finite
+from d2_ddp_guard.engine.trial import UpdateTrial
+from d2_ddp_guard.pytorch.finite import is_finite, not_finite, overflowed
+from d2_ddp_guard.pytorch.torch_private import never_compiled, register_first_step_post_hook
 from d2_ddp_guard.step.policy import SkipBudget
 from d2_ddp_guard.step.rules import losses as rules
 from d2_ddp_guard.step.state import Gradients, StepState
 
 _MOST_BAD_LOSSES_IN_A_ROW = 25
+_MOST_TRIALS_WITH_A_COPY = 10
+"""An optimizer that has mended this many updates does so routinely, and a copy of the weights would slow each step."""
+_RULES = {each.id for each in (rules.LOSS_NOT_FINITE, rules.GRADIENT_NOT_FINITE, rules.TRAINING_DIVERGED)}
 
 
 @dataclass
@@ -26,12 +32,13 @@ class _Suspect:
     step: StepState
     is_unreported_loss: bool = False
     spoils_any_update: bool = False
-    """The loss is not finite although the gradients are, so they cannot show that the loop has dealt with it."""
+    """More than the gradients is spoilt, so they cannot show that the loop has dealt with it."""
 
 
 class UpdateGate:
     """A loss or a gradient that is not finite is only suspect at the vote: a GradScaler, or the loop itself, may yet
-    leave the update out. It becomes an error when an optimizer is about to apply it."""
+    leave the update out. It becomes an error when an optimizer is about to apply it. An optimizer that may mend it
+    is allowed to try, and its update is taken back if it does not."""
 
     BALLOT_WIDTH = 2
 
@@ -40,7 +47,9 @@ class UpdateGate:
         self._budget = SkipBudget()
         self._suspect: _Suspect | None = None
         self._any_suspect = self._wants_skip = False
-        self._bad_losses_in_a_row = 0
+        self._bad_losses_in_a_row = self._trials_passed = 0
+        self._trial: UpdateTrial | None = None
+        self._has_noted_range_test = False
 
     def judge(self, step: StepState, findings: list[Finding], *, passed_over: bool) -> list[Finding]:
         """The errors among this rank's `findings` that cannot wait for the update, and that no skip absorbs."""
@@ -53,18 +62,24 @@ class UpdateGate:
         places = (at for at, each in enumerate(findings) if errors_in(settings.apply_policy([each])))
         first = next(places, len(findings))
         errors = self._job.errors_among(findings[: first + 1], recurring=True)
+        if errors and Tag.NOT_FINITE in errors[0].tags and not step.raises_on_bad_loss and self._lets_diverge(step):
+            self._suspect = _Suspect(findings[first:], step, spoils_any_update=not spoilt)  # the test may end here
+            return []
         is_bad_loss = bool(errors) and errors[0].rule == rules.LOSS_NOT_FINITE.id
         # The loop may also have left the bad terms out of its sum, and trained on the rest.
         passed_over = passed_over or (is_bad_loss and not spoilt and _leaves_out_bad_terms(step))
+        is_harmless = is_bad_loss and not passed_over and _spoils_nothing(step, findings[first:])
         if step.losses:
-            self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss else 0
-        if is_bad_loss and self._may_be_handled(step, passed_over=passed_over):
-            if self._bad_losses_in_a_row >= _MOST_BAD_LOSSES_IN_A_ROW:
-                return [rules.persisting(errors[0], self._bad_losses_in_a_row)]
+            self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss and not is_harmless else 0
+        if is_bad_loss and self._may_be_handled(step, passed_over=passed_over, is_harmless=is_harmless):
             self.warn_of_suspect()
-            if _spoils_nothing(step, findings):
+            if is_harmless:
                 return self._job.errors_among([rules.without_effect(errors[0])], recurring=True)
-            self._suspect = _Suspect(findings[first:], step, True, not spoilt)
+            if lasting := self._judge_persistence(step, errors[0]):
+                return lasting
+            # Before backward, a bad loss alone says nothing about the update.
+            spoils_any_update = not spoilt and (step.gradients is not None or len(findings[first:]) > 1)
+            self._suspect = _Suspect(findings[first:], step, True, spoils_any_update)
             if passed_over or (spoilt and step.run.setup.scaler is not None):
                 self.warn_of_suspect()
             self._suspect = None if passed_over else self._suspect
@@ -92,8 +107,11 @@ class UpdateGate:
         """Collective if gradients are suspected."""
         # A GradScaler leaves it to a fused optimizer to skip.
         if self._any_suspect and is_the_models and not step.skipping and not hasattr(optimizer, "found_inf"):
-            self._rule_on_suspicion(step, optimizer)
-        if step.skipping:
+            if self._lets_diverge(step):
+                self._any_suspect, self._suspect = False, None
+            elif not (self._trial and self._trial.optimizer is optimizer):  # else a subclass calls its base's `step`
+                self._try_or_rule(step, optimizer)
+        if step.skipping and (is_the_models or not all(map(is_finite, gradients_of(optimizer)))):
             hold_back(optimizer, step.undo)
 
     def discard(self, step: StepState) -> None:
@@ -108,22 +126,66 @@ class UpdateGate:
             self._suspect.is_unreported_loss = False
             self._job.report([rules.passed_over(each) for each in self._suspect.findings], recurring=True)
 
-    def _may_be_handled(self, step: StepState, *, passed_over: bool) -> bool:
+    def _lets_diverge(self, step: StepState) -> bool:
+        """True in a range test, which the first call notes. It means to diverge, and restores the weights itself."""
+        if not (step.run.in_range_test and _is_left_to_the_guard(step.run.settings)):
+            return False
+        if not self._has_noted_range_test:
+            self._has_noted_range_test = True
+            self._job.report([rules.diverged_in_range_test(*step.run.ramp.span)], on_every_rank=True)
+        return True
+
+    def _may_be_handled(self, step: StepState, *, passed_over: bool, is_harmless: bool) -> bool:
         run = step.run
         if passed_over or rules.LOSS_NOT_FINITE.id in run.settings.stop:
             return passed_over and rules.LOSS_NOT_FINITE.id not in run.settings.stop
-        if run.settings.on_bad_step == "skip" or run.setup.raises_on_bad_loss:
+        if run.settings.on_bad_step == "skip" or step.raises_on_bad_loss:
             return False
-        return bool(self._optimizers.of(run.model))  # with none, the guard would not see the update come
+        # With no optimizer the guard would not see the update come, and a script that calls it relies on the stop.
+        return is_harmless or run.setup.is_inferred or bool(self._optimizers.of(run.model))
 
-    def _rule_on_suspicion(self, step: StepState, optimizer: Optimizer) -> None:
+    def _judge_persistence(self, step: StepState, bad_loss: Finding) -> list[Finding]:
+        """Returns an error if the weights are lost, although the loop seemed to deal with its bad losses."""
+        model, in_a_row = step.run.model, self._bad_losses_in_a_row
+        is_due = in_a_row > 0 and in_a_row % _MOST_BAD_LOSSES_IN_A_ROW == 0
+        if (is_due or not self._optimizers.of(model)) and (names := overflowed(model.module.named_parameters())):
+            return [rules.with_spoilt_weights(bad_loss, names)]
+        if in_a_row == _MOST_BAD_LOSSES_IN_A_ROW:
+            self._job.report([rules.persisting(bad_loss, in_a_row)])
+        return []
+
+    def _try_or_rule(self, step: StepState, optimizer: Optimizer) -> None:
+        """Rules on the suspect gradients: at once, or after the update if the optimizer may mend them."""
         updated = {id(each) for group in optimizer.param_groups for each in group["params"] if each.grad is not None}
         named = step.run.model.module.named_parameters()
         names = not_finite((name, each.grad) for name, each in named if id(each) in updated)
+        trial = None
+        if _is_left_to_the_guard(step.run.settings) and not step.run.model.is_sharded and may_mend_gradients(optimizer):
+            build = partial(UpdateTrial, optimizer, can_undo=self._trials_passed < _MOST_TRIALS_WITH_A_COPY)
+            trial = self._runner.call(UpdateTrial, build, label="gradients that an optimizer mends")
+        if trial is None:
+            return self._rule_on_suspicion(step, names, has_gradients=bool(updated))
+
+        @never_compiled
+        def after_update(*_: object) -> None:
+            if self._trial is trial and self._any_suspect:
+                is_spoilt = trial.has_spoilt_anything()
+                self._trials_passed += bool(names) and not is_spoilt
+                self._rule_on_suspicion(step, names if is_spoilt else [], has_gradients=bool(updated))
+            self._trial = None
+
+        self._trial = trial
+        step.undo.enter_context(register_first_step_post_hook(optimizer, after_update))
+        step.undo.callback(setattr, self, "_trial", None)
+
+    def _rule_on_suspicion(self, step: StepState, names: list[str], *, has_gradients: bool) -> None:
+        """Collective. `names` are the parameters whose gradients spoil this rank's update."""
         suspect = self._suspect or _Suspect([_spoilt_gradients(step, Gradients(0.0, names, False))], step)
         # Of the ranks whose update is spoilt, those speak that know best why.
-        standing = (1 + (suspect.findings[0].rank is not None)) * bool(names or (updated and suspect.spoils_any_update))
-        errors = []
+        is_spoilt = bool(names or (has_gradients and suspect.spoils_any_update))
+        standing, errors = (1 + (suspect.findings[0].rank is not None)) * is_spoilt, []
+        if is_spoilt and self._trial:
+            self._trial.undo()
         if (best := self._vote(step, suspect, [], standing)) and standing == best:
             self._diagnoser.earlier_step = suspect.step
             errors = self._absorb(step, self._job.errors_among(suspect.findings[:1], recurring=True))
@@ -135,7 +197,7 @@ class UpdateGate:
     def _vote(self, step: StepState, suspect: _Suspect, errors: list[Finding], number: int) -> int:
         """A rank whose loop has passed over this update never comes."""
         is_after_the_loop = not self._job.progress.in_step and step.run.settings.on_bad_step != "skip"
-        if step.run.comm is not self._job.comm or is_after_the_loop:
+        if step.run.comm is not self._job.comm or is_after_the_loop or step.is_local:
             return self._job.stop(errors) if errors else number
         with self._job.unless_overtaken(lambda _: self._job.report(suspect.findings[:1])):
             return self._job.vote(errors, [number])[0][0]
@@ -148,7 +210,8 @@ class UpdateGate:
             return errors
         if step.skipping:
             return []
-        judged = [self._budget.judge(each, run.rounds + (not step.voted), run.adapter.terms) for each in errors]
+        budget = SkipBudget() if run.in_range_test else self._budget
+        judged = [budget.judge(each, run.rounds + (not step.voted), run.adapter.terms) for each in errors]
         if errors_in(judged):
             return judged
         self._wants_skip = True
@@ -160,15 +223,23 @@ class UpdateGate:
     def _skip(self, step: StepState) -> None:
         if not step.skipping:
             step.skipping = step.run.history.current.skipped = True
-            self._budget.spend(step.run.rounds)
+            if not step.run.in_range_test:
+                self._budget.spend(step.run.rounds)
             step.run.counts.skipped_steps += 1
             self._runner.run("undo", step)  # at once, for an EMA or a checkpoint in the same step
         self._any_suspect, self._suspect, self._wants_skip = False, None, False
 
 
+def _is_left_to_the_guard(settings: Settings) -> bool:
+    """True if the user has not said what to do about values that are not finite."""
+    return settings.on_bad_step == "stop" and _RULES.isdisjoint((*settings.stop, *settings.warn, *settings.ignore))
+
+
 def _spoils_nothing(step: StepState, findings: Sequence[Finding]) -> bool:
     """A batch whose labels are all ignored has a NaN loss and sound gradients. In segmentation that is routine."""
-    return step.run.setup.is_inferred and len(findings) == 1 and bool(step.gradients and not step.gradients.not_finite)
+    return len(findings) == 1 and bool(
+        step.gradients and not step.gradients.not_finite and math.isfinite(step.gradients.norm)
+    )
 
 
 def _leaves_out_bad_terms(step: StepState) -> bool:

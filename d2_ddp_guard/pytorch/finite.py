@@ -20,7 +20,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.to_local()
     if tensor.layout is not torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.resolve_neg()
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -32,15 +32,23 @@ def is_finite(tensor: torch.Tensor) -> bool:
 
 
 def not_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
-    """With one read from each device."""
+    """Returns the names of the tensors that hold NaN or an infinity, with one read from each device."""
+    return [name for name, extremes in _extremes(named).items() if not all(map(math.isfinite, extremes))]
+
+
+def overflowed(named: Iterable[tuple[str, Any]]) -> list[str]:
+    """Returns the names of the tensors that hold NaN or +inf. In weights, -inf alone is how a mask is written."""
+    return [name for name, (_, highest) in _extremes(named).items() if not highest < math.inf]
+
+
+def _extremes(named: Iterable[tuple[str, Any]]) -> dict[str, list[float]]:
     ends = {}
     for name, each in named:
         if isinstance(each, torch.Tensor) and not (torch.nn.parameter.is_lazy(each) or each.is_meta):
             values = values_of(each) if each.is_floating_point() or each.is_complex() else None
             if values is not None and values.numel():
                 ends[name] = list((values.float() if values.element_size() < 4 and values.is_cpu else values).aminmax())
-    both = zip(ends, read_back(list(ends.values())), strict=True)
-    return [name for name, extremes in both if not all(map(math.isfinite, extremes))]
+    return dict(zip(ends, read_back(list(ends.values())), strict=True))
 
 
 def read_back(groups: Sequence[list[torch.Tensor]]) -> list[list[float]]:

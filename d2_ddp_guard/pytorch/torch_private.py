@@ -1,8 +1,10 @@
 """Every use of torch's private parts, found by feature and never by version."""
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -200,6 +202,41 @@ def put_hook_back(module: torch.nn.Module, key: int, hook: Callable[..., Any], *
         module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
     else:
         module._forward_hooks[key] = hook
+
+
+def leave_out_of_copies(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> Callable[[], None]:
+    """Keeps the forward hooks for which `is_ours` holds out of the module's pickles and deep copies.
+
+    Both ask a table of hooks for its `__reduce_ex__`, and an `OrderedDict` takes attributes. The function that this
+    returns ends it, unless another of our hooks is still there.
+    """
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    tables = (before, before), (module._forward_pre_hooks_with_kwargs, before), (after, after)
+
+    def reduce(table: Any, hooks: Any, _protocol: int) -> tuple[Any, ...]:
+        return type(table), (), None, None, iter([item for item in table.items() if not is_ours(hooks.get(item[0]))])
+
+    def end() -> None:
+        if not any(map(is_ours, (*before.values(), *after.values()))):
+            for table, _ in tables:
+                getattr(table, "__dict__", {}).pop("__reduce_ex__", None)
+
+    for table, hooks in tables:
+        getattr(table, "__dict__", {})["__reduce_ex__"] = partial(reduce, table, hooks)
+    return end
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer, besides: Callable[..., Any]) -> bool:
+    """True if a hook other than `besides` runs before the optimizer's update."""
+    shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_pre_hooks
+    return bool(optimizer._optimizer_step_pre_hooks) or any(hook is not besides for hook in list(shared.values()))
+
+
+def register_first_step_post_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> Any:
+    """Registers a hook that runs straight after the update, before any of the script's."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
 
 
 def count_forward_hooks(module: torch.nn.Module) -> int:

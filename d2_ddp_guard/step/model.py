@@ -1,6 +1,7 @@
 """The model under a guard, without its wrappers."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -57,8 +58,11 @@ def next_refresh(step_number: int) -> int:
 
 
 class ModuleHook:
-    """Does nothing in a copy or a pickle of its module, or while a compiler traces it. It comes back under
-    the same key in each step, or every step would compile again."""
+    """A forward hook that lasts for one step, and acts only on the thread that takes that step.
+
+    Deep copies and pickles of its module leave it out. It does nothing in a clone that shares the module's hooks, or
+    while a compiler traces it. It comes back under the same key in each step, or every step would compile again.
+    """
 
     def __init__(self, module: torch.nn.Module, *, before: bool = False) -> None:
         self._module, self._before = module, before
@@ -68,18 +72,27 @@ class ModuleHook:
         self._handle.remove()
 
     def install(self, hook: Callable[..., Any], undo: ExitStack) -> None:
-        self._hook = hook
+        self._hook, self._thread = hook, threading.get_ident()
         torch_private.put_hook_back(self._module, self._handle.id, self, before=self._before)
+        self._show_to_copies = torch_private.leave_out_of_copies(self._module, _is_module_hook)
         undo.callback(self._remove)
 
     def _remove(self) -> None:
         self._hook = None
         self._handle.remove()
+        self._show_to_copies()
 
     def __call__(self, caller: torch.nn.Module, *arguments: Any) -> Any:
         is_idle = torch_private.is_traced() or caller is not self._module or torch_private.is_capturing()
-        return None if is_idle or self._hook is None else self._hook(*arguments)
+        if is_idle or self._hook is None or self._thread != threading.get_ident():
+            return None
+        return self._hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # For a table of hooks that the script has copied by hand.
         # Logging at level 0 takes any arguments and does nothing, and it unpickles where the guard is not installed.
         return partial, (logging.getLogger("d2_ddp_guard").log, logging.NOTSET)
+
+
+def _is_module_hook(hook: object) -> bool:
+    return type(hook) is ModuleHook

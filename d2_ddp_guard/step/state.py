@@ -16,6 +16,7 @@ from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.model import GuardedModel
 from d2_ddp_guard.step.probes import Probes
+from d2_ddp_guard.step.range_test import RateRamp
 from d2_ddp_guard.stored.runs import Counts, Step
 
 _MOST_STEPS = 500
@@ -50,8 +51,6 @@ class Setup:
     scaler: Any = None
     is_trainer: bool = False
     """All ranks take the same steps, and a step does nothing but train."""
-    raises_on_bad_loss: bool = False
-    """The loop would crash on a loss that is not finite, so it cannot pass over one."""
     names_its_losses: bool = False
     """A step is one forward and one backward, after which the driver gives the losses. No hook need follow them."""
     is_inferred: bool = False
@@ -81,6 +80,7 @@ class RunState:
     adapter: Adapter = field(default_factory=Adapter)
     setup: Setup = field(default_factory=Setup)
     history: History = field(default_factory=History)
+    ramp: RateRamp = field(default_factory=RateRamp)
     counts: Counts = field(default_factory=Counts)
     lost_files: list[str] = field(default_factory=list)
     misfit: Finding | None = None
@@ -91,6 +91,10 @@ class RunState:
     """A kernel has failed: only what is on the host can still be read."""
     rounds: int = 0
     """Steps that had a vote. Unlike the count of steps, it is the same on every rank."""
+
+    @property
+    def in_range_test(self) -> bool:
+        return self.ramp.is_range_test(self.rounds)
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,8 @@ class StepState:
     seconds: tuple[float, float] = (0.0, 0.0)
     """For data and for compute, without the wait for other ranks."""
 
+    raises_on_bad_loss: bool = False
+    """The loop is about to crash if one of these losses is not finite."""
     saw_forward: bool = False
     had_backward: bool = False
     """Since the step was last judged."""
@@ -141,6 +147,8 @@ class StepState:
     """Since the last vote: the ranks have met in backward."""
     is_judged: bool = False
     voted: bool = False
+    is_local: bool = False
+    """Its update follows no all-reduce, so this rank decides on it alone."""
     updated: bool = False
     skipping: bool = False
 

@@ -33,7 +33,7 @@ class Run(msgspec.Struct):
     host: str
     device: str
     ended: str
-    """"finished", "stopped", or "exited" if the script called `sys.exit` with its guard still open."""
+    """"finished", "stopped", or "exited" if the script called `sys.exit` or left a step half done."""
     iteration: int | None
     steps: int
     counts: Counts

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -41,6 +42,40 @@ def unrelated_optimizer(_=None):
     return probe.state_dict()
 
 
+def threads_on_one(_=None):
+    probes, x = [torch.nn.Linear(4, 4) for _ in range(4)], batch()[0]
+
+    def fit(probe):
+        optimizer = torch.optim.SGD(probe.parameters(), lr=0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            probe(x).square().mean().backward()
+            optimizer.step()
+        return probe.state_dict()
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(fit, probes))
+
+
+def clone_of(module):
+    """Copies each module's `__dict__`, as meta-learning libraries do, and halves the copy's weights."""
+    clone = object.__new__(type(module))
+    clone.__dict__ = module.__dict__.copy()
+    clone._parameters = {name: each if each is None else each / 2 for name, each in module._parameters.items()}
+    clone._buffers = copy.deepcopy(module._buffers)
+    clone._modules = {name: clone_of(each) for name, each in module._modules.items()}
+    return clone
+
+
+def clone_on_one(learner):
+    return clone_of(learner.net)(batch()[0])
+
+
+def copy_on_one(learner):
+    modules = list(copy.deepcopy(learner.net).modules())
+    return [(len(each._forward_hooks), len(each._forward_pre_hooks), sorted(vars(each))) for each in modules]
+
+
 def ema_of_wrapper(learner):
     average = copy.deepcopy(learner.wrapped).requires_grad_(False).eval()
     average.broadcast_buffers = False
@@ -68,3 +103,4 @@ def caught_on_one(_=None):
 
 ON_ALL = [validation, validation_with_grad]
 ON_ONE = [validation_on_one, saliency_on_one, unrelated_optimizer, ema_of_wrapper, pickled_whole, caught_on_one]
+ON_ONE += [threads_on_one, clone_on_one, copy_on_one]

@@ -1,12 +1,16 @@
 """The command line of `d2-guard run`, with real launchers."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from d2_ddp_guard import Finding
+from d2_ddp_guard.cli import run_summary
+from d2_ddp_guard.core.relay import Event, Kind
 from testing.commands import Command, wait_for
 from testing.jobs import ENVIRONMENT, free_port, headlines, logged
 
@@ -52,12 +56,114 @@ def test_a_process_that_never_trains_is_untouched_and_that_is_said(tmp_path):
     assert not (tmp_path / "guard").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGALRM])
 def test_a_signal_is_passed_on_and_so_is_death_by_it(tmp_path, number):
     command = run(tmp_path, *python("import time; open('ready', 'w'); time.sleep(60)"))
     assert wait_for((tmp_path / "ready").exists, 60)
     command.process.send_signal(number)
     assert command.finish(30) == -number
+
+
+COUNT_SIGNALS = """
+import signal, time
+heard = []
+signal.signal(signal.SIGTERM, lambda *_: heard.append(time.sleep(0.05)))
+open("ready", "w")
+while not heard:
+    time.sleep(0.001)
+time.sleep(1)
+raise SystemExit(10 + len(heard))
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_once_whether_it_is_sent_to_the_guard_or_to_the_job(tmp_path, send):
+    command = run(tmp_path, *python(COUNT_SIGNALS))
+    assert wait_for((tmp_path / "ready").exists, 60)
+    send(command.process.pid, signal.SIGTERM)
+    assert command.finish(30) == 11
+
+
+def test_killing_the_guard_kills_the_command_and_leaves_no_file(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    code, environment = "import time; open('ready', 'w'); time.sleep(60)", {**ENVIRONMENT, "TMPDIR": tmp_path / "tmp"}
+    command = run(tmp_path, *python(code), environment=environment)
+    assert wait_for((tmp_path / "ready").exists, 60)
+    command.process.kill()
+    assert command.finish(30) == -signal.SIGKILL and not os.listdir(tmp_path / "tmp")
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        lambda: os.close(1),
+        lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
+        lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)),
+    ],
+    ids=["stdout closed", "SIGCHLD ignored", "no room for a file"],
+)
+def test_the_exit_status_is_the_commands_in_odd_surroundings(set_up):
+    words = [sys.executable, "-B", "-m", "d2_ddp_guard", "run", "--", "sh", "-c", "exit 3"]
+    done = subprocess.run(words, preexec_fn=set_up, stderr=subprocess.PIPE, text=True, env=ENVIRONMENT, timeout=60)
+    assert done.returncode == 3 and "the command failed with status 3" in done.stderr
+
+
+TRIALS = """
+import contextlib, sys
+from testing import ways
+with contextlib.suppress(RuntimeError):
+    ways.fit(ways.Net(), ways.batches(3, nan_at=1))
+ways.fit(ways.Net(), ways.batches(3))
+"""
+
+
+def test_a_caught_stop_is_not_named_as_the_cause_of_a_later_failure(tmp_path):
+    command = run(tmp_path, *python(TRIALS + "open('no-such-folder/results.csv', 'w')"))
+    assert command.finish() == 1 and "The cause" not in command.output
+    summary = command.output.rpartition("d2-guard: the command")[2]
+    assert "after FileNotFoundError" in summary and headlines(summary) == ["loss-not-finite"]
+
+
+def test_strict_fails_for_a_caught_stop_also_around_another_run(tmp_path):
+    command = run(tmp_path, sys.executable, "-m", "d2_ddp_guard", "run", "--", *python(TRIALS), flags=["--strict"])
+    assert command.finish() == 1 and command.output.count("the command exited with status 0") == 2
+    assert "nothing was guarded" not in command.output
+
+
+def event(kind, time, pid=1, started=0, rule="loss-not-finite"):
+    findings = [Finding(rule, "warning" if kind is Kind.WARNING else "error", f"from {pid} at {time}")]
+    return Event(kind, time, pid, 9, started, "KeyError: 'a'", findings)
+
+
+@pytest.mark.parametrize(
+    ("status", "events", "told", "is_strict_failure"),
+    [
+        (0, [event(Kind.GUARDED, 1)], "exited with status 0; the guard logged no warning or error", False),
+        (3, [event(Kind.GUARDED, 1)], "failed with status 3; the guard logged no warning or error", False),
+        (-9, [event(Kind.GUARDED, 1)], "killed by signal 9", False),
+        (0, [event(Kind.GUARDED, 1), event(Kind.UNGUARDED, 2)], "in the training that it guarded", False),
+        (0, [event(Kind.WARNING, 1, rule="box-degenerate")], "the guard logged warnings: box-degenerate", True),
+        (0, [event(Kind.ERROR, 1)], "exited with status 0; this error was logged earlier", True),
+        (
+            1,
+            [event(Kind.RANK_CRASHED, 1, 2), event(Kind.ERROR, 2), event(Kind.ERROR, 3, 3)],
+            "cause:\n\nerror[loss-not-finite]: from 1",
+            True,
+        ),
+        (
+            1,
+            [event(Kind.ERROR, 1), event(Kind.CAUGHT, 2), event(Kind.ERROR, 3)],
+            "cause:\n\nerror[loss-not-finite]: from 1 at 3",
+            True,
+        ),
+        (1, [event(Kind.ERROR, 1), event(Kind.GUARDED, 2, pid=2)], "The cause", True),  # a slower rank
+        (1, [event(Kind.ERROR, 1), event(Kind.GUARDED, 3, pid=2, started=2)], "need not be the cause", True),
+        (1, [event(Kind.ERROR, 1), event(Kind.SCRIPT_CRASHED, 2, pid=9)], "after KeyError", True),
+    ],
+)
+def test_the_summary_is_true(capsys, status, events, told, is_strict_failure):
+    run_summary.print_summary(status, events)
+    assert told in capsys.readouterr().err and run_summary.has_warnings_or_errors(events) == is_strict_failure
 
 
 def test_the_command_keeps_the_terminal(tmp_path):

@@ -57,7 +57,7 @@ def drift_late(rank, shapes):
 
 
 def test_drift_after_the_last_periodic_check_is_found(ranks, shapes):
-    assert ranks(drift_late, shapes).stopped_by("replicas-drifted").iteration == 2
+    assert ranks(drift_late, shapes).finding("replicas-drifted").iteration == 2
 
 
 def train_on_file(rank, shapes, annotations, overrides):

@@ -100,8 +100,8 @@ def test_shards_are_a_note(ranks, shapes):
 
 
 def test_weights_loaded_on_one_rank_only(ranks, shapes):
-    finding = ranks(train, shapes, "weights").stopped_by("replicas-drifted")
-    assert finding.iteration == 0 and finding.examples[0]["module"] == "roi_heads.box_predictor.cls_score.weight"
+    finding = ranks(train, shapes, "weights").finding("replicas-drifted")
+    assert finding.iteration == 1 and finding.examples[0]["module"] == "roi_heads.box_predictor.cls_score.weight"
 
 
 def wrap(rank, fault):
@@ -121,10 +121,10 @@ def test_the_wrapper_checks_before_the_stock_constructor_can_crash(ranks, fault,
     assert job.codes == [1, 1] and said in job.output(0) and said in job.output(1)
 
 
-def toy_loop(rank, fault, steps=12):
+def toy_loop(rank, fault, steps=12, **settings):
     model = DistributedDataParallel(toys.Toy(["norm"]), broadcast_buffers=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    with Guard(model, output_dir="out") as guard:
+    with Guard(model, output_dir="out", **settings) as guard:
         for step in guard.steps(slowly(range(steps)) if fault == "slow data" and rank else range(steps)):
             if rank and step == 4 and fault in ("nudge", "rounding"):
                 model.module.last.weight.data[0, 0] *= 1.1 if fault == "nudge" else 1 + 2e-7
@@ -136,6 +136,8 @@ def toy_loop(rank, fault, steps=12):
             optimizer.zero_grad()
             sum(value.square().mean() for value in output.values()).backward()
             optimizer.step()
+            if fault == "bypass":  # as for logging; without it, one rank may finish before the other begins
+                torch.distributed.barrier()
 
 
 def slowly(batches):
@@ -144,10 +146,13 @@ def slowly(batches):
         yield batch
 
 
-@pytest.mark.parametrize(("fault", "iteration"), [("bypass", 1), ("nudge", 7)])
-def test_drift_is_found(ranks, fault, iteration):
-    finding = ranks(toy_loop, fault).stopped_by("replicas-drifted")
+@pytest.mark.parametrize(("fault", "iteration"), [("bypass", None), ("nudge", 8)])
+def test_drift_is_one_warning_or_a_stop_if_that_is_asked_for(ranks, fault, iteration):
+    job = ranks(toy_loop, fault, 20)
+    [finding] = job.findings()
+    assert job.codes == [0, 0] and (finding.rule, finding.severity) == ("replicas-drifted", "warning")
     assert finding.iteration == iteration and "model.module" in finding.fix
+    ranks(toy_loop, fault, stop=["replicas-drifted"]).stopped_by("replicas-drifted")
 
 
 def test_rounding_and_batch_norm_statistics_are_not_drift(ranks):

@@ -164,7 +164,8 @@ def test_ranks_that_agree_are_listed_together_and_a_subgroup_is_named(ranks):
     assert finding.rank == 1 and "dist.barrier among ranks 0, 1" in finding.evidence[0]
     assert finding.evidence[1].startswith("ranks 0, 2, 3 reached DDP's all-reduce of gradients")
     states = read_incident(*incidents_in(job.folder / "out")).rank_states
-    assert [each.phase for each in states] == ["the backward pass", "the update", *["the backward pass"] * 2]
+    in_backward = "the loss or the backward pass"
+    assert [each.phase for each in states] == [in_backward, "the update", in_backward, in_backward]
     assert "meet_in_the_pair" in states[1].stack and "backward" in states[3].stack
 
 

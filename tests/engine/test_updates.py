@@ -9,6 +9,7 @@ import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 from d2_ddp_guard import Guard, GuardedDDP, GuardError
+from d2_ddp_guard.step.rules.losses import SCALE_OF_ERROR
 from testing import numerics
 
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch scales only on CUDA")
@@ -87,10 +88,22 @@ def test_overflow_that_a_scaler_skips_is_no_finding(ranks, options):
 
 @needs_cpu_scaler
 def test_a_scale_that_collapses_is_a_warning_and_then_an_error(ranks):
-    job = ranks(numerics.train, "gradient", range(2, 99), 40, scale=4.0)
+    job = ranks(numerics.train, "gradient", range(2, 199), 140, scale=4.0)
     finding = job.stopped_by("gradient-not-finite")
     assert job.findings(1)[0].severity == "warning" and finding.rank == 1 and "loss scale" in finding.message
     assert any("backward pass of root" in line for line in finding.evidence)
+
+
+@needs_cpu_scaler
+def test_the_scale_at_which_the_run_stops_is_the_one_that_would_spoil_the_weights():
+    def weight_after_a_sound_step(scale):
+        weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=scale)
+        scaler.scale(weight.sum()).backward()
+        scaler.step(torch.optim.SGD([weight], 0.1))
+        return weight
+
+    assert weight_after_a_sound_step(SCALE_OF_ERROR).isfinite()
+    assert not weight_after_a_sound_step(SCALE_OF_ERROR / 2).isfinite()
 
 
 def with_closure(**settings):

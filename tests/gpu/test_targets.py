@@ -183,8 +183,8 @@ def outcome(rank, way="guard", **options):
 
 
 @pytest.mark.parametrize("place", ["on_host", "on_device"])
-def test_a_bad_label_is_dropped_before_the_model_gets_it(ranks, place):
-    assert ranks(outcome, size=1, **{place: bad_label}).results == [[("num-classes-too-small", FAULT)]]
+def test_a_bad_label_stops_the_run_before_the_model_gets_it(ranks, place):
+    assert ranks(outcome, size=1, **{place: bad_label}).results == [("num-classes-too-small", FAULT)]
 
 
 def test_nothing_is_said_of_a_label_that_the_loop_mends_on_the_device(ranks):

@@ -1,4 +1,4 @@
-"""What the script handles is a warning, until it persists."""
+"""What the script handles is a warning."""
 
 import sys
 
@@ -45,11 +45,19 @@ def test_a_bad_loss_that_reaches_no_weight_is_one_warning(like_stock, style):
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_one_that_persists_is_an_error(style):
-    handle(0, True, style, bad=range(2, 26), steps=30)
-    with pytest.raises(GuardError, match="25 steps in a row") as stop:
-        handle(0, True, style, bad=range(2, 99), steps=30)
-    assert stop.value.findings[0].iteration == 26
+def test_one_that_persists_is_said_to_have_stopped_the_learning(style, capsys):
+    for last, is_said in ((25, False), (26, True)):
+        assert handle(0, True, style, range(2, last + 1), 30) == handle(0, False, style, range(2, last + 1), 30)
+        assert ("25 steps in a row" in capsys.readouterr().err) == is_said
+
+
+def test_one_that_persists_because_the_weights_are_lost_is_an_error():
+    loop = Loop()
+    with pytest.raises(GuardError, match="weights hold NaN or infinity: weight") as stop:
+        for _ in loop.guard.steps(range(30)):
+            if loop.model(torch.ones(4)).isfinite():
+                loop.net.weight.data[0, 0] = float("nan")
+    assert stop.value.findings[0].iteration == 25
 
 
 @pytest.mark.parametrize("is_told", [False, True])

@@ -87,6 +87,25 @@ def test_a_handler_may_put_the_previous_one_back(ranks):
     assert job.codes == [0, 0] and (job.folder / "saved").exists()
 
 
+def look_at_the_previous_handler(rank, guarded):
+    loop, heard = Loop(guarded), []
+    shown = signal.getsignal(signal.SIGTERM)
+
+    def on_preemption(number, frame):
+        heard.append(number)
+        if callable(previous):
+            previous(number, frame)
+
+    previous = signal.signal(signal.SIGTERM, on_preemption)
+    loop.train()
+    os.kill(os.getpid(), signal.SIGTERM)
+    return loop.train(), heard, shown is previous is signal.SIG_DFL
+
+
+def test_a_handler_that_chains_to_the_previous_one_finds_the_default(like_stock):
+    assert like_stock(look_at_the_previous_handler).results[0][1:] == ([signal.SIGTERM], True)
+
+
 def fail_while_a_thread_saves(rank):
     loop = Loop()
     threading.Thread(target=lambda: (time.sleep(2), Path(f"saved{rank}").touch())).start()

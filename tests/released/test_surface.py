@@ -22,6 +22,11 @@ HOMES = {
     "check_dataset": "check",
     "launch": "d2.launch",
 }
+# Each has its upgrade step in CHANGELOG.md.
+CHANGED_ON_PURPOSE = {
+    "settings": ["settings/enabled was 'False' and is 'True'"],
+    "rules": ["rules/replicas-drifted was 'error' and is 'warning'"],
+}
 CONTRIBUTED_RULE = """
 import sys
 
@@ -74,7 +79,7 @@ def is_required(argument):
 
 @pytest.mark.parametrize("part", RELEASED)
 def test_the_interface_has_only_grown(part):
-    assert list(breaks(RELEASED[part], surface.PARTS[part](), part)) == []
+    assert list(breaks(RELEASED[part], surface.PARTS[part](), part)) == CHANGED_ON_PURPOSE.get(part, [])
 
 
 @needs_mmdet

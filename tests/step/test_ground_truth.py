@@ -154,28 +154,52 @@ def test_a_bad_box_is_reported_and_torchvision_trains_on(box, expected):
     assert verdicts(run(detector(), [batch(SOUND, box)])) == expected
 
 
-def test_dropping_takes_every_field_of_the_object_and_leaves_the_users_target():
-    model, masks = Recorder(), torch.arange(2).reshape(2, 1, 1)
-    images, targets = batch([NAN, 0, 9, 9], SOUND, labels=[1, 2], masks=masks, orig_size=torch.tensor([96, 96]))
-    run(model, [{"images": images, "targets": tuple(targets)}], num_classes=3)
+def recording(model):
+    """Notes the calls of a detector that the guard knows, as they come from the guard."""
+    model.calls = []
+    model.register_forward_pre_hook(lambda _, *call: model.calls.append(call), with_kwargs=True)
+    return model
+
+
+def test_dropping_cuts_the_known_fields_of_the_object_and_no_other():
+    model, masks = recording(detector()), torch.arange(3).reshape(3, 1, 1)
+    of_the_image = {"img_shape": torch.tensor([96, 96, 3]), "means": [1, 2, 3]}
+    images, targets = batch([NAN, 0, 9, 9], SOUND, SOUND, labels=[1, 2, 3], masks=masks, **of_the_image)
+    run(model, [{"images": images, "targets": tuple(targets)}])
     (got,) = model.calls[0][1]["targets"]
-    assert {key: value.tolist() for key, value in got.items()} == {
-        "boxes": [SOUND],
-        "labels": [2],
-        "masks": [[[1]]],
-        "orig_size": [96, 96],
-    }
-    assert len(targets[0]["boxes"]) == 2
+    assert [got[key].tolist() for key in ("boxes", "labels", "masks")] == [[SOUND] * 2, [2, 3], [[[1]], [[2]]]]
+    assert all(got[key] is value for key, value in of_the_image.items()) and len(targets[0]["boxes"]) == 3
+
+
+def with_a_head_of_its_own():
+    class Head(type(detector("retinanet").head)):
+        def forward(self, features):
+            return super().forward(features)
+
+        def compute_loss(self, targets, outputs, *_):
+            return {"loss": outputs["cls_logits"].mean()}
+
+    model = recording(detector("retinanet"))
+    model.head.__class__ = Head
+    return model
+
+
+@pytest.mark.parametrize("build", [Recorder, with_a_head_of_its_own])
+def test_code_that_the_guard_does_not_know_gets_every_object(build):
+    model, batches = build(), [batch(SOUND), batch(SOUND, [NAN] * 4)]
+    assert verdicts(run(model, batches, num_classes=4)) == ["warning box-not-finite"]
+    assert model.calls[1][0][1] is batches[1][1]
 
 
 def test_on_bad_sample_and_the_budget():
     batches = [batch(SOUND), *[batch(*[SOUND] * 21, labels=[1] + [9] * 20)] * 3]
-    last = run(Recorder(), batches, num_classes=3)[-1]
+    last = run(detector(), batches)[-1]
     assert (last.severity, last.iteration) == ("error", 3) and "past its budget" in last.evidence[-1]
-    (stop,) = run(Recorder(), batches, num_classes=3, on_bad_sample="stop")
+    (stop,) = run(detector(), batches, on_bad_sample="stop")
     assert (stop.severity, stop.iteration) == ("error", 1)
-    model = Recorder()
-    assert run(model, batches, num_classes=3, ignore=["num-classes-too-small"]) == []
+    model = recording(detector())
+    with pytest.raises(IndexError):
+        run(model, batches, ignore=["num-classes-too-small"])
     assert model.calls[1][0][1] is batches[1][1]
 
 
@@ -206,6 +230,15 @@ def test_padding_for_an_unknown_model_is_no_object():
     assert run(Recorder(), [batch(SOUND, [0] * 4, [-1] * 4, labels=[1, 0, -100])], num_classes=3) == []
 
 
+class BenchmarkRCNN(Recorder):
+    """The guard knows maskrcnn-benchmark's model by the module that defines its forward."""
+
+    def forward(self, *arguments):
+        return super().forward(*arguments)
+
+    forward.__module__ = "maskrcnn_benchmark.modeling.detector.generalized_rcnn"
+
+
 def boxlists(*boxes, mode="xyxy", labels=None):
     labels = torch.tensor(labels or [1] * len(boxes))
     return None, [loops.BoxList(torch.tensor(boxes), (100, 50), mode, labels=labels)]
@@ -224,14 +257,14 @@ def boxlists(*boxes, mode="xyxy", labels=None):
     ],
 )
 def test_boxlists_count_both_end_pixels(box, mode, expected, left):
-    model = Recorder()
+    model = BenchmarkRCNN()
     findings = run(model, [boxlists([1.0, 1, 9, 9], box, mode=mode)], num_classes=2)
     assert verdicts(findings) == expected and len(model.calls[0][0][1][0].get_field("labels")) == left
     assert all(finding.examples[0]["bbox"] == box for finding in findings)
 
 
 def test_a_boxlist_keeps_its_last_object_so_the_run_stops():
-    findings = run(Recorder(), [boxlists(SOUND), boxlists(SOUND, labels=[5])], num_classes=2)
+    findings = run(BenchmarkRCNN(), [boxlists(SOUND), boxlists(SOUND, labels=[5])], num_classes=2)
     assert verdicts(findings) == ["error num-classes-too-small"]
 
 
@@ -291,7 +324,7 @@ def test_a_function_that_fails_is_reported_once_and_training_goes_on(function, s
 def test_the_step_s_ground_truth_stays_with_the_guard():
     model = Recorder()
     with Guard(model, num_classes=3) as guard:
-        for images, targets in guard.steps([batch(SOUND, [NAN] * 4, image_id=torch.tensor([2**40 + 1]))]):
+        for images, targets in guard.steps([batch(SOUND, image_id=torch.tensor([2**40 + 1]))]):
             model(images, targets)
             with torch.no_grad():
                 model(images, copy.deepcopy(targets))

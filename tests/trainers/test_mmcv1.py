@@ -57,7 +57,7 @@ def train(rank, way, fault=""):
     else:
         runner = IterBasedRunner(model, optimizer=optimizer, work_dir="out", logger=logging.getLogger(), max_iters=4)
         runner.register_training_hooks({"policy": "fixed"}, {"grad_clip": None}, {"interval": 2})
-        runner.run([loader], [("train", 1)])
+        runner.run([list(loader) if fault == "no dataset" else loader], [("train", 1)])
     return loops.weights(model)
 
 
@@ -65,6 +65,11 @@ def test_a_healthy_run_gives_stocks_weights(ranks):
     job = ranks(train, "install")
     assert job.results == ranks(train, "stock").results and job.rules() == ["not-checked"]
     assert "boxes and labels, losses" in job.output() and "labels: Detector has no class count" in job.output()
+
+
+def test_any_iterable_may_be_the_loader(ranks):
+    job = ranks(train, "install", "no dataset")
+    assert job.results == ranks(train, "stock", "no dataset").results and job.rules() == ["not-checked"]
 
 
 @pytest.mark.parametrize("way", ["install", "guard"])

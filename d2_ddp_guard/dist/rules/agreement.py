@@ -16,9 +16,9 @@ RANKS_DISAGREE = Rule(
 )
 REPLICAS_DRIFTED = Rule(
     "replicas-drifted",
-    "error",
+    "warning",
     cause="Trainable parameters differ between ranks, as when the loss comes from `model.module`. Buffers, such "
-    "as BatchNorm statistics, differ by design and are not compared.",
+    "as BatchNorm statistics, differ by design and are not compared. Methods such as local SGD do this on purpose.",
     unguarded="Nothing shows. Each rank trains its own model, and rank 0's is saved.",
     remedy="Call the wrapper for every loss, and change weights and the optimizer alike on every rank.",
     tags=Tag.NEEDS_PEERS,
@@ -43,6 +43,10 @@ _FIXES = {
     "hooks": "register the hooks that all ranks share in the same order on each",
     "trainable": "freeze and unfreeze the same parameters on every rank, at the same step",
 }
+_CALL_THE_WRAPPER = (
+    "compute the loss by calling the wrapper, not model.module, and outside no_sync() before each update"
+)
+_IF_MEANT = "if the replicas are meant to differ, as in local SGD, ignore this rule"
 _FIX = "run the same code, config and overrides on every machine"
 
 
@@ -110,8 +114,7 @@ def replicas_drifted(
     """`spreads` has the largest difference in some of the `differing` parameters; `since`, the last equal iteration."""
     fix = "load or initialise the weights before the model is wrapped, or load the same file on every rank"
     if since is not None:
-        fix = "compute the loss by calling the wrapper, not model.module, and outside no_sync() before each update; "
-        fix += "change weights, learning rates and the optimizer's state alike on every rank"
+        fix = f"{_CALL_THE_WRAPPER}; change weights, learning rates and the optimizer's state alike on every rank"
     groups = _regroup(groups)
     alike = [rank_ranges(ranks) for ranks, _ in groups if len(ranks) > 1]
     return REPLICAS_DRIFTED.finding(
@@ -123,7 +126,16 @@ def replicas_drifted(
             "they differed before the first update" if since is None else f"they were equal at iteration {since}",
         ],
         examples=[{"module": name, "differs_by": float(f"{spread:.3g}")} for name, spread in spreads.items()],
-        fix=fix,
+        fix=f"{fix}; {_IF_MEANT}",
+    )
+
+
+def updates_not_averaged(norms: Mapping[int, float]) -> Finding:
+    """`norms` has the gradient norm of each of two ranks, in its first update that followed no all-reduce."""
+    return REPLICAS_DRIFTED.finding(
+        "the ranks update the model with different gradients, since DDP has not averaged them",
+        evidence=[f"the gradient norm on rank {rank} was {norm:.4g}" for rank, norm in norms.items()],
+        fix=f"{_CALL_THE_WRAPPER}; {_IF_MEANT}",
     )
 
 

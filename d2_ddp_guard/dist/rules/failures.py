@@ -12,7 +12,8 @@ from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, counted, first_line, 
 RANK_FAILED = Rule(
     "rank-failed",
     "error",
-    cause="One rank raised an exception, ran out of memory, was killed, lost a loader worker or finished early.",
+    cause="One rank raised an exception, ran out of memory, was killed, lost a loader worker or finished early. "
+    "A warning if training ended on an exception that the script caught.",
     unguarded="The other ranks show `Connection closed by peer`, or wait out a 30-minute timeout.",
     remedy="Correct the cause that the finding names. The other ranks stopped only because of it.",
 )
@@ -86,6 +87,13 @@ def raised(
         stack=format_error(error),
         fix=fix,
     )
+
+
+def caught_by_the_script(finding: Finding) -> Finding:
+    """Turns the account of an exception that ended training into a warning, since the script may have expected it."""
+    told = "the script caught this exception, and this model has taken no step since"
+    fix = "unless the script expects this exception, correct the cause at the end of this stack"
+    return replace(finding, severity="warning", evidence=[*finding.evidence, told], fix=fix)
 
 
 def died(ranks: Sequence[int], iteration: int | None, exit_code: int | None = None) -> Finding:

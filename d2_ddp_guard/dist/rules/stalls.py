@@ -87,3 +87,14 @@ def find_stall(
         fix=f"{fix}; if this wait is normal, raise {limits}",
     )
     return finding, age
+
+
+def was_suspended(rank: int, seconds: float, iteration: int | None, terms: Terms) -> Finding:
+    """Describes a rank that has stood still for longer than the others wait, and finds them gone."""
+    return RANK_STALLED.finding(
+        f"rank {rank} stood still for {seconds:.0f} s, and other ranks have ended meanwhile",
+        rank=rank,
+        iteration=iteration,
+        evidence=["the process was suspended, or in native code that held the GIL"],
+        fix=f"see the output of the other ranks; if this wait is normal, raise {terms.setting('abort_after')}",
+    )

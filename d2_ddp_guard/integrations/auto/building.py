@@ -4,15 +4,19 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 
-from d2_ddp_guard.core import GuardError, Reporter, errors_in, terminal
+from d2_ddp_guard.core import GuardError, Reporter, check_broke, errors_in, say_unguarded, terminal
+from d2_ddp_guard.core.roster import WeakRoster
 from d2_ddp_guard.ddp import bracket
 from d2_ddp_guard.ddp.controller import TrialWrapper
+from d2_ddp_guard.ddp.hooks import weak
 from d2_ddp_guard.ddp.wrapper import GuardedDDP, check_arguments
 from d2_ddp_guard.dist import process
+from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.engine import following
 from d2_ddp_guard.engine.following import FollowedModel
 from d2_ddp_guard.engine.guard import Guard
@@ -24,9 +28,16 @@ from d2_ddp_guard.step.model import unwrap
 _BACKWARDS_SEARCHED = 3
 _OWN_ENGINES = ("torch.distributed.fsdp", "deepspeed", "fairscale.nn.data_parallel", "colossalai")
 
-_inferred: "weakref.WeakSet[FollowedModel]" = weakref.WeakSet()
-_optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
-_search: "_Search | None" = None
+
+class _OfThisThread(threading.local):
+    search: "_Search | None" = None
+
+
+_inferred: WeakRoster[FollowedModel] = WeakRoster()
+_optimizers: WeakRoster[torch.optim.Optimizer] = WeakRoster()
+_searched_for: WeakRoster[torch.optim.Optimizer] = WeakRoster()
+"""Those that have made an update during a search, so that another search would find nothing more."""
+_thread = _OfThisThread()
 
 
 def build_wrapper(build: Callable[..., None], wrapper: Any, module: Any, *arguments: Any, **keywords: Any) -> None:
@@ -42,32 +53,24 @@ def build_wrapper(build: Callable[..., None], wrapper: Any, module: Any, *argume
 def build_guarded_wrapper(build: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
     build(wrapper, *arguments, **keywords)
     if installation.may_infer:
-        _give_way(lambda each: _share_parameters(each.driver.module, wrapper))
-        if _inferred:
+        _give_way(lambda each: _trains_part_of(each.driver.module, wrapper))
+        if list(_inferred):
             gc.collect()  # an earlier wrapper and its driver hold each other, and may have been dropped
         try:
             bracket.check_support(wrapper)
         except GuardError as refusal:
-            terminal.say(f"{type(wrapper.module).__name__} is not guarded: {refusal.findings[0].message}")
+            say_unguarded(type(wrapper.module).__name__, refusal.findings[0].message)
         else:
             _follow(wrapper, wrapper.process_group)
 
 
 def build_optimizer(build: Callable[..., None], optimizer: Any, *arguments: Any, **keywords: Any) -> None:
-    global _search
     build(optimizer, *arguments, **keywords)
+    _optimizers.add(optimizer)
+    weakref.finalize(optimizer, _let_go_of_untrained).atexit = False
+    _follow_loops()
     if installation.may_infer:
-        _optimizers.add(optimizer)
-        weakref.finalize(optimizer, _let_go_of_untrained).atexit = False
-        _search = _search or _Search()
-
-
-def renew_stopped_guards() -> None:
-    """In a notebook, a stop ends its cell and no later one."""
-    for each in [each for each in _inferred if each.driver.wrapper is None and each.driver.guard.has_failed]:
-        each.stop()
-        _inferred.discard(each)
-        _follow(each.model, None)
+        _thread.search = _thread.search or _Search()
 
 
 def leave_group() -> None:
@@ -105,80 +108,134 @@ def _is_sharded(module: torch.nn.Module) -> bool:
     return any(type(each).__module__.startswith(_OWN_ENGINES) for each in module.modules())
 
 
+@cache
+def _follow_loops() -> None:
+    following.follow_torch()
+    following.after_each_backward.append(_after_backward)
+    following.after_each_stray_update.append(_after_stray_update)
+    installation.give_way = _give_way
+
+
+def _after_backward() -> None:
+    if _thread.search:
+        _thread.search.count_backward()
+
+
+def _after_stray_update(optimizer: torch.optim.Optimizer) -> None:
+    """Searches again for the model of an optimizer that no guard covers, or else says that it is not guarded."""
+    has_gradients = any(each.grad is not None for group in optimizer.param_groups for each in group["params"])
+    if not (installation.is_in_force and has_gradients) or installation.is_taken_care_of(optimizer):
+        return
+    if not installation.may_infer:
+        _say_stray(type(optimizer).__name__, "the script has a Guard of its own that is off, or for another model")
+    elif _thread.search:
+        _searched_for.add(optimizer)
+    elif optimizer in _searched_for:
+        _say_stray(type(optimizer).__name__, "the guard saw this thread call no module that holds its parameters")
+    else:
+        _optimizers.add(optimizer)  # a copied or unpickled one was never built
+        _thread.search = _Search()
+
+
+@cache
+def _say_stray(optimizer: str, why: str) -> None:
+    if Comm.alone().rank == 0:
+        say_unguarded(f"what one {optimizer} optimizer trains", why)
+
+
 class _Search:
-    """For each optimizer's largest module among those that the loop calls. It ends after the first few steps."""
+    """For each optimizer's largest module among those that one thread calls. It ends after the first few steps."""
 
     def __init__(self) -> None:
         self._seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self._found: weakref.WeakSet[FollowedModel] = weakref.WeakSet()
-        self._backwards, self._thread = 0, threading.get_ident()
-        self._stop_watching = calling.watch_all_calls(self._look)
-        following.follow_torch()
-        following.after_each_backward.append(self._count)
-        installation.give_way = _give_way
+        self._found: WeakRoster[FollowedModel] = WeakRoster()
+        self._backwards = 0
+        self._stop_watching = weakref.finalize(self, calling.watch_all_calls(weak(self._look)))  # its thread may end
 
     def end(self) -> None:
-        global _search
-        _search = None
+        _thread.search = None
         self._stop_watching()
-        following.after_each_backward.remove(self._count)
 
-    def _count(self) -> None:
+    def count_backward(self) -> None:
         self._backwards += 1
         if self._backwards == _BACKWARDS_SEARCHED:
             self.end()
-            rebuilt = None if following.followed() else next(filter(_has_a_double, self._seen.values()), None)
+            drivers = following.drivers_of_this_thread()
+            rebuilt = None if drivers else next(filter(_has_a_double, self._seen.values()), None)
             if rebuilt is not None:  # the checks will tell whether anything trains it
                 _follow(rebuilt, None)
-            elif not any(each.driver.has_seen_a_forward for each in following.followed()):
+            elif not any(each.has_seen_a_forward for each in drivers):
                 following.say_unseen()
 
     def _look(self, module: torch.nn.Module, *_: Any) -> bool:
-        drivers = [each.driver for each in following.followed()]
-        is_the_loops = threading.get_ident() == self._thread and all(each.sees_the_loop for each in drivers)
+        is_the_loops = all(each.sees_the_loop for each in following.drivers_of_this_thread())
         if not (is_the_loops and torch.is_grad_enabled()) or id(module) in self._seen:
             return False
         self._seen[id(module)] = module
-        is_followed = not unwrap(module)[0] and self._follow_if_best(module)
-        if hasattr(module, "_orig_mod") and _search is self:  # or it would be compiled once more when the search ends
+        try:
+            is_followed = not unwrap(module)[0] and self._follow_if_best(module)
+        except GuardError:
+            raise
+        except Exception as error:
+            terminal.show([check_broke(f"the training of {type(module).__name__}", error)])
+            self.end()
+            return False
+        if hasattr(module, "_orig_mod") and _thread.search is self:  # or it is compiled once more when the search ends
             self.end()
         return is_followed
 
     def _follow_if_best(self, module: torch.nn.Module) -> bool:
-        trainers = _trainers_of(module)
+        if not (trainers := _trainers_of(module)):
+            return False
         rivals = {each: _trainers_of(each.model) for each in self._found}
         rivals = {each: counts for each, counts in rivals.items() if counts.keys() & trainers.keys()}
-        others = (each.model for each in following.followed() if each not in rivals)
-        is_largest = sum(trainers.values()) > max((sum(each.values()) for each in rivals.values()), default=0)
-        if not is_largest or any(_share_parameters(module, each) for each in others):
+        if sum(trainers.values()) <= max((sum(each.values()) for each in rivals.values()), default=0):
+            return False
+        sharing = [each for each in following.followed() if each not in rivals and _trains_part_of(module, each.model)]
+        if not all(_is_outgrown(each, module) for each in sharing):
             return False
         if _is_sharded(module):
-            terminal.say(f"{type(module).__name__} is not guarded: the guard cannot infer the steps of a sharded model")
+            say_unguarded(type(module).__name__, "the guard cannot infer the steps of a sharded model")
             self.end()
             return False
-        _give_way(lambda each: each in rivals)
-        self._found = weakref.WeakSet([*(each for each in self._found if each not in rivals), _follow(module, None)])
+        _give_way(lambda each: each in rivals or each in sharing)
+        for each in rivals:
+            self._found.discard(each)
+        self._found.add(_follow(module, None))
         return True
+
+
+def _is_outgrown(earlier: FollowedModel, module: torch.nn.Module) -> bool:
+    """True if a later phase trains `module`, which holds all the parameters of the model that an earlier one did."""
+    is_ours = earlier in _inferred and earlier.driver.wrapper is None and earlier.driver.is_on_this_thread
+    is_another = all(module is not each for each in earlier.model.modules())
+    return is_ours and is_another and set(map(id, earlier.model.parameters())) <= set(map(id, module.parameters()))
 
 
 def _follow(model: torch.nn.Module, process_group: Any) -> FollowedModel:
     guard = Guard.standing_in(process_group, installation.folder(), installation.settings)
     followed = FollowedModel(InferredDriver(guard, model, dataset=following.last_dataset), model)
     _inferred.add(followed)
-    installation.give_way = _give_way
+    _follow_loops()
     return followed
 
 
 def _give_way(is_replaced: Callable[[FollowedModel], bool] | None = None) -> None:
-    """All of them, by default."""
-    if is_replaced is None and _search:
-        _search.end()
-    for each in following.followed():
-        if each in _inferred and (is_replaced is None or is_replaced(each)):
+    """Ends the inferred guards, by default all. Another thread may be in a step, so its lone models are left alone."""
+    if is_replaced is None and _thread.search:
+        _thread.search.end()
+    for each in _inferred:
+        is_in_reach = each.driver.wrapper is not None or each.driver.is_on_this_thread
+        if is_in_reach and each in _inferred and (is_replaced is None or is_replaced(each)):
             each.stop()
             _inferred.discard(each)
             each.driver.give_way()
 
 
-def _share_parameters(first: torch.nn.Module, second: torch.nn.Module) -> bool:
-    return not {id(each) for each in first.parameters() if each.requires_grad}.isdisjoint(map(id, second.parameters()))
+def _trains_part_of(first: torch.nn.Module, second: torch.nn.Module) -> bool:
+    """True if `second` holds a parameter of `first` that is trained. A GAN freezes each of its models in turn."""
+    shared = set(map(id, first.parameters())).intersection(map(id, second.parameters()))
+    if not shared:
+        return False
+    held = {id(one) for each in _optimizers for group in each.param_groups for one in group["params"]}
+    return any(id(each) in shared and (each.requires_grad or id(each) in held) for each in first.parameters())

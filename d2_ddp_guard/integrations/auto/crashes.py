@@ -1,17 +1,17 @@
 """Exceptions that no guard meets: those before there is one, and those in a notebook, where none is ever uncaught."""
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from d2_ddp_guard.core import GuardError, Reporter, errors_in, relay, terminal
+from d2_ddp_guard.core import GuardError, Reporter, errors_in, first_line, relay, terminal
 from d2_ddp_guard.dist import process
 from d2_ddp_guard.dist.rules.failures import is_symptom, raised
 from d2_ddp_guard.engine.installation import installation
 
+_RAISED_FOR_A_CHILD = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
 _rank: int | None = None
 
 
@@ -31,6 +31,8 @@ def watch() -> None:
 
 def explain(error: BaseException) -> None:
     """After Python's own traceback."""
+    if isinstance(error, GuardError) and error.findings:  # it may have been caught, and raised again much later
+        relay.note(relay.Kind.ERROR, error.findings)
     if not isinstance(error, Exception) or isinstance(error, GuardError) or is_symptom(error):
         return
     causes = []
@@ -40,8 +42,10 @@ def explain(error: BaseException) -> None:
         Reporter(installation.folder(), _rank or 0).record(causes)
         if not _rank:
             terminal.show(causes)
-    elif _rank is not None and relay.FOLDER_VARIABLE in os.environ:  # a launcher's noise will bury it
-        relay.note_errors([raised(error, _rank, None, None, ())], relay.CRASH)
+    elif _rank is not None:  # a launcher's noise will bury it
+        relay.note(relay.Kind.RANK_CRASHED, [raised(error, _rank, None, None, ())])
+    elif type(error).__name__ not in _RAISED_FOR_A_CHILD:
+        relay.note(relay.Kind.SCRIPT_CRASHED, text=first_line(error))
 
 
 @cache
@@ -57,7 +61,3 @@ def _after_cell(result: Any) -> None:
             terminal.show(causes)
         else:
             explain(error)
-    elif isinstance(error, GuardError):
-        from d2_ddp_guard.integrations.auto.building import renew_stopped_guards  # it imports torch
-
-        renew_stopped_guards()

@@ -10,10 +10,8 @@ from d2_ddp_guard.integrations.d2.hook import GuardHook
 
 
 def before_train(run_hooks: Callable[[Any], None], trainer: Any) -> None:
-    if any(isinstance(hook, GuardHook) for hook in private.hooks_of(trainer)):
-        installation.give_way()  # also to a hook that is turned off
-        return run_hooks(trainer)
-    if not installation.may_infer:  # the script has a Guard of its own
+    has_own_hook = any(isinstance(hook, GuardHook) for hook in private.hooks_of(trainer))
+    if has_own_hook or not installation.may_infer:  # or the script has a Guard of its own
         return run_hooks(trainer)
     cfg = installation.framework_config if is_lazy(installation.framework_config) else None
     hook = GuardHook(cfg=cfg, output_dir=installation.output_dir, enabled=True, **installation.settings)

@@ -60,7 +60,6 @@ class Driver:
             setup = Setup(
                 scaler=getattr(private.loop_of(trainer), "grad_scaler", None),
                 is_trainer=True,
-                raises_on_bad_loss=True,
                 names_its_losses=self._takes_stock_steps,
                 last_iteration=trainer.max_iter - 1,
                 shuffle=guard.preflight.run("the sampler", private.shuffle_of, getattr(trainer, "data_loader", None)),
@@ -138,7 +137,8 @@ class Driver:
         if self.guard.vote_is_due:
             # Another writer may be given metrics that are no losses, and that may well be NaN.
             is_stock = getattr(write_metrics, "__qualname__", "").startswith(SimpleTrainer.__name__ + ".")
-            self.guard.after_backward(metrics if is_stock else None, logged_as=metrics or ())
+            raises = private.may_raise_on_bad_loss(write_metrics)
+            self.guard.after_backward(metrics if is_stock else None, logged_as=metrics or (), loop_raises=raises)
             if metrics is not None and (missing := self.guard.missing_losses):
                 arguments = ({**metrics, **dict.fromkeys(missing, torch.zeros(()))}, *arguments[1:])
         # It would raise on this step's losses. All ranks leave out its gather together.

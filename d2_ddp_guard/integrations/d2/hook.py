@@ -13,6 +13,7 @@ from d2_ddp_guard.core import Settings
 from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.integrations.d2.driver import Driver
@@ -94,6 +95,7 @@ class GuardHook(HookBase):
         if not settings.enabled:
             key = "guard.enabled" if is_lazy(cfg) else "GUARD.ENABLED"
             logging.getLogger("detectron2.guard").warning(f"{key} is False, so this run is not guarded.")
+            self._keep_install_out()
             return
         if prepared:
             self.guard, stages = prepared
@@ -101,6 +103,17 @@ class GuardHook(HookBase):
             self.guard = Guard(output_dir=self._find_output_dir(cfg) or self.last_resort, **vars(settings))
             stages = DataStages(self.guard.preflight)
         self._driver = Driver(self.trainer, self.guard, stages)
+
+    def _keep_install_out(self) -> None:
+        """A hook that is turned off also wins over `install()`, until this training ends."""
+        undo = ExitStack()
+
+        def after_train(run_hooks: Callable[[], None]) -> None:
+            with undo:
+                run_hooks()
+
+        undo.enter_context(installation.in_charge())
+        wrap_method(self.trainer, "after_train", after_train, undo)
 
     def _find_output_dir(self, cfg: Any) -> Any:
         """Collective, for a trainer with no yacs config: as a rule only rank 0 has a checkpointer."""

@@ -83,6 +83,13 @@ def methods_after_backward(trainer: Any) -> list[tuple[Any, str]]:
     return [(owner, "_write_metrics") for owner in owners if hasattr(owner, "_write_metrics")]
 
 
+def may_raise_on_bad_loss(method: Any) -> bool:
+    """True if one of `methods_after_backward` is detectron2's, calls detectron2's, or is a copy of it."""
+    names = getattr(getattr(method, "__code__", None), "co_names", ("write_metrics",))
+    is_stock = str(getattr(method, "__module__", "")).startswith("detectron2.engine.")
+    return is_stock or not {"FloatingPointError", "write_metrics", "_write_metrics"}.isdisjoint(names)
+
+
 def has_stock_methods(generator: torch.nn.Module) -> bool:
     """Whether the class of an anchor or proposal generator is detectron2's, and so is all that it calls for boxes."""
     kind = type(generator)

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from d2_ddp_guard.core import Settings, terminal
+from d2_ddp_guard.core import Settings, say_unguarded
 from d2_ddp_guard.ddp.bracket import wrapper_around
 from d2_ddp_guard.engine.following import FollowedModel, say_unseen
 from d2_ddp_guard.engine.guard import Guard
@@ -41,7 +41,7 @@ class GuardCallback(TrainerCallback):
             return
         if args.n_gpu > 1 or (args.world_size > 1 and wrapper is None):
             if state.is_local_process_zero:
-                terminal.say(f"{type(model).__name__} is not guarded: on several devices, the guard needs DDP")
+                say_unguarded(type(model).__name__, "on several devices, the guard needs DDP")
             return
         output_dir = self._output_dir or args.output_dir
         self.guard = Guard(output_dir=output_dir, num_classes=self._num_classes, **vars(self._settings))

@@ -16,6 +16,7 @@ from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.checks.formats import FormatCheck
 from d2_ddp_guard.step.ground_truth import GroundTruth, on_host
+from d2_ddp_guard.step.plain.mm_heads import has_stock_loss
 
 _FORMATS = {4: "xyxy", 5: "cxcywha"}
 
@@ -50,6 +51,8 @@ class MMDetectionAdapter(Adapter):
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
         """The loop holds the batch, so a sample is replaced in its list. The sample itself is never changed."""
+        if not has_stock_loss(getattr(self._runner.model, "module", self._runner.model)):
+            return None
         samples = (call.arguments[0] if call.arguments else call.keywords)["data_samples"]
         for at, rows in keep.items():
             samples[at] = samples[at].new()

@@ -37,7 +37,7 @@ def run(run: Callable[..., Any], runner: Any, data_loaders: Any, *arguments: Any
         adapter = _Adapter(module, UsersHints())
         driver = InferredDriver(guard, model, adapter)
         driver.iteration = lambda: int(runner.iter)
-        inspect = partial(_inspect, [each.dataset for each in data_loaders[:1]], adapter)
+        inspect = partial(_inspect, data_loaders, adapter)
         settled = guard.preflight.share("the datasets", None if guard.preflight.position else inspect)
         adapter.has_checked_the_dataset = settled is not None
         undo.callback(FollowedModel(driver, model).stop)
@@ -47,10 +47,10 @@ def run(run: Callable[..., Any], runner: Any, data_loaders: Any, *arguments: Any
     return result
 
 
-def _inspect(datasets: list[Any], adapter: PlainAdapter) -> Inspected:
+def _inspect(loaders: Any, adapter: PlainAdapter) -> Inspected:
     """Only COCO files that nothing of the user's may mend: a pipeline clips boxes, and so hides their format."""
     findings: list[Finding] = []
-    sources = [source for each in datasets for source in _sources_in(each)]
+    sources = list(_sources_in(getattr(loaders[0], "dataset", None)))  # any iterable may serve as a loader
     for source in filter(_is_stock_coco, sources):
         table = read_coco(source.ann_file)
         ids, table.terms = list(table.class_ids or ()), _FILE_TERMS

@@ -1,5 +1,7 @@
 """Compares a checksum of the weights from time to time, and the weights themselves if it differs."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -22,18 +24,31 @@ _SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class DriftCheck(Check):
+    """Compares the weights as they were in the first step after a vote, and warns once.
+
+    Later in a step they may differ on purpose, as in sharpness-aware training. So if the checksums differ, the values
+    are copied at that same point of the next step, and compared in its vote.
+    """
+
     label, ballot_width = "drift", 3
     _checksums: torch.Tensor | None = None
     _equal_at: int | None = None
     _digest = _rounds = 0
+    _awaits_vote = False
+
+    def __init__(self) -> None:
+        self._suspects: list[str] = []
+        self._values: dict[str, np.ndarray] = {}
 
     def begin_step(self, step: StepState) -> None:
-        """Within a step, weights may differ on purpose, as in sharpness-aware training."""
+        if self._awaits_vote:
+            return
         run, number = step.run, step.run.rounds + 1
-        due = step.iteration == run.setup.last_iteration or number % PERIOD == 0
+        due = bool(self._suspects) or step.iteration == run.setup.last_iteration or number % PERIOD == 0
         due = due or (number < PERIOD and not number & (number - 1))
-        parameters = list(_replicated(run).values()) if due and run.comm.size > 1 else []
-        self._checksums, self._digest = checksums_of(parameters) if parameters else None, 0
+        parameters = _replicated(run) if due and run.comm.size > 1 else {}
+        self._checksums = checksums_of(list(parameters.values())) if parameters else None
+        self._values, self._awaits_vote = _sampled(parameters, self._suspects) if self._suspects else {}, True
 
     def probe(self, step: StepState) -> None:
         """The checksums stay on the device. A digest of them joins the step's read-back, in floats that are exact."""
@@ -50,13 +65,17 @@ class DriftCheck(Check):
         return [not self._digest, self._digest, -self._digest]
 
     def settle(self, step: StepState, tally: list[int]) -> list[Finding]:
-        findings = [] if tally[0] or tally[1] == -tally[2] else self._compare(step.run)
-        if not (tally[0] or findings):
-            self._equal_at = step.iteration
-        self._checksums, self._digest = None, 0
+        findings = []
+        if not tally[0] and tally[1] == -tally[2]:
+            self._equal_at, self._suspects = step.iteration, []
+        elif not tally[0] and (findings := self._compare(step)):
+            self.rests_until = math.inf
+        self._checksums, self._values, self._digest, self._awaits_vote = None, {}, 0, False
         return findings
 
-    def _compare(self, run: RunState) -> list[Finding]:
+    def _compare(self, step: StepState) -> list[Finding]:
+        """Collective, once the checksums are known to differ."""
+        run, suspects, self._suspects = step.run, self._suspects, []
         parameters, own = _replicated(run), [] if self._checksums is None else self._checksums.tolist()
 
         def names_that_differ(groups: Groups) -> list[str]:
@@ -66,21 +85,32 @@ class DriftCheck(Check):
 
         if not (differing := run.comm.compare(own, names_that_differ)):
             return []
-        # A different few each time, so that rounding in some cannot hide drift in others for ever.
-        stride, self._rounds = 1 + (len(differing) - 1) // _MOST_COMPARED, self._rounds + 1
+        if not suspects:
+            # A different few each time, so that rounding in some cannot hide drift in others for ever.
+            stride, self._rounds = 1 + (len(differing) - 1) // _MOST_COMPARED, self._rounds + 1
+            suspects = differing[self._rounds % stride :: stride]
+            if step.iteration != run.setup.last_iteration:
+                self._suspects = suspects
+                return []
         spreads = {}
-        for name in differing[self._rounds % stride :: stride]:
-            flat = values_of(parameters[name]).flatten()
-            values = flat[:: 1 + len(flat) // _MOST_VALUES_COMPARED].float().cpu().numpy()
-            highest, minus_lowest = run.comm.vote(np.nan_to_num(np.stack([values, -values]), nan=3e38))
+        for name, values in (self._values or _sampled(parameters, suspects)).items():
+            highest, minus_lowest = run.comm.vote(np.stack([values, -values]))
             spread = float((highest.astype(float) + minus_lowest).max())
             tolerance = max(_ROUNDING, 4 * torch.finfo(parameters[name].dtype).eps)
             if spread > tolerance * float(max(highest.max(), minus_lowest.max())):
                 spreads[name] = spread
         if not spreads:
+            self._equal_at = step.iteration
             return []
         counts = len(differing), len(parameters)
         return run.comm.compare(own, lambda groups: [replicas_drifted(spreads, *counts, groups, self._equal_at)])
+
+
+def _sampled(parameters: dict[str, torch.nn.Parameter], names: list[str]) -> dict[str, np.ndarray]:
+    """Copies evenly spaced values of each named parameter to the host."""
+    flats = {name: values_of(parameters[name]).flatten() for name in names if name in parameters}
+    thinned = {name: each[:: 1 + len(each) // _MOST_VALUES_COMPARED] for name, each in flats.items()}
+    return {name: np.nan_to_num(each.float().cpu().numpy(), nan=3e38, neginf=0.0) for name, each in thinned.items()}
 
 
 def _replicated(run: RunState) -> dict[str, torch.nn.Parameter]:

@@ -76,7 +76,7 @@ class RateCheck(Check):
             self.rests_until = math.inf
             return
         rate = max(numbers)
-        self._peak = max(self._peak, rate)
+        self._peak = 0.0 if step.run.in_range_test else max(self._peak, rate)
         if rate > _COLLAPSED * self._peak:  # of any of the model's optimizers
             self._fell_in = 0
         elif rate and not self._fell_in:  # a rate that is set to 0 at once is meant so

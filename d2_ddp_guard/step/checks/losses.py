@@ -42,7 +42,7 @@ class LossCheck(Check):
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
         was_growing, self._was_growing, history = self._was_growing, bool(tally[0]), step.run.history
-        if was_growing or not tally[0]:
+        if was_growing or not tally[0] or step.run.in_range_test:
             return None
         mine = [history.first_loss or 0.0, sum(history.current.losses.values())] if self.ballot(step)[0] else None
         first, latest = step.run.comm.conclude(mine, lambda told: next(filter(None, told.values())))

@@ -32,3 +32,4 @@ class TrendRecord(Check):
         rate, record = next((group.get("lr") for group in optimizer.param_groups), None), step.run.history.current
         if isinstance(rate, (int, float)) and record.learning_rate is None:
             record.learning_rate = float(rate)
+            step.run.ramp.note(record.learning_rate, step.run.rounds)

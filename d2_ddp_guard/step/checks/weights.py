@@ -8,7 +8,7 @@ import torch
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.pytorch.finite import is_finite, not_finite, values_of
+from d2_ddp_guard.pytorch.finite import is_finite, overflowed, values_of
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.model import is_time_to_refresh, next_refresh
@@ -107,17 +107,19 @@ class SavedWeightsCheck(Check):
     label = "the weights before saving"
 
     def on_start(self, run: RunState) -> None:
-        self._began_not_finite = set(not_finite(run.model.module.named_buffers(remove_duplicate=False)))
+        module = run.model.module
+        named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+        self._began_so = set(overflowed(named))
 
     def before_saving(self, step: StepState) -> Findings:
         state = step.run.model.module.state_dict(keep_vars=True)
 
         def is_spoilt(name: str) -> bool:
-            """A mask, or a quantisation observer, holds infinities on purpose."""
+            """A buffer such as a quantisation observer's may be given an infinity on purpose."""
             is_learnt = state[name].requires_grad or "running_" in name
-            return is_learnt or (name not in self._began_not_finite and bool(values_of(state[name]).isnan().any()))
+            return name not in self._began_so and (is_learnt or bool(values_of(state[name]).isnan().any()))
 
-        spoilt = list(filter(is_spoilt, not_finite(state.items())))
+        spoilt = list(filter(is_spoilt, overflowed(state.items())))
         return [weights_not_finite(spoilt, list(state))] if spoilt else None
 
 

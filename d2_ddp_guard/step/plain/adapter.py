@@ -115,11 +115,15 @@ class PlainAdapter(Adapter):
         return [forms.with_fewer_assumptions(truth) for truth in truths] if self.is_assumed else truths
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
-        targets = None if self.reader else forms.find_targets(call, _LEVELS_OF_A_BATCH)
+        is_known = self.detector.reads_known_fields and not self.reader
+        targets = forms.find_targets(call, _LEVELS_OF_A_BATCH) if is_known else None
         if not targets or not all(targets.can_drop(at, rows) for at, rows in keep.items()):
             return None
         old = targets.items
-        new = type(old)(forms.with_only(item, keep[at]) if at in keep else item for at, item in enumerate(old))  # type: ignore[call-arg]
+        items = (
+            forms.with_only(each, keep[at], may_guess=False) if at in keep else each for at, each in enumerate(old)
+        )
+        new = type(old)(items)  # type: ignore[call-arg]
 
         def change(value: Any) -> Any:
             return new if value is old else GO_DEEPER if type(value) in (dict, list, tuple) else value

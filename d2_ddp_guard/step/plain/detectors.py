@@ -30,6 +30,8 @@ class Detector:
     zero_is_background: bool = False
     takes_fractions: bool = False
     """Centre-based, of the image's size, as DETR does."""
+    reads_known_fields: bool = False
+    """The guard knows all the code that reads its targets, and so may drop an object that this code cannot bear."""
 
 
 def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: Any = None) -> Detector:
@@ -47,13 +49,13 @@ def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: A
             if hasattr(config, "text_config")
             else Head(config.num_labels, "num_labels (the size of id2label)", False)
         )
-        return Detector(name, head or given, True, takes_fractions=True)
+        return Detector(name, head or given, True, takes_fractions=True, reads_known_fields=True)
     if is_openmmlabs(type(module)) and hasattr(module, "extract_feat"):
         return Detector(name, heads_of(module, None).narrowest or given, True)
     if _home_of_forward(module).endswith(".modeling.detector.generalized_rcnn"):  # maskrcnn-benchmark and its forks
         count = _value_at(module, "roi_heads.box.predictor.cls_score.out_features")
         key = "MODEL.ROI_BOX_HEAD.NUM_CLASSES (which counts the background)"
-        return Detector(name, Head(count, key) if isinstance(count, int) else given, True)
+        return Detector(name, Head(count, key) if isinstance(count, int) else given, True, reads_known_fields=True)
     return _of_torchvision(module, name, given) or Detector(name, given)
 
 
@@ -77,10 +79,13 @@ def _of_torchvision(model: torch.nn.Module, name: str, given: Head | None) -> De
         return None
     path, ignores_minus_one, zero_is_background = _TORCHVISION_HEADS[family]
     count = _value_at(model, path)
+    readers = (getattr(model, part) for part in ("rpn", "roi_heads", "head") if hasattr(model, part))
+    is_all_stock = all(_home_of_forward(each).startswith(_TORCHVISION) for each in readers)
     if not isinstance(count, int):
-        return Detector(name, given, True, True)
+        return Detector(name, given, True, True, reads_known_fields=is_all_stock)
     key = "num_classes (which counts the background)" if zero_is_background else "num_classes"
-    return Detector(name, Head(count, key, ignores_minus_one), True, True, zero_is_background)
+    head = Head(count, key, ignores_minus_one)
+    return Detector(name, head, True, True, zero_is_background, reads_known_fields=is_all_stock)
 
 
 def _value_at(value: Any, path: str) -> Any:

@@ -12,6 +12,7 @@ from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth
 
 _PER_IMAGE_KEYS = frozenset({"image_id", "size", "orig_size", "file_name"})
+_PER_OBJECT_KEYS = frozenset({"boxes", "labels", "class_labels", "masks", "keypoints", "area", "iscrowd"})
 _BOXLIST_FORMATS = {"xyxy": "xyxy_inclusive", "xywh": "xywh"}
 _BY_WIDTH = {4: "xyxy", 5: "cxcywha"}
 # Fractions of an image may leave it a little after a crop.
@@ -84,12 +85,16 @@ def with_fewer_assumptions(truth: GroundTruth) -> GroundTruth:
     )
 
 
-def with_only(item: Any, keep: Mask) -> Any:
-    """A new target. The user's own, which their dataset may hold on to, stays as it is."""
+def with_only(item: Any, keep: Mask, *, may_guess: bool = True) -> Any:
+    """Returns a new target with only some objects. The user's own, which their dataset may hold, stays as it is.
+
+    With `may_guess`, which is only for experiments on a copy, any field that is as long as the boxes is cut too.
+    """
     rows = np.flatnonzero(keep).tolist()
     if not isinstance(item, Mapping):
         return item[torch.tensor(rows, dtype=torch.int64, device=item.bbox.device)]
-    return {key: value if key in _PER_IMAGE_KEYS else _rows_of(value, rows, len(keep)) for key, value in item.items()}
+    cut = item.keys() - _PER_IMAGE_KEYS if may_guess else _PER_OBJECT_KEYS
+    return {key: _rows_of(value, rows, len(keep)) if key in cut else value for key, value in item.items()}
 
 
 def labels_in(targets: Any) -> list[torch.Tensor]:

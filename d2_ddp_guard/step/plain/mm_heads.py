@@ -27,7 +27,7 @@ def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:
     name = type(model).__name__
     if hasattr(model, "language_model"):
         return Heads(why_none=f"{name} takes its classes from text")
-    if not is_openmmlabs(getattr(model, "forward_train", getattr(model, "loss", None))):
+    if not has_stock_loss(model):
         return Heads(why_none=f"{name} has a loss method of its own, which may renumber them")
     heads, proposes_only = list[Head](), False
     for path, module in model.named_modules():
@@ -42,6 +42,11 @@ def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:
         return Heads(why_none="" if proposes_only else f"{name} has no class count that the guard knows")
     classifiers = [head for head in heads if "mask_head" not in head.key]
     return Heads(min(heads, key=lambda head: head.count), max(classifiers or heads, key=lambda head: head.count))
+
+
+def has_stock_loss(model: torch.nn.Module) -> bool:
+    """True if the method that gets the model's targets is MMDetection's own."""
+    return is_openmmlabs(getattr(model, "forward_train", getattr(model, "loss", None)))
 
 
 def is_openmmlabs(code: object) -> bool:

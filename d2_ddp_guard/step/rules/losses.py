@@ -10,7 +10,8 @@ from d2_ddp_guard.ddp.rules.parameters import by_module
 LOSS_NOT_FINITE = Rule(
     "loss-not-finite",
     "error",
-    cause="A batch gives a loss term that is NaN or infinite.",
+    cause="A batch gives a loss term that is NaN or infinite. A warning if it reaches no weight, because its "
+    "gradients are finite or the loop deals with them.",
     unguarded="Rank 0 alone raises `Loss became infinite or NaN`, naming no rank or image, and the others "
     "apply the update.",
     remedy="Correct the image, annotation or module that the finding names. `GUARD.ON_BAD_STEP skip` trains "
@@ -21,7 +22,7 @@ GRADIENT_NOT_FINITE = Rule(
     "gradient-not-finite",
     "error",
     cause="An update would apply a gradient that is NaN or infinite, although the loss is finite. Overflow that a "
-    "`GradScaler` skips is no fault, unless its scale collapses.",
+    "`GradScaler` skips is no fault unless its scale collapses, and nor is a gradient that `step()` mends.",
     unguarded="The weights turn NaN on every rank, and are saved as the last checkpoint. The next step raises "
     "`Training has diverged`.",
     remedy="Correct the operation that the finding names. `sqrt`, `norm`, `pow`, `log` and `acos` have no finite slope "
@@ -32,14 +33,17 @@ TRAINING_DIVERGED = Rule(
     "training-diverged",
     "error",
     cause="Predictions, weights or normalisation statistics are NaN or infinite, or the loss has run away. A warning "
-    "while the loss is still finite, but has stayed 100 times above where it began.",
+    "while the loss is still finite, but has stayed 100 times above where it began. A note in a learning-rate "
+    "range test.",
     unguarded="`Predicted boxes or scores contain Inf/NaN. Training has diverged.`",
     remedy="The finding says whether one image or the learning rate explains it. For the rate, lower it, lengthen "
     "the warm-up or clip the gradients.",
     tags=Tag.NOT_FINITE,
 )
 
-SCALE_OF_WARNING, SCALE_OF_ERROR = 1.0, 1e-4
+SCALE_OF_WARNING = 1.0
+SCALE_OF_ERROR = 2.0**-127
+"""Below this, the inverse of the loss scale overflows float32, so the next update would write NaN into the weights."""
 
 _FIX = (
     "if the loss was rising before this step, lower the learning rate, lengthen the warm-up or clip the "
@@ -64,7 +68,7 @@ def check_losses(losses: Mapping[str, float], *, in_float16: bool = False) -> li
 
 
 def passed_over(finding: Finding) -> Finding:
-    told = "no update followed, as the loop or its GradScaler left the step out, so training goes on"
+    told = "it reached no weight, as the loop, its optimizer or its GradScaler dealt with it, so training goes on"
     return replace(finding, severity="warning", evidence=[*finding.evidence, told])
 
 
@@ -74,8 +78,25 @@ def without_effect(finding: Finding) -> Finding:
 
 
 def persisting(finding: Finding, steps: int) -> Finding:
+    """The loop keeps every bad loss from the weights, and may yet come to sound batches, so this is a warning."""
     told = f"the loss has not been finite for {steps} steps in a row, so the model has stopped learning"
+    return replace(finding, severity="warning", evidence=[*finding.evidence, told])
+
+
+def with_spoilt_weights(finding: Finding, names: Sequence[str]) -> Finding:
+    told = f"training cannot recover, since weights hold NaN or infinity: {listed(names, 3)}"
     return replace(finding, evidence=[*finding.evidence, told])
+
+
+def diverged_in_range_test(first_rate: float, rate: float) -> Finding:
+    return TRAINING_DIVERGED.finding(
+        f"training has diverged at a learning rate of {rate:.3g}, in what looks like a range test, so it goes on",
+        severity="note",
+        tags=Tag.NONE,
+        evidence=[f"the rate has grown by a constant factor from {first_rate:.3g}"],
+        fix="after the test, load the first weights again and build a new optimizer; if the values are still not "
+        "finite once the rate stops rising, the guard stops the run",
+    )
 
 
 def gradients_not_finite(names: Sequence[str], everything: Sequence[str], losses: Mapping[str, float]) -> Finding:
@@ -111,7 +132,7 @@ def statistics_not_finite(modules: Sequence[str]) -> Finding:
 
 def weights_not_finite(names: Sequence[str], everything: Sequence[str]) -> Finding:
     return TRAINING_DIVERGED.finding(
-        f"{counted(len(names), 'tensor')} of the model became NaN or infinite, so no checkpoint was written",
+        f"{counted(len(names), 'tensor')} of the model became NaN or infinite",
         count=len(names),
         evidence=[f"they are in {listed(list(by_module(set(names), everything)))}"],
         fix="no such gradient was applied, so look at the update itself (the learning rate, the optimizer's epsilon, "

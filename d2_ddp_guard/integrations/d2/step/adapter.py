@@ -62,6 +62,9 @@ class Detectron2Adapter(Adapter):
         return truths
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
+        # A forward of the user's may mend or mask these objects, or read fields of its own beside them.
+        if not (self._rules.needs_area and type(self.module).forward.__module__.startswith("detectron2.modeling.")):
+            return None
         batch = list(samples.batch_in(call))
         batch = [samples.with_only(sample, keep[at]) if at in keep else sample for at, sample in enumerate(batch)]
         # An image that lost all its objects would train them as background, and crashes some heads.
