@@ -32,7 +32,7 @@ class Runner:
             other, faults = stock, [f"the program is not valid: without the guard it exits with {stock.codes}"]
         else:
             other = self._run(program, guarded) if guarded else self._run_stock(program)
-            faults = [*_statuses(stock, other), *_errors(other), *_files(stock, other)]
+            faults = [*_statuses(stock, other), *_errors(other, program), *_files(stock, other)]
         if not faults:
             return ""
         rerun = f"rerun: python -m testing.differential {program.seed}{' --installed' * (guarded == INSTALLED)}"
@@ -63,13 +63,15 @@ def _statuses(stock, other):
         yield f"exit statuses: {['hung' if code is None else code for code in other.codes]}, not {stock.codes}"
 
 
-def _errors(job):
+def _errors(job, program):
+    """A trial that is fed NaN is rightly stopped, and its weights are not among the files."""
+    expected = ("loss-not-finite", "gradient-not-finite") if program.has("failed_trial") else ()
     ranks = range(len(job.codes))
     errors = {
         f"error[{each.rule}]: {each.message}"
         for rank in ranks
         for each in job.findings(rank)
-        if each.severity == "error"
+        if each.severity == "error" and each.rule not in expected
     }
     printed = {line for rank in ranks for line in re.findall(r"^error\[.*", job.output(rank), re.MULTILINE)}
     return sorted(errors or printed)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import GuardedDDP
-from testing.differential.models import Net, OutOfMemory, OwnDDP
+from testing.differential.models import MendingSGD, Net, OutOfMemory, OwnDDP
 
 
 class Learner:
@@ -46,9 +46,11 @@ class Learner:
     def _optimizer(self, parameters):
         if self.has("lbfgs"):
             return torch.optim.LBFGS(parameters, lr=0.1, max_iter=2)
-        if self.has("adam"):
-            return torch.optim.AdamW(parameters, lr=0.01)
-        return torch.optim.SGD(parameters, lr=0.02, momentum=0.9, weight_decay=0.01)
+        decay = 0.0 if self.has("masked_prior") else 0.01
+        if self.has("adam") and not self.has("mended_in_step"):
+            return torch.optim.AdamW(parameters, lr=0.01, weight_decay=decay)
+        kind = MendingSGD if self.has("mended_in_step") else torch.optim.SGD
+        return kind(parameters, lr=0.02, momentum=0.9, weight_decay=decay)
 
     def parts(self):
         parts = [self.net, self.other, *self.optimizers, self.critic_optimizer, self.scheduler, self.scaler, self.ema]
@@ -69,6 +71,10 @@ class Learner:
         """Whether the batch counts. With `updates` false, its gradients wait for the next one's."""
         if self.has("closure"):
             self.optimizers[0].step(lambda: self._closure(x, y, skip))
+        elif self.has("sam"):
+            self._sharpness_aware_step(x, y, skip)
+        elif self.has("local_sgd"):
+            self._local_steps(x, y, skip)
         else:
             parts = list(zip(x.chunk(2), y.chunk(2), strict=True)) if self.has("micro_batches") else [(x, y)]
             for index, part in enumerate(parts):
@@ -106,10 +112,36 @@ class Learner:
         passed_over = self.has("nan_before_backward") and not self.total(sum(losses.values())).isfinite()
         return None if passed_over else losses
 
-    def _quiet(self):
+    def _sharpness_aware_step(self, x, y, skip):
+        """Each rank climbs along its own gradient, and the gradient at that point updates the weights of before."""
+        with self._quiet(always=True):
+            sum(self.losses(x, y, skip).values()).backward()
+        climbs = [(each, 0.5 * each.grad) for each in self.parameters if each.grad is not None]
+        for each, climb in climbs:
+            each.data += climb
+            each.grad = None
+        losses = self.losses(x, y, skip)
+        sum(losses.values()).backward()
+        self._tell_guard(losses)
+        for each, climb in climbs:
+            each.data -= climb
+        self._update()
+
+    def _local_steps(self, x, y, skip):
+        """The ranks take different numbers of steps with no all-reduce, and then average their weights."""
+        for _ in range(1 + self.script.is_odd_one):
+            with self._quiet(always=True):
+                losses = self.losses(x, y, skip)
+                sum(losses.values()).backward()
+            self._tell_guard(losses)
+            self._update()
+        for each in self.parameters:
+            each.data.copy_(self.total(each) / len(self.script.program.members))
+
+    def _quiet(self, *, always=False):
         stack = contextlib.ExitStack()
         for each in (self.wrapped, self.wrapped_other):
-            if self.has("no_sync") and hasattr(each, "no_sync"):
+            if (always or self.has("no_sync")) and hasattr(each, "no_sync"):
                 stack.enter_context(each.no_sync())
         return stack
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from d2_ddp_guard import Guard
-from testing.differential import chores, models
+from testing.differential import chores, models, phases
 from testing.differential.learner import Learner
 from testing.differential.programs import BATCHES
 from testing.differential.script import Script
@@ -28,6 +28,10 @@ class Loop(Script):
         return [each.state_dict() for each in self.learner.parts()]
 
     def train(self):
+        if self.has("failed_trial_of_another_model"):
+            self.failed = Learner(self)  # kept, to pick the best trial later
+            self.failed.guard = Guard(self.failed.model, output_dir="out") if self.guarded else None
+            phases.failed_trial(self.failed)
         self.learner, start = Learner(self), None
         if self.has("resume") or self.has("second_guard") or self.has("second_fold"):
             self._train_once(start, is_last=False)
@@ -39,6 +43,10 @@ class Loop(Script):
                 for part, state in zip(self.learner.parts(), torch.load(f"out/first{self.rank}.pt"), strict=True):
                     part.load_state_dict(state)
         self._train_once(start, is_last=True)
+        if self.has("later_phase"):
+            self.note(
+                "later phase", phases.later_phase(self.learner, self.program.pick("form", ["traced", "extended"]))
+            )
 
     def _train_once(self, start, *, is_last):
         learner, self.done, self.happened = self.learner, 0, set()
@@ -46,6 +54,12 @@ class Loop(Script):
         scaler = learner.scaler if self.has("scaler_is_given") else None
         guard = learner.guard = Guard(learner.model, output_dir="out", scaler=scaler) if self.guarded else None
         with guard if guard and self.has("with_guard") else contextlib.nullcontext():
+            if self.has("range_test"):
+                phases.range_test(learner)
+            if self.has("failed_trial") and not self.has("failed_trial_of_another_model"):
+                phases.failed_trial(learner)
+            self.loader = models.Loader()
+            self.steps = self._guarded(self.loader, start)
             for until in (BATCHES // 2, BATCHES) if self.has("epochs") else (BATCHES,):
                 if not self.told_to_stop:
                     self._epoch(until, start)
@@ -53,13 +67,16 @@ class Loop(Script):
         if guard and self.has("close"):
             guard.close()
 
+    def _guarded(self, batches, start):
+        return self.learner.guard.steps(batches, start=start) if self.guarded and not self.has("no_steps") else batches
+
     def _epoch(self, until, start):
         """Trains until `until` batches have counted. That number is the same on all ranks, as stock DDP needs."""
         breaks = self.has("break_on_all") or (self.has("break_on_one") and self.is_odd_one)
         passed_over = [name for name in self._reasons_to_pass() if self.done <= self._when(name) < until]
         batches = models.batches(until - self.done + len(passed_over) + SPARE * breaks, self.has)
-        if self.guarded and not self.has("no_steps"):
-            batches = self.learner.guard.steps(batches, start=start)
+        self.loader.batches = batches
+        batches = self.steps if self.has("one_loader_for_all_epochs") else self._guarded(batches, start)
         if self.has("progress_bar"):
             batches = self.bar = tqdm(batches, file=io.StringIO())
         for x, y in batches:
@@ -92,7 +109,9 @@ class Loop(Script):
 
     def _learn(self, x, y):
         fail = self._is_time("caught_in_forward")
-        spoilers = ["nan_before_backward", "nan_after_backward"] + ["nan_for_scaler"] * bool(self.learner.scaler)
+        spoilers = ["nan_before_backward", "nan_after_backward", "mended_in_step"] + ["nan_for_scaler"] * bool(
+            self.learner.scaler
+        )
         if not fail and any(map(self._is_time, spoilers)) and self.is_odd_one:
             y = y * float("nan")
         skip = self.has("skipped_branch") and self.is_odd_one and self.done // 2 == self._when("skipped_branch") // 2

@@ -19,6 +19,10 @@ class Feature:
     """What it adds to a run, where that matters."""
 
 
+_HANDLES_NAN = "scaler nan_before_backward nan_after_backward"
+_OTHER_STEPS = "closure critic accumulate micro_batches caught_in_forward compile"
+_NOT_ALONE = "compile second_model critic"
+
 LOOP = {
     # The processes and the wrapper
     "subgroup": Feature(0.35, "three_ranks"),
@@ -36,9 +40,11 @@ LOOP = {
     "loss_dict": Feature(0.5),
     "second_model": Feature(0.25, "", "loss_dict"),
     "critic": Feature(0.25, "", "loss_dict second_model"),
+    "masked_prior": Feature(0.12),
+    "complex_weight": Feature(0.1, "", "bucket_view"),
     "two_views": Feature(0.15, "", "batch_norm"),
-    "compile": Feature(0.03, "", "checkpointing", seconds=5),
-    "compile_fullgraph": Feature(0.25, "", "ddp compile checkpointing critic", seconds=5),
+    "compile": Feature(0.03, "", "checkpointing complex_weight", seconds=5),
+    "compile_fullgraph": Feature(0.25, "", "ddp compile checkpointing critic complex_weight", seconds=5),
     # How the guard is used
     "with_guard": Feature(0.4),
     "close": Feature(0.4, "", "with_guard"),
@@ -49,6 +55,7 @@ LOOP = {
     "data_loader": Feature(0.3),
     "workers": Feature(0.15, "data_loader", "signalled"),
     "epochs": Feature(0.3),
+    "one_loader_for_all_epochs": Feature(0.6, "epochs"),
     "progress_bar": Feature(0.25),
     "continue_on_all": Feature(0.2),
     "continue_on_one": Feature(0.25, "several_ranks"),
@@ -64,16 +71,22 @@ LOOP = {
     "no_sync": Feature(0.6, "ddp"),
     "two_optimizers": Feature(0.2, "", "closure"),
     "adam": Feature(0.3, "", "lbfgs"),
-    "clip": Feature(0.25, "", "closure"),
+    "clip": Feature(0.25, "", "closure complex_weight"),
     "scheduler": Feature(0.25),
-    "scaler": Feature(0.2, "", "closure critic"),
+    "scaler": Feature(0.2, "", "closure critic complex_weight"),
     "scaler_is_given": Feature(0.5, "scaler"),
     "nan_for_scaler": Feature(0.6, "scaler"),
     "nan_before_backward": Feature(0.15, "", "closure critic nan_for_scaler"),
     "nan_after_backward": Feature(0.18, "", "closure scaler nan_before_backward"),
+    "mended_in_step": Feature(0.2, "", f"{_HANDLES_NAN} closure critic"),
+    "sam": Feature(0.35, "", f"{_HANDLES_NAN} {_OTHER_STEPS} mended_in_step"),
+    "local_sgd": Feature(0.6, "ddp several_ranks", f"{_HANDLES_NAN} {_OTHER_STEPS} mended_in_step sam batch_norm"),
     # Between updates
+    "clone_on_one": Feature(0.2),
+    "copy_on_one": Feature(0.15),
+    "threads_on_one": Feature(0.12),
     "validation": Feature(0.25),
-    "validation_with_grad": Feature(0.12, "", "no_sync compile"),
+    "validation_with_grad": Feature(0.12, "", "no_sync compile local_sgd"),
     "validation_on_one": Feature(0.2),
     "saliency_on_one": Feature(0.1),
     "unrelated_optimizer": Feature(0.2),
@@ -83,7 +96,11 @@ LOOP = {
     "checkpoints": Feature(0.3),
     "slow_between_steps": Feature(0.02, "several_ranks", seconds=4),
     "slow_save": Feature(0.08, "several_ranks", seconds=4),
-    # A second training
+    # Other trainings
+    "range_test": Feature(0.15, "", f"{_NOT_ALONE} no_steps"),
+    "failed_trial": Feature(0.18, "", f"{_NOT_ALONE} no_steps"),
+    "failed_trial_of_another_model": Feature(0.5, "failed_trial"),
+    "later_phase": Feature(0.15, "", "local_sgd"),
     "resume": Feature(0.15),
     "second_guard": Feature(0.12, "", "resume"),
     "second_fold": Feature(0.12, "", "resume second_guard"),
@@ -101,6 +118,7 @@ TRAINER = {
     "loss_hook": Feature(0.3),
     "optimizer_hook_on_one": Feature(0.3),
     "pickling_hook_on_one": Feature(0.3),
+    "threads_hook_on_one": Feature(0.3),
     "catching_hook": Feature(0.3),
     "slow_save": Feature(0.1, "several_ranks", seconds=4),
     "resumed_trainer": Feature(0.2, seconds=1),
@@ -125,10 +143,12 @@ ENDINGS = {
     "sigterm_handler": Ending(1, 143, signal.SIGTERM),
     "sigterm_handler_on_one": Ending(1, -signal.SIGTERM, signal.SIGTERM),
     "sigterm_flag": Ending(1, 0, signal.SIGTERM),
+    "sigterm_chained": Ending(1, 0, signal.SIGTERM),
+    "sigterm_sent_again": Ending(1, -signal.SIGTERM, signal.SIGTERM),
     "ctrl_c": Ending(1, -signal.SIGINT, signal.SIGINT),
     "ctrl_c_caught": Ending(1, 0, signal.SIGINT),
 }
-RETURNING = {"finish", "early_stop", "sigterm_flag", "ctrl_c_caught"}
+RETURNING = {"finish", "early_stop", "sigterm_flag", "sigterm_chained", "ctrl_c_caught"}
 
 
 @dataclass(frozen=True)

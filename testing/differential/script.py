@@ -97,6 +97,8 @@ class Script:
         if ending in ("exit_0", "exit_3"):
             self.save()
             sys.exit(ENDINGS[ending].status)
+        if ending in ("sigterm_chained", "sigterm_sent_again"):  # in mid-run, so after any handler of the guard's
+            self._previous_handler = signal.signal(signal.SIGTERM, self._chain_to_previous_handler)
         if number := ENDINGS[ending].signal:
             self._wait_for_all()
             os.kill(os.getpid(), number)
@@ -106,6 +108,15 @@ class Script:
         Path(f"ready{self.rank}").touch()
         while not all(Path(f"ready{rank}").exists() for rank in self.program.members):
             time.sleep(0.002)
+
+    def _chain_to_previous_handler(self, number, frame):
+        self.told_to_stop = True
+        if callable(self._previous_handler):
+            self._previous_handler(number, frame)
+        elif self.program.ending == "sigterm_sent_again":
+            self.save()
+            signal.signal(number, self._previous_handler)
+            os.kill(os.getpid(), number)
 
     def _save_and_exit(self, *_):
         self.save()

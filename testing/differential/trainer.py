@@ -65,7 +65,7 @@ class Trainer(Script):
                 chores.unrelated_optimizer,
                 chores.caught_on_one,
             )
-            actions["pickling_hook_on_one"] = self._pickle
+            actions["pickling_hook_on_one"], actions["threads_hook_on_one"] = self._pickle, chores.threads_on_one
         chosen = [self.state, *(action for name, action in actions.items() if self.has(name))]
         trainer.register_hooks([AfterStep(self, action) for action in chosen])
         return trainer
