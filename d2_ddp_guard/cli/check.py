@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     usage.add_import_flag(parser)
     add("--format", choices=("text", "json"), default="text", help="json prints one object, for programs")
     add("--report", metavar="FILE.html", help="also write a page with the findings and pictures")
+    usage.add_pictures_flag(parser)
     add("--strict", action="store_true", help="exit 1 on a warning too")
 
 
@@ -54,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     if args.report is not None:
         from d2_ddp_guard.report.page import page_of_check
 
-        usage.write_output(args.report, page_of_check(report.findings, inspection.summarise()).encode())
+        page = page_of_check(report.findings, inspection.summarise(), usage.picture_folders(args))
+        usage.write_output(args.report, page.encode())
         print(printable(f"Wrote {args.report}"), file=sys.stderr)
     failing = ("error", "warning") if args.strict else ("error",)
     return int(any(finding.severity in failing for finding in report.findings))

@@ -34,6 +34,24 @@ def add_import_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--import", dest="imports", action="append", default=[], metavar="MODULE", help=what)
 
 
+def add_pictures_flag(parser: argparse.ArgumentParser) -> None:
+    what = "let the page embed pictures from DIR, besides the folders that are already named; may be repeated"
+    parser.add_argument("--pictures-from", type=_folder, action="append", default=[], metavar="DIR", help=what)
+
+
+def _folder(word: str) -> str:
+    if not os.path.isdir(word):
+        raise argparse.ArgumentTypeError(f"{word} is not a folder")
+    return word
+
+
+def picture_folders(args: argparse.Namespace) -> list[str]:
+    """Returns the folders that a `check` command names. Those that a dataset or a config names are not among them."""
+    of_datasets = [each for _, *paths in args.coco + args.data for each in paths]
+    named = [*args.words, args.images, *of_datasets, *args.pictures_from]
+    return [each for each in named if isinstance(each, str) and os.path.isdir(each)]
+
+
 def positive(word: str) -> int:
     if not word.isdecimal() or int(word) < 1:
         raise argparse.ArgumentTypeError(f"{word} is not a whole number above 0")

@@ -136,8 +136,9 @@ def _numbers(box: Sequence[float]) -> str:
 class Gallery:
     """Those who ask first are served, so ask for the worst first."""
 
-    def __init__(self, exhibits: Sequence[Exhibit], working_dir: str = "") -> None:
-        self.cache = PictureCache()
+    def __init__(self, exhibits: Sequence[Exhibit], folders: Sequence[str], working_dir: str = "") -> None:
+        """Pictures are taken only from `folders`."""
+        self.cache = PictureCache(folders)
         self._exhibits, self._working_dir = exhibits, working_dir
         self._asked = 0
         self._in_incidents: set[str | None] = set()
@@ -162,7 +163,7 @@ class Gallery:
         for sample in sorted(stored.incident.samples, key=lambda each: not each.guilty)[:_MOST_SAMPLES]:
             if not self._take_room():
                 continue
-            picture = self.cache.picture_within(stored.path, sample.picture) if sample.picture else "none was stored"
+            picture = self.cache.picture(str(stored.path / sample.picture)) if sample.picture else "none was stored"
             name = sample.file_name or ("an image" if sample.image_id is None else f"image {sample.image_id}")
             figures.append(draw(name, picture, sample.size, [View("", sample.boxes)], sample.labels, sample.faulty))
             figures[-1].guilty = sample.guilty

@@ -2,17 +2,14 @@
 
 import base64
 import hashlib
-import os
-import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from d2_ddp_guard.core import Finding, command, counted, errors_in, listed, printable
+from d2_ddp_guard.core import Finding, counted, errors_in, listed, printable
 from d2_ddp_guard.data.summary import DatasetSummary
 from d2_ddp_guard.report import axes, dataset_charts, ranks
 from d2_ddp_guard.report.cards import Cards, clipped, identity
@@ -20,6 +17,7 @@ from d2_ddp_guard.report.curves import curves_of
 from d2_ddp_guard.report.figures import Gallery
 from d2_ddp_guard.report.folder import Folder, StoredIncident
 from d2_ddp_guard.report.hangs import places_in
+from d2_ddp_guard.report.replays import replay_of
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _LATEST = {"most": 80, "letters": 120_000}
@@ -31,24 +29,21 @@ class _IncidentView:
         self.stored, self.figures = stored, gallery.of_incident(stored)
         self.places = places_in(stored.incident)
         self.curves = [] if stored.is_latest else curves_of(stored.incident.history)
-        # For where the folder is now, with the flags that the run advised.
-        path, flags = str(stored.path), []
-        with suppress(ValueError):
-            flags = shlex.split(next((cause.replay for cause in stored.causes if cause.replay), "")[:4000])[3:]
-        self.command = command("replay", os.path.join(".", path) if path.startswith("-") else path, *flags)
+        self.replay = replay_of(stored)
 
 
-def page_of_check(findings: Sequence[Finding], summary: DatasetSummary) -> str:
-    cards = Cards(findings, gallery := Gallery(summary.exhibits), **_LATEST)
+def page_of_check(findings: Sequence[Finding], summary: DatasetSummary, picture_folders: Sequence[str]) -> str:
+    cards = Cards(findings, gallery := Gallery(summary.exhibits, picture_folders), {}, **_LATEST)
     tone = "error" if errors_in(findings) else "warning" if any(f.severity == "warning" for f in findings) else "good"
     verdict = f"Found {cards.tally}" if findings else "Found no fault"
     subject = listed(summary.datasets) or "a config"
     return _render(gallery, summary, findings=cards, kind="check", subject=subject, tone=tone, verdict=verdict)
 
 
-def page_of_run(folder: Folder) -> str:
+def page_of_run(folder: Folder, picture_folders: Sequence[str]) -> str:
     summary, incidents, histories = folder.summary or DatasetSummary(), folder.latest_incidents, folder.histories
-    gallery = Gallery(summary.exhibits, folder.start.working_dir if folder.start else "")
+    gallery = Gallery(summary.exhibits, picture_folders, folder.start.working_dir if folder.start else "")
+    replays = {each.path.name: replay_of(each) for each in folder.incidents}
     # A log's copy of a cause comes last, and so wins: it is what the terminal showed.
     latest = [cause for each in incidents for cause in each.causes]
     latest += [finding for log in folder.logs.values() for finding in log.latest]
@@ -63,7 +58,7 @@ def page_of_run(folder: Folder) -> str:
     return _render(
         gallery,
         summary,
-        findings=Cards(latest, gallery, **_LATEST),
+        findings=Cards(latest, gallery, replays, **_LATEST),
         kind="run",
         subject=str(folder.path),
         tone=tone,
@@ -73,7 +68,7 @@ def page_of_run(folder: Folder) -> str:
         curves=curves_of(steps, histories),
         curves_rank=rank,
         ranks=ranks.RankTable(folder),
-        earlier=Cards((each for each in earlier if identity(each) not in repeated), None, **_EARLIER),
+        earlier=Cards((each for each in earlier if identity(each) not in repeated), None, replays, **_EARLIER),
         earlier_incidents=[_IncidentView(each, gallery) for each in folder.incidents if not each.is_latest],
     )
 

@@ -6,6 +6,7 @@ import stat
 import time
 import warnings
 from base64 import b64encode
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
 _MOST_FILE_BYTES, _MOST_PIXELS = 256 << 20, 80_000_000
 _LONGEST_SIDE, _QUALITIES, _BYTES_EACH = 720, (82, 60, 35), 120_000
 _BYTES_IN_ALL, _SECONDS_IN_ALL = 1_800_000, 30.0
+_OUTSIDE = "it lies outside the folders that were given"
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,25 @@ class Picture:
 
 
 class PictureCache:
-    """Each file is embedded once, however often it is drawn, until the page is full."""
+    """Each file is embedded once, however often it is drawn, until the page is full.
 
-    def __init__(self) -> None:
+    The names come from a dataset or a log, which someone else may have written, and the page may be sent back to them.
+    So a file is opened only if it lies in one of `folders`, once `..` and symbolic links have been followed.
+    """
+
+    def __init__(self, folders: Iterable[str | os.PathLike[str]]) -> None:
+        self._folders = [os.path.realpath(each) for each in folders]
         self._results: dict[str, Picture | str] = {}
         self._bytes, self._seconds = 0, 0.0
 
     @property
     def pictures(self) -> list[Picture]:
         return [each for each in self._results.values() if isinstance(each, Picture)]
+
+    @property
+    def withheld(self) -> int:
+        """How many files were not opened because they lie outside the folders."""
+        return sum(each == _OUTSIDE for each in self._results.values())
 
     def picture(self, path: str) -> Picture | str:
         """The picture, or why there is none."""
@@ -47,19 +59,18 @@ class PictureCache:
             self._seconds += time.monotonic() - started
         return self._results[path]
 
-    def picture_within(self, folder: Path, name: str) -> Picture | str:
-        try:
-            path = (folder / name).resolve()
-            is_inside = path.is_relative_to(folder.resolve())
-        except (OSError, ValueError, RuntimeError):
-            return "its name cannot be followed"
-        return self.picture(str(path)) if is_inside else "it lies outside the incident's folder"
-
     def _load(self, path: str) -> Picture | str:
         if self._bytes >= _BYTES_IN_ALL or self._seconds >= _SECONDS_IN_ALL:
             return "the page has enough pictures"
         if "://" in path:
             return "it is not a local file"
+        try:
+            # Only a strict search is sure to follow every link. A name that leads nowhere cannot be opened either.
+            real = Path(os.path.realpath(path, strict=os.path.exists(path)))
+        except (OSError, ValueError):
+            return "its name cannot be followed"
+        if not any(real.is_relative_to(folder) for folder in self._folders):
+            return _OUTSIDE
         try:
             about = os.stat(path)
             if not stat.S_ISREG(about.st_mode):

@@ -69,8 +69,8 @@ class Page(HTMLParser):
         )
 
 
-def report(output_dir):
-    assert main(["report", str(output_dir)]) == 0
+def report(output_dir, *flags):
+    assert main(["report", str(output_dir), *map(str, flags)]) == 0
     return Page(output_dir / "guard" / "report.html")
 
 

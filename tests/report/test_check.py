@@ -39,7 +39,7 @@ def test_both_readings_of_wrong_boxes_lie_where_they_should(shapes, tmp_path):
 def test_only_the_faulty_box_is_marked_even_with_no_image_at_hand(shapes, tmp_path):
     page = checked(tmp_path, edited(shapes, tmp_path, first(bbox=[9, 9, 0, 0])))
     assert len(page.all("polygon", "faulty")) == len(page.all("circle", "faulty")) == 1 and page.all("polygon", "sound")
-    assert "the file was not found" in page["findings"] and "--images DIR" in page["data"]
+    assert "No picture" in page["findings"] and "--images DIR" in page["data"]
 
 
 def test_classes_are_counted_and_the_output_stays_as_it_was(shapes, tmp_path, capsys):
@@ -92,14 +92,33 @@ def test_names_stay_text(shapes, tmp_path):
         (lambda path: path.write_bytes(b"P5 10000 10000 255 PRIVATE"), "million pixels"),
         (lambda path: path.write_bytes(b"P5 100 100 255 PRIVATE"), "cannot be decoded"),
         (lambda path: (path.touch(), os.truncate(path, 1 << 30)), "over 256 MiB"),
+        (lambda path: None, "the file was not found"),
         (os.mkfifo, "not a regular file"),
         (os.mkdir, "not a regular file"),
     ],
 )
 def test_what_is_not_an_image_is_not_embedded(tmp_path, make, why):
     make(tmp_path / "a.jpg")
-    page = checked(tmp_path, one_box_in(tmp_path, [str(tmp_path / "a.jpg")]))
+    page = checked(tmp_path, one_box_in(tmp_path, [str(tmp_path / "a.jpg")]), "--pictures-from", tmp_path)
     assert why in page["findings"] and not page.pictures and "PRIVATE" not in page.source
+
+
+@pytest.mark.parametrize("name", ["../images-of-mine/a.png", "{mine}/a.png", "link.png", "linked/a.png"])
+def test_a_picture_outside_the_given_folders_is_embedded_only_if_the_user_says_so(tmp_path, name):
+    images, mine = tmp_path / "images", tmp_path / "images-of-mine"
+    images.mkdir(), mine.mkdir()
+    Image.new("RGB", (64, 48)).save(mine / "a.png")
+    (images / "link.png").symlink_to(mine / "a.png")
+    (images / "linked").symlink_to(mine)
+    words = one_box_in(tmp_path, [name.format(mine=mine)]), "--images", images
+    page = checked(tmp_path, *words)
+    assert not page.pictures and "outside the folders that were given: 1 picture" in page["findings"]
+    assert len(checked(tmp_path, *words, "--pictures-from", mine).pictures) == 1
+
+
+def test_the_image_folder_may_itself_be_a_link(shapes, tmp_path):
+    (tmp_path / "images").symlink_to(shapes.parent / "images")
+    assert checked(tmp_path, edited(shapes, tmp_path, AS_XYXY), "--images", tmp_path / "images").pictures
 
 
 def test_only_pixels_are_embedded_and_they_are_turned_as_detectron2_turns_them(tmp_path):

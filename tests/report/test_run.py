@@ -33,11 +33,12 @@ def age(output_dir):
 def test_a_stop_is_shown_once_with_its_batch_curves_and_ranks(tmp_path):
     output_dir = tmp_path / "it's $(here)"
     begin(output_dir)
-    end(output_dir, [WARNING, replace(STOP, replay="d2-guard replay X")], counts=Counts(1, 2, 3), lost_files=["a.jpg"])
+    stop = replace(STOP, replay="d2-guard replay elsewhere/incident-20260101-120000-rank1")
+    end(output_dir, [WARNING, stop], counts=Counts(1, 2, 3), lost_files=["a.jpg"])
     folder, page = incident(output_dir), report(output_dir)
     assert page["h1"] == "Stopped at iteration 40: loss-not-finite" and page.is_inert()
     assert list(page.sections)[3:] == ["findings", "incident", "data", "steps", "ranks"]
-    assert page["findings"].count(STOP.message) == 1 and "d2-guard replay X" in page["findings"]
+    assert page["findings"].count(STOP.message) == 1 and shlex.quote(str(folder)) in page["findings"]
     assert page["findings"].index(STOP.message) < page["findings"].index(WARNING.message)
     assert "Causes the failure: culprit.png" in page["incident"] and "faulty lost [nan, 0, 1, 1]" in page["incident"]
     assert page.boxes("faulty", (160, 120)) == [[80, 40, 80, 90]] and len(page.all("figure", "guilty")) == 1
@@ -54,13 +55,23 @@ def test_an_overflow_that_training_survived_is_no_alarm(tmp_path):
     assert "Not finite at iteration 2. Training went on." in page["steps"] and not page.all("b", "error")
 
 
-def test_an_incident_with_no_pictures_falls_back_on_the_files_and_keeps_its_replay_flags(tmp_path):
+def test_an_incident_with_no_pictures_falls_back_on_the_files(tmp_path):
     Image.new("RGB", (9, 9)).save(name := str(tmp_path / "a.png"))
-    stop = replace(STOP, examples=[{"file_name": name}], replay="d2-guard replay 'moved since' --import 'my net.py'")
-    folder = incident(tmp_path, [Sample(name)], finding=stop)
+    stop = replace(STOP, examples=[{"file_name": name}])
+    incident(tmp_path, [Sample(name)], finding=stop)
     page = report(tmp_path)
     assert len(page.pictures) == 1 and "without boxes" in page["findings"]
-    assert shlex.join(["d2-guard", "replay", str(folder), "--import", "my net.py"]) in page["incident"]
+
+
+def test_no_stored_word_gets_into_a_command(tmp_path):
+    stored = "d2-guard replay moved/incident-1 --import 'my net.py' MODEL.WEIGHTS x.pkl ; echo anything"
+    other = replace(WARNING, replay="echo anything")
+    folder = incident(tmp_path, name="incident-1", finding=replace(STOP, replay=stored))
+    end(tmp_path, [other, replace(STOP, replay=stored)])
+    page, command = report(tmp_path), shlex.join(["d2-guard", "replay", str(folder), "--import", "YOUR_MODULE"])
+    assert page.source.count(f'<code class="command">{command}</code>') == len(page.all("code", "command")) == 2
+    assert "The run names my net.py" in page["incident"] and "Its incident is not among" in page["findings"]
+    assert "anything" not in page.source
 
 
 def test_a_rotated_box_turns_as_in_detectron2(tmp_path):
@@ -158,13 +169,16 @@ def test_the_page_goes_where_it_is_told_but_not_over_a_log(tmp_path):
     assert STOP.message in Page(tmp_path / "page.html")["findings"] and log.read(log.log_path(tmp_path, 0)) == [STOP]
 
 
-def test_an_incidents_picture_must_lie_in_its_folder(tmp_path):
-    Image.new("RGB", (9, 9)).save(tmp_path / "outside.jpg")
-    names = ["../../outside.jpg", str(tmp_path / "outside.jpg"), "link.jpg", "incident.json", "a\0b"]
-    folder = incident(tmp_path, [Sample(picture=name, size=(9, 9)) for name in names])
-    (folder / "link.jpg").symlink_to(tmp_path / "outside.jpg")
-    page = report(tmp_path)
-    assert not page.pictures and page["incident"].count("outside the incident's folder") == 3
+def test_a_run_cannot_name_a_picture_outside_its_folder(tmp_path):
+    outside, output_dir = tmp_path / "outside.jpg", tmp_path / "run"
+    Image.new("RGB", (9, 9)).save(outside)
+    names = ["../../../outside.jpg", str(outside), "link.jpg", "incident.json", "a\0b"]
+    folder = incident(output_dir, [Sample(picture=name, size=(9, 9)) for name in names])
+    (folder / "link.jpg").symlink_to(outside)
+    end(output_dir, [replace(WARNING, examples=[{"file_name": str(outside)}]), STOP])
+    page = report(output_dir)
+    assert not page.pictures and page["incident"].count("outside the folders that were given") == 3
+    assert "--pictures-from DIR" in page["findings"] and report(output_dir, "--pictures-from", tmp_path).pictures
 
 
 def test_stored_text_stays_text(tmp_path):

@@ -24,6 +24,8 @@ def test_a_refused_run_has_pictures_and_the_mended_run_after_it_has_no_error(ran
     job.stopped_by("bbox-mode-mismatch")
     output_dir = job.folder / "out"
     page = report(output_dir)
+    assert not page.pictures and page.all("polygon", "mended") and "--pictures-from DIR" in page["findings"]
+    page = report(output_dir, "--pictures-from", shapes.parent)
     assert page["h1"] == "Stopped: bbox-mode-mismatch" and page["findings"].count("error[") == 1
     assert len(page.pictures) == 3 and page.all("polygon", "mended") and "33 objects in 12 images" in page["data"]
 
