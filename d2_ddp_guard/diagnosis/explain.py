@@ -170,7 +170,10 @@ def _advice(found: Diagnosis, finding: Finding, terms: Terms, *, was_calm: bool)
 def _culprits(found: Diagnosis, step: StepState) -> Iterator[dict[str, Any]]:
     for image, rows in (found.guilty or {}).items():
         named = {key: value for each in step.images[image : image + 1] for key, value in each.items()}
-        named = named if any(value is not None for value in named.values()) else {"image_in_batch": image}
+        if all(value is None for value in named.values()):
+            named = {"image_in_batch": image}
+        if named.get("file_name") is None and found.files.get(image):
+            named["file_name"] = found.files[image]
         truth = step.truths[image] if image < len(step.truths) else None
         if not rows:
             yield named

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from d2_ddp_guard.diagnosis.layout import Layout
 from d2_ddp_guard.pytorch.walk import GO_DEEPER, is_plain_object, rebuilt
 from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.step.plain import forms
@@ -34,41 +35,17 @@ def fresh(forward: Forward, device: torch.device | None) -> Forward:
     return _changed(_changed(forward, clone), move) if device else _changed(forward, clone)
 
 
-def image_count(forward: Forward) -> int:
-    """The length of the first list or tensor among the arguments."""
-    return _first_count(forward, _length)
-
-
 def with_images(forward: Forward, rows: list[int]) -> Forward:
-    def select(value: Any) -> Any:
-        return [value[row] for row in rows] if isinstance(value, (list, tuple)) else value[rows]
-
-    return _selected(forward, _length, select)
+    layout = Layout(forward)
+    return _changed(forward, lambda value: layout.select(value, rows))
 
 
 def object_count(forward: Forward) -> int:
     """Of a forward with one image. 0 if its objects are in no form that the guard knows."""
-    return _first_count(forward, _objects_in)
-
-
-def with_objects(forward: Forward, rows: list[int]) -> Forward:
-    def select(value: Any) -> Any:
-        keep = np.isin(np.arange(_objects_in(value)), rows)
-        return forms.with_only(value, keep) if isinstance(value, Mapping) else value[torch.from_numpy(keep)]
-
-    return _selected(forward, _objects_in, select)
-
-
-def _selected(forward: Forward, count_in: Callable[[Any], int], select: Callable[[Any], Any]) -> Forward:
-    count = _first_count(forward, count_in)
-    return _changed(forward, lambda value: select(value) if count_in(value) == count else GO_DEEPER)
-
-
-def _first_count(forward: Forward, count_in: Callable[[Any], int]) -> int:
     counts: list[int] = []
 
     def look(value: Any) -> Any:
-        if count := count_in(value):
+        if count := _objects_in(value):
             counts.append(count)
         return value if count else GO_DEEPER
 
@@ -76,18 +53,13 @@ def _first_count(forward: Forward, count_in: Callable[[Any], int]) -> int:
     return counts[0] if counts else 0
 
 
-def _length(value: Any) -> int:
-    if type(value) in (list, tuple):
-        return 0 if _holds_batches(value) else len(value)
-    return len(value) if isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0 else 0
+def with_objects(forward: Forward, rows: list[int]) -> Forward:
+    def select(value: Any) -> Any:
+        keep = np.isin(np.arange(_objects_in(value)), rows)
+        return forms.with_only(value, keep) if isinstance(value, Mapping) else value[torch.from_numpy(keep)]
 
-
-def _holds_batches(parts: Any) -> bool:
-    """As `(images, targets)` does, whose length is not that of the batch."""
-    kinds = {"list" if type(each) in (list, tuple) else (type(each), getattr(each, "ndim", 0)) for each in parts}
-    lengths = set(map(_length, parts)) - {0}
-    is_of_batches = kinds == {"list"} or any(getattr(each, "ndim", 0) == 4 for each in parts)
-    return len(lengths) == 1 and (len(kinds) > 1 or is_of_batches)
+    count = object_count(forward)
+    return _changed(forward, lambda value: select(value) if _objects_in(value) == count else GO_DEEPER)
 
 
 def _objects_in(value: Any) -> int:

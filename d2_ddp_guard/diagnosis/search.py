@@ -7,6 +7,7 @@ import torch
 
 from d2_ddp_guard.core import MAX_EXAMPLES, first_line
 from d2_ddp_guard.diagnosis import parts
+from d2_ddp_guard.diagnosis.layout import Layout
 from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host
 from d2_ddp_guard.diagnosis.tracing import Origin, Tracer
 from d2_ddp_guard.pytorch.finite import norm_of, overflowed
@@ -36,6 +37,8 @@ class Diagnosis:
     """How many were run one by one."""
     guilty: dict[int, list[int]] | None = None
     """The images that fail alone, by their place in the step, each with the objects that explain it."""
+    files: dict[int, str | None] = field(default_factory=dict)
+    """The files of those images, where the batch lists them."""
 
     @property
     def passes_without_them(self) -> bool:
@@ -99,18 +102,20 @@ def _narrow_down(rerunner: Rerunner, forward: Forward, whole: Outcome, found: Di
         return
     # bfloat16 has the range of float32, and needs no more memory than the step had.
     found.overflows = forward.autocast is torch.float16 and fails(replace(forward, autocast=torch.bfloat16)) is False
-    guilty = _guilty_images(forward, fails)
-    if guilty is None:
+    layout = Layout(forward)
+    guilty = _guilty_images(forward, layout.images, fails)
+    if guilty is None or (len(guilty) == layout.images > 1 and not layout.is_understood):
         found.remark = "the images of this batch could not be run one by one"
         return
-    found.images, found.guilty = parts.image_count(forward), {forward.first_image + row: [] for row in guilty}
+    found.images, found.guilty = layout.images, {forward.first_image + row: [] for row in guilty}
+    found.files = {forward.first_image + row: layout.file_of(row) for row in guilty}
     if len(guilty) <= MAX_EXAMPLES:
         for row in guilty:
             found.guilty[forward.first_image + row] = _guilty_objects(parts.with_images(forward, [row]), fails)
 
 
-def _guilty_images(forward: Forward, fails: Callable[[Forward], bool | None]) -> list[int] | None:
-    rows = range(parts.image_count(forward))
+def _guilty_images(forward: Forward, images: int, fails: Callable[[Forward], bool | None]) -> list[int] | None:
+    rows = range(images)
     if len(rows) <= 1:
         return list(rows) or None
     answers = [fails(parts.with_images(forward, [row])) for row in rows]

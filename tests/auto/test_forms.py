@@ -15,6 +15,7 @@ from torchvision.ops import box_convert
 
 from d2_ddp_guard.core import PLAIN_LOOP
 from d2_ddp_guard.diagnosis import parts
+from d2_ddp_guard.diagnosis.layout import Layout
 from d2_ddp_guard.step.calls import Call, Forward
 from d2_ddp_guard.step.ground_truth import GroundTruth, table_of
 from d2_ddp_guard.step.plain.adapter import PlainAdapter, UsersHints
@@ -64,7 +65,7 @@ def test_anything_else_is_left_alone(other):
 def test_the_images_of_a_whole_batch_are_counted(count, stacked):
     images = torch.zeros(count, 3, 8, 8)
     forward = Forward.of(Call(([images if stacked else list(images), [DICT] * count], 0), {}), torch.device("cpu"), 0)
-    assert parts.image_count(forward) == count
+    assert Layout(forward).images == count
     assert list(map(len, parts.with_images(forward, [0]).arguments[0])) == [1, 1]
 
 
