@@ -22,6 +22,7 @@ from d2_ddp_guard.dist.sites import is_installed, is_standard
 from d2_ddp_guard.dist.stop import StopCause
 from d2_ddp_guard.dist.stopper import Stopper
 from d2_ddp_guard.dist.store import ControlStore
+from d2_ddp_guard.pytorch.live import running_passes
 
 BLOCKED_FOR = 8.0
 """Seconds before a rank posts. The proof does not rest on it, but the reading of a wait in native code does."""
@@ -52,7 +53,7 @@ class DeadlockDetector:
                 self._post(store)
         elif asked > self._confirmed:
             self._confirmed = asked
-            store.post(f"confirmed/{self._comm.rank}", [asked, self._posts, _loader_lengths()])
+            store.post(f"confirmed/{self._comm.rank}", [asked, self._posts, _loader_lengths(self._progress.steps)])
         elif self._suspected:
             return self._conclude(store, *self._suspected)
         return None
@@ -120,8 +121,15 @@ def _package(file: str) -> str:
     return file.rpartition("-packages/")[2].partition("/")[0] if is_installed(file) else ""
 
 
-def _loader_lengths() -> list[int]:
-    """Only once a deadlock has been shown, since it calls the script's samplers."""
+def _loader_lengths(steps: int) -> list[int]:
+    """Returns the length of the training loader, if a running pass has given one batch for each of the `steps` of this
+    epoch. Otherwise returns those of all loaders.
+
+    Call it only once a deadlock has been shown, since it calls the script's samplers.
+    """
+    with suppress(Exception):
+        if training := {each.length for each in running_passes() if each.taken == steps % each.length}:
+            return sorted(training)
     lengths = set()
     for each in gc.get_objects():
         if issubclass(type(each), DataLoader):

@@ -247,6 +247,27 @@ def test_uneven_inputs_are_named_with_each_ranks_count(ranks, is_the_guards_loop
     assert "join()" in finding.fix
 
 
+def meet_alone_beside_a_validation_loader(rank, when):
+    """The training loaders are equally long. Rank 0's steps are a multiple of its validation loader's length."""
+    hurry()
+    loop, loader = Loop(), DataLoader(range(6))
+    validation = DataLoader(range(3)) if rank == 0 else DataLoader(range(4)) if when == "mid-epoch" else ()
+    for _ in range(2):
+        for step, _ in enumerate(loader):
+            loop.step()
+            if (rank, step, when) == (0, 2, "mid-epoch"):
+                lone_barrier()
+        for _ in validation:
+            lone_barrier()
+
+
+@pytest.mark.parametrize("when", ["mid-epoch", slow("while validating")])
+def test_a_validation_loader_is_not_taken_for_the_one_that_ran_out(ranks, when):
+    assert (
+        "rank 0 went into dist.barrier" in ranks(meet_alone_beside_a_validation_loader, when).stopped_by(RULE).message
+    )
+
+
 def work():
     time.sleep(LONG)
 

@@ -99,7 +99,7 @@ class Standing(Struct):
     batch: list[str] = []
     channels: dict[str, Channel] = {}
     loaders: list[int] = []
-    """The lengths of its DataLoaders."""
+    """The length of its training DataLoader, or those of all its DataLoaders if that one is not known."""
 
 
 Standings = Mapping[int, Standing]
@@ -285,17 +285,21 @@ def _listed_sides(sides: Sequence[_Side], standings: Standings, with_tensor: boo
 
 
 def _ran_out(standings: Standings, sides: Sequence[_Side]) -> list[int]:
-    """The ranks with the fewest steps, if their batches have ended. A loop that is not the guard's does not say so,
-    but then its loader is shorter than another rank's, and has been gone through."""
+    """Returns the ranks with the fewest steps whose batches have ended."""
     fewest = min(each.steps for each in standings.values())
     training = {rank for side in sides if side.call.name in _ROUTINE for rank in side.ranks}
     short = sorted(rank for rank, each in standings.items() if each.steps == fewest and rank not in training)
     ahead = [each for rank, each in standings.items() if each.steps > fewest or rank in training]
     if not (short and ahead) or 0 < fewest == ahead[0].loop_began_after:  # all ended an epoch there
         return []
-    own = set(standings[short[0]].loaders) - set(ahead[0].loaders)
-    is_shorter = any(length and fewest % length == 0 and length < max(ahead[0].loaders, default=0) for length in own)
-    return short if standings[short[0]].ran_out or is_shorter else []
+    return [rank for rank in short if standings[rank].ran_out or _has_used_up_a_loader(standings[rank], ahead[0])]
+
+
+def _has_used_up_a_loader(behind: Standing, ahead: Standing) -> bool:
+    """Infers it for a loop that is not the guard's. The rank has gone through a loader, and the rank ahead has a longer
+    one in its place. A short loader beside the one that both have is for something else, such as validation."""
+    longest = max(set(ahead.loaders) - set(behind.loaders), default=0)
+    return any(0 < length < longest and behind.steps % length == 0 for length in {*behind.loaders} - {*ahead.loaders})
 
 
 def _batch_counts(standings: Standings) -> list[str]:
