@@ -24,7 +24,7 @@ def named(numbers):
     return [GroundTruth([], file_name=f"{each}.png") for each in numbers.tolist()]
 
 
-def train(loader, *, each_epoch=lambda epoch: None, names=True, epochs=3, wrap=lambda model: model):
+def train(loader, *, each_epoch=lambda epoch: None, names=True, epochs=3, wrap=lambda model: model, rate=None):
     """The warnings, and the images of each epoch."""
     model = wrap(Net(1, 1))
     guard, optimizer = Guard(model, ground_truth=named if names else None), torch.optim.SGD(model.parameters(), 0.01)
@@ -32,6 +32,8 @@ def train(loader, *, each_epoch=lambda epoch: None, names=True, epochs=3, wrap=l
     for epoch in range(epochs):
         each_epoch(epoch)
         for numbers in guard.steps(loader() if callable(loader) else loader):
+            if rate:
+                optimizer.param_groups[0]["lr"] = rate(sum(map(len, read)) // len(numbers))
             optimizer.zero_grad()
             model(numbers)["loss"].backward()
             optimizer.step()
@@ -47,6 +49,11 @@ def on_ranks(rank):
         each_epoch = sampler.set_epoch if set_epoch else lambda epoch: None
         return run(DataLoader(IMAGES, 2, sampler=sampler), each_epoch=each_epoch, **options)
 
+    def in_epochs(*epochs, **options):
+        sampler = DistributedSampler(IMAGES)
+        loader = DataLoader(IMAGES, 4, sampler=sampler)
+        return run(loader, len(epochs), each_epoch=lambda at: sampler.set_epoch(epochs[at]), **options)
+
     def run(loader, epochs=2, **options):
         torch.manual_seed(rank)
         return train(loader, wrap=DistributedDataParallel, epochs=epochs, **options)
@@ -59,8 +66,11 @@ def on_ranks(rank):
         "same unnamed batches": run(DataLoader(IMAGES, 4), names=False, epochs=1),
         "no sampler": run(DataLoader(IMAGES, 2, shuffle=True), epochs=1),
         "seed for each rank": sampled(DistributedSampler(IMAGES, seed=rank), names=False),
-        "no set_epoch": sampled(DistributedSampler(IMAGES), set_epoch=False),
-        "no set_epoch, unnamed": sampled(DistributedSampler(IMAGES), set_epoch=False, names=False),
+        "no set_epoch": sampled(DistributedSampler(IMAGES), set_epoch=False, epochs=3),
+        "no set_epoch, unnamed": sampled(DistributedSampler(IMAGES), set_epoch=False, names=False, epochs=3),
+        "a trial pass first": in_epochs(0, 0, 1),
+        "a range test of three passes": in_epochs(0, 0, 0, 0, 1, rate=lambda at: 1e-5 * 1.3 ** min(at, 18)),
+        "no set_epoch after a range test": in_epochs(0, 0, 0, 0, 0, rate=lambda at: 1e-5 * 1.3 ** min(at, 6)),
         "healthy": sampled(DistributedSampler(IMAGES)),
         "healthy, unnamed": sampled(DistributedSampler(IMAGES), names=False),
         "weighted": run(DataLoader(IMAGES, 2, sampler=WeightedRandomSampler([1.0] * 48, 24))),
@@ -80,6 +90,7 @@ def test_ranks(ranks):
         "seed for each rank": "misses about 25%",
         "no set_epoch": "set_epoch(epoch)",
         "no set_epoch, unnamed": "set_epoch(epoch)",
+        "no set_epoch after a range test": "set_epoch(epoch)",
     }
     assert {name: len(told) for name, (told, _) in first.items() if told} == dict.fromkeys(expected, 1)
     assert all(words in first[name][0][0] for name, words in expected.items()), first
@@ -114,6 +125,11 @@ def test_an_ordinary_order(loader):
 
 def test_a_second_training_from_the_same_seed_is_ordinary():
     assert train(torch.tensor(IMAGES).split(2), epochs=2)[0] == []
+
+
+def test_a_shuffled_training_may_start_from_the_seed_of_a_trial_pass():
+    told, read = train(DataLoader(IMAGES, 8, shuffle=True), each_epoch=lambda at: torch.manual_seed(max(at, 1)))
+    assert told == [] and read[0] == read[1] != read[2]
 
 
 def dealt(stream, ranks):

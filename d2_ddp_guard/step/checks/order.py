@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ _MOST_TENSORS, _MOST_VALUES = 8, 256
 _IMAGES_OF_AN_OPENING, _LONGEST_OPENING = 12, 64
 # A shorter epoch that is not meant to be shuffled is a trial of the script.
 _SHORTEST_EPOCH = 20
+# One return to the start may be a second training, as after a search for the learning rate.
+_FEWEST_RETURNS, _MOST_RETURNS = 2, 3
+_MOST_SEARCHES = 12
+# From one update to the next. A linear warm-up climbs more slowly after its first 100 updates.
+_STEEP_CLIMB = 1.01
+_STEPS_OF_TWO_UPDATES = 64
 
 
 class OrderCheck(Check):
@@ -36,7 +42,8 @@ class OrderCheck(Check):
     def __init__(self) -> None:
         self._number = self._batches = self._votes = 0
         self._passes: list[LoaderPass] = []
-        self._searches_left = 2
+        self._searches_left = _MOST_SEARCHES
+        self._repeated_passes = 0
         self._read: list[list[int]] = []
         self._images_read, self._compares_ranks = 0, True
         self._opening: deque[tuple[object, ...]] = deque()
@@ -50,7 +57,7 @@ class OrderCheck(Check):
         if self._compares_ranks and _shares_data(step):
             self._passes = running_passes() if self._batches == 1 else self._passes
             self._keep(step, call, truths)
-        if self._compares_epochs and (finding := self._epoch_not_set() or self._order_repeats(step, truths)):
+        if self._compares_epochs and (finding := self._epoch_not_set(step) or self._order_repeats(step, truths)):
             self._compares_epochs = False
             step.run.news.append(finding)
 
@@ -80,9 +87,9 @@ class OrderCheck(Check):
         self._read.append([digest(sums)] if sums else [])
         return []
 
-    def _epoch_not_set(self) -> Finding | None:
+    def _epoch_not_set(self, step: StepState) -> Finding | None:
         """It needs no fingerprints, and so holds for any data."""
-        for each in self._passes if self._searches_left else ():
+        for at, each in enumerate(self._passes if self._searches_left else ()):
             each.follow()
             is_whole = each.is_over and each.has_advanced and 2 * each.taken > each.length
             sampler = each.sampler() if is_whole and each.seed is not None else None
@@ -91,8 +98,12 @@ class OrderCheck(Check):
             elif sampler is not None and self._searches_left:
                 self._searches_left -= 1  # a loop that fetches ahead ends a pass before it begins the next
                 again = (new for new in running_passes() if new.sampler() is sampler and new.seed == each.seed)
-                if any(new.taken < each.taken for new in again):
-                    return rules.epoch_not_set(sampler.epoch)
+                if following := next((new for new in again if new.taken < each.taken), None):
+                    following.has_advanced = True
+                    self._passes[at] = following
+                    self._repeated_passes += not _is_range_test(step)
+                    if self._repeated_passes == _FEWEST_RETURNS:
+                        return rules.epoch_not_set(sampler.epoch)
         return None
 
     def _order_repeats(self, step: StepState, truths: Sequence[GroundTruth]) -> Finding | None:
@@ -104,19 +115,30 @@ class OrderCheck(Check):
                     self._recent = deque(maxlen=len(self._opening))
             return None
         self._recent.append(names)
-        if self._recent != self._opening or len(self._epoch_starts) > 2:
+        if self._recent != self._opening or len(self._epoch_starts) > _MOST_RETURNS:
             return None
-        self._epoch_starts.append(self._batches - len(self._opening))
-        period = self._epoch_starts[1]
-        # One return to the start may be a second training, as after a search for the learning rate.
+        start = self._batches - len(self._opening)
+        self._epoch_starts = [start] if _is_range_test(step) else [*self._epoch_starts, start]
+        periods = [end - begin for begin, end in pairwise(self._epoch_starts)]
+        if not periods:
+            return None
+        period, is_regular = periods[-1], periods[-_FEWEST_RETURNS:] == periods[-1:] * _FEWEST_RETURNS
         loader = next((each for each in running_passes() if each.length == period), None)
-        if loader and loader.seed is not None:
-            return rules.epoch_not_set(loader.epoch)
         is_reseeded = bool(loader and loader.shuffles)
-        if is_reseeded or (period >= _SHORTEST_EPOCH and (loader or self._epoch_starts[-1] == 2 * period)):
+        if loader and loader.seed is not None:
+            return rules.epoch_not_set(loader.epoch) if is_regular else None
+        is_unshuffled = period >= _SHORTEST_EPOCH and not is_reseeded and (loader or is_regular)
+        if is_unshuffled or (is_reseeded and is_regular):
             images = sum(map(len, self._opening))
             return rules.order_repeats(images, period, step.run.adapter.terms, is_reseeded=is_reseeded)
         return None
+
+
+def _is_range_test(step: StepState) -> bool:
+    """Returns whether the rate climbs as in a learning-rate range test, which may go over one epoch many times."""
+    rates = (each.learning_rate for each in islice(reversed(step.run.history.steps), _STEPS_OF_TWO_UPDATES))
+    latest = list(islice(filter(None, rates), 2))
+    return len(latest) == 2 and latest[0] > _STEEP_CLIMB * latest[1]
 
 
 def _judge(told: dict[int, Any], terms: Terms) -> tuple[Finding | None, bool]:

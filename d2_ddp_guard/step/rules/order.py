@@ -104,7 +104,7 @@ def check_overlap(readings: Mapping[int, Reading], terms: Terms) -> tuple[Findin
 
 def epoch_not_set(epoch: int) -> Finding:
     return DATA_ORDER_SUSPECT.finding(
-        "this epoch has the same batches as the one before, in the same order and on the same ranks",
+        "this epoch has the same batches as the two before, in the same order and on the same ranks",
         evidence=[f"the DistributedSampler shuffles by its epoch, which is still {epoch}"],
         fix=_SET_EPOCH,
     )
