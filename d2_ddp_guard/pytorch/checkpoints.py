@@ -28,7 +28,11 @@ class _Inert(dict[Any, Any]):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    __setstate__ = __call__ = append = extend = __init__
+    def __setstate__(self, state: Any) -> None:
+        """Keeps the attributes as plain data, since those of a pickled module are its weights."""
+        self["state"] = state
+
+    __call__ = append = extend = __init__
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,6 +1,6 @@
 """Gathers the facts of a load once it is over, so the guard may be set up before it or after."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -22,15 +22,39 @@ def read(path: str) -> Mapping[str, Any]:
         raise NotChecked(not_checked(f"what was loaded from {near(path)}", first_line(error))) from None
 
 
-def compare(stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False) -> Load:
-    """With `by_suffix`, the trainer gives a tensor to the one whose name ends in its name."""
+def compare(
+    file: Mapping[str, Any], stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False
+) -> Load:
+    """Compares `model` with `stored`, the entry of `file` that a trainer loads. A script may have loaded any other.
+
+    With `by_suffix`, the trainer gives a tensor to the one whose name ends in its name.
+    """
     stored = {str(name).removeprefix("module."): each for name, each in stored.items()}
-    return compare_as_named(stored, model, by_suffix=by_suffix)
+    elsewhere = _leaves(file, {id(each) for each in _floats(stored).values()})
+    return compare_as_named(stored, model, by_suffix=by_suffix, elsewhere=elsewhere)
 
 
-def compare_as_named(stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False) -> Load:
-    built, stored = _floats({**dict(model.named_parameters()), **dict(model.named_buffers())}), _floats(stored)
-    return Load(_stamps(stored, {each.dtype for each in built.values()}), _stamps(built, ()), by_suffix=by_suffix)
+def compare_as_named(
+    stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False, elsewhere: Iterable[Any] = ()
+) -> Load:
+    built = _floats({**dict(model.named_parameters()), **dict(model.named_buffers())})
+    precisions = {each.dtype for each in built.values()}
+    others = _stamps(_floats({str(at): each for at, each in enumerate(elsewhere)}), precisions)
+    return Load(
+        _stamps(_floats(stored), precisions), _stamps(built, ()), by_suffix=by_suffix, elsewhere=others.values()
+    )
+
+
+def _leaves(file: Any, seen: set[int]) -> Iterator[Any]:
+    """Yields each value at any depth of a checkpoint once, except those whose ids are in `seen`."""
+    waiting = [file]
+    while waiting:
+        if id(value := waiting.pop()) not in seen:
+            seen.add(id(value))
+            if isinstance(value, (Mapping, list, tuple)):
+                waiting += value.values() if isinstance(value, Mapping) else value
+            else:
+                yield value
 
 
 def has_trained(model: torch.nn.Module) -> bool:

@@ -70,24 +70,22 @@ def saved(content, folder):
 
 
 FAULTS = {
-    "a prefix": (lambda state: {f"net.{k}": v for k, v in state.items()}, {}, "error", 'without the prefix "net."'),
-    "a backbone alone": (body_of, {}, "error", 'with the prefix "backbone.bottom_up."'),
-    "torchvision's": (lambda state: as_torchvision(body_of(state)), {}, "warning", "convert-torchvision-to-d2.py"),
-    "another model's": (lambda _: {"blocks.0.weight": torch.rand(5, 7)}, {}, "warning", "has blocks.0.weight"),
-    "a renamed backbone": (lambda state: renamed(state, "bottom_up", "body"), {}, "warning", '"bottom_up" in place'),
+    "a prefix": (lambda state: {f"net.{k}": v for k, v in state.items()}, {}, 'without the prefix "net."'),
+    "a backbone alone": (body_of, {}, 'with the prefix "backbone.bottom_up."'),
+    "torchvision's": (lambda state: as_torchvision(body_of(state)), {}, "convert-torchvision-to-d2.py"),
+    "another model's": (lambda _: {"blocks.0.weight": torch.rand(5, 7)}, {}, "has blocks.0.weight"),
+    "a renamed backbone": (lambda state: renamed(state, "bottom_up", "body"), {}, '"bottom_up" in place'),
     "renamed shortcuts": (
         lambda state: converted(renamed(body_of(state), "shortcut", "downsample")),
         {},
-        "warning",
         '20 tensors would match with "shortcut" in place of "downsample"',
     ),
     "renamed norms": (
         lambda state: converted(renamed(body_of(state), "conv2.norm", "bn2")),
         {},
-        "warning",
         '"conv2.norm" in place of "bn2"',
     ),
-    "too shallow": (lambda state: as_caffe2(body_of(state)), {"MODEL.RESNETS.DEPTH": 101}, "warning", "same depth"),
+    "too shallow": (lambda state: as_caffe2(body_of(state)), {"MODEL.RESNETS.DEPTH": 101}, "same depth"),
 }
 ORDINARY = {
     "all of it": (dict, {}),
@@ -111,9 +109,9 @@ def loaded(content, overrides, folder):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_file_that_does_not_match(name, trained, tmp_path):
-    make, overrides, severity, words = FAULTS[name]
+    make, overrides, words = FAULTS[name]
     (finding,) = _check_weights(*loaded(make(trained), overrides, tmp_path), YACS)
-    assert (finding.rule, finding.severity) == ("weights-not-loaded", severity) and words in render([finding])
+    assert (finding.rule, finding.severity) == ("weights-not-loaded", "warning") and words in render([finding])
 
 
 @pytest.mark.parametrize("name", ORDINARY)
@@ -127,6 +125,24 @@ def test_a_script_may_load_in_its_own_way_and_change_what_it_has_loaded(trained,
     model.load_state_dict(trained)
     torch.nn.init.normal_(model.backbone.bottom_up.stem.conv1.weight)
     assert _check_weights(model.half(), saved(renamed(trained, "res", "stage"), tmp_path), YACS) == []
+
+
+def as_module(state):
+    model = model_of()
+    model.load_state_dict(state)
+    return model
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [dict, lambda state: {"teacher": renamed(state, "res", "stage")}, lambda state: list(state.values()), as_module],
+    ids=["a state dict", "nested and renamed", "a list", "a pickled module"],
+)
+def test_a_script_may_load_any_entry_of_the_file(trained, tmp_path, entry):
+    averaged, path = {name: each / 2 for name, each in trained.items()}, str(tmp_path / "weights.pth")
+    torch.save({"model": trained, "ema": entry(averaged)}, path)
+    assert _check_weights(as_module(averaged), path, YACS) == []
+    assert "has not been loaded" in _check_weights(model_of(), path, YACS)[0].message
 
 
 def test_a_large_neck_inside_the_backbone_is_new(tmp_path):

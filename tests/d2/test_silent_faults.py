@@ -121,12 +121,30 @@ def test_a_real_key_at_the_wrong_level(key, value, said):
     ],
 )
 def test_a_key_that_loaded_code_reads_is_the_projects_own(tmp_path, monkeypatch, code, said):
-    (tmp_path / "project.py").write_text(code)
-    project = importlib.util.module_from_spec(
-        importlib.util.spec_from_file_location("project", tmp_path / "project.py")
-    )
-    monkeypatch.setitem(sys.modules, "project", project)
+    load_project(code, tmp_path, monkeypatch)
     put(cfg := d2.config(), "TEST.IMS_PER_BATCH", 8)
+    assert_says(checks.check_config(cfg), "config-key-unknown", said)
+
+
+def load_project(code, folder, monkeypatch):
+    (folder / "project.py").write_text(code)
+    project = importlib.util.module_from_spec(importlib.util.spec_from_file_location("project", folder / "project.py"))
+    monkeypatch.setitem(sys.modules, "project", project)
+
+
+@pytest.mark.parametrize(
+    ("key", "code", "said"),
+    [
+        ("SOLVER.EPS", "epsilon = lambda config: config.SOLVER.EPS", None),
+        ("SOLVER.EPS", "def setup(cfg):\n  cfg.SOLVER.EPS = (5,)", "did you mean SOLVER.STEPS"),
+        ("train.seeds", "first = lambda cfg: cfg.train.seeds", None),
+        ("train.seeds", "def first(cfg):\n  options = cfg.train\n  return options.seeds", None),
+        ("train.seeds", "def setup(cfg, args):\n  cfg.train.seeds = args.seeds", "did you mean train.seed?"),
+    ],
+)
+def test_a_key_that_loaded_code_reads_is_no_typo(tmp_path, monkeypatch, key, code, said):
+    load_project(code, tmp_path, monkeypatch)
+    put(cfg := d2.config() if key.isupper() else lazy_config("train.seed=1"), key, 3)
     assert_says(checks.check_config(cfg), "config-key-unknown", said)
 
 
@@ -137,6 +155,8 @@ def test_a_key_that_loaded_code_reads_is_the_projects_own(tmp_path, monkeypatch,
         ({"max_iter": 5}, "train.max_iter"),
         ({"dataloader.total_batch_size": 8}, "dataloader.train.total_batch_size"),
         ({"train.lr": 0.1, "optimizer.lr": "${train.lr}"}, None),
+        ({"train.max_iters": 5}, "did you mean train.max_iter?"),
+        ({"train.max_iters": [5, 9], "train.max_iter": "${.max_iters[0]}"}, None),
         ({"train.clip_grad": 1.0}, None),
     ],
     ids=str,
@@ -505,6 +525,7 @@ def test_no_config_of_the_model_zoo_is_accused():
         requirements = needs.requirements_of_model(model, None, cfg)
         found = [
             *checks.check_config(cfg),
+            *checks.check_configured_rate(cfg),
             *schedule.check_scheduler(*scheduled),
             *check_thresholds(requirements.inference),
         ]

@@ -9,8 +9,8 @@ from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, liste
 CONFIG_KEY_UNKNOWN = Rule(
     "config-key-unknown",
     "warning",
-    cause="A key that was assigned in Python is one slip away from a real key, or is a real key at the wrong level "
-    "that no loaded code reads there.",
+    cause="A key that was assigned in Python is one slip away from a real key, or is a real key at the wrong "
+    "level, and no loaded code reads it.",
     unguarded="Nothing reads it, and the real key keeps its default.",
     remedy="Correct the spelling, or the place.",
 )
@@ -26,17 +26,17 @@ CONFIG_INCONSISTENT = Rule(
 LEARNING_RATE_SUSPECT = Rule(
     "learning-rate-suspect",
     "warning",
-    cause="The model zoo's learning rate, made for 16 images a step, is kept with 4 or fewer. A note when the "
-    "schedule stays under 45% of the configured rate, or under 5% in a run of fewer than 100 steps. Or the rate "
-    "falls to next to nothing, and training goes on for as long again.",
+    cause="SGD has the model zoo's learning rate, made for 16 images an update, and gets 4 or fewer from all ranks "
+    "together. A note when the schedule stays under 45% of the base rate, or under 5% in a run of fewer than 100 "
+    "steps. Or the rate falls to next to nothing, and training goes on for as long again.",
     unguarded="`Training has diverged`, often after the warm-up. Under such a schedule, the model learns slowly.",
     remedy="Scale the rate with the batch. Shorten the warm-up and move the milestones when you shorten the run.",
 )
 WEIGHTS_NOT_LOADED = Rule(
     "weights-not-loaded",
     "warning",
-    cause="The config names weights that were never loaded, or of which nothing or only part of the backbone matches "
-    "(an error if one renaming would make it all match). Or normalisation layers are frozen with no pretrained values. "
+    cause="The config names weights that were never loaded, or of which nothing or only part of the backbone "
+    "matches. Or normalisation layers are frozen with no pretrained values. "
     "Or evaluation discards a trained head because its shape differs, or scores a model as it was built. Or "
     "`load_state_dict(strict=False)` has matched no key.",
     unguarded="A long line in the log, such as `Skip loading parameter` or `No weights in checkpoint matched with "
@@ -47,6 +47,8 @@ WEIGHTS_NOT_LOADED = Rule(
 
 Config = Mapping[str, Any]
 """Flat, under dotted keys."""
+IsRead = Callable[[str, list[str]], bool]
+"""Says whether some code reads a key, as against the real keys that end in the same name."""
 
 _ZOO_BATCH, _SMALL_BATCH = 16, 4
 # A run of a few dozen steps is a trial, which only has to learn something.
@@ -61,23 +63,21 @@ _ROTATED_PARTS = {
 _BOX_WEIGHTS = ("MODEL.RPN.BBOX_REG_WEIGHTS", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS")
 
 
-def check_keys(config: Config, real_keys: Collection[str]) -> Iterator[Finding]:
-    """People add keys of their own, so only a near miss of a real key beside it is reported."""
+def check_keys(config: Config, real_keys: Collection[str], is_read: IsRead) -> Iterator[Finding]:
+    """People add keys of their own, so only a near miss of a real key beside it is reported, if no code reads it."""
     for key in (key for key in config if key not in real_keys):
         section, _, name = key.rpartition(".")
         siblings = (each.rpartition(".") for each in real_keys)
-        if meant := _misspelt(name, [real for parent, _, real in siblings if parent == section]):
+        meant = _misspelt(name, [real for parent, _, real in siblings if parent == section])
+        if meant and not is_read(key, []):
             meant = f"{section}.{meant}".lstrip(".")
             message, fix = f"{key} is set to {config[key]!r}, but detectron2 has no such key", f"did you mean {meant}?"
             evidence = [f"{meant} is {config.get(meant)!r}"]
             yield CONFIG_KEY_UNKNOWN.finding(message, evidence=evidence, examples=[{"key": key}], fix=fix)
 
 
-def check_levels(
-    config: Config, own_keys: Iterable[str], is_read: Callable[[str, list[str]], bool]
-) -> Iterator[Finding]:
-    """`own_keys` stand in detectron2's sections, and are not detectron2's. Many projects add such keys, so `is_read`
-    says whether some code reads one of them, as against the real keys of its name."""
+def check_levels(config: Config, own_keys: Iterable[str], is_read: IsRead) -> Iterator[Finding]:
+    """`own_keys` stand in detectron2's sections, and are not detectron2's. Many projects add and read such keys."""
     own_keys = set(own_keys)
     for key in (key for key in config if key in own_keys):
         section, _, name = key.rpartition(".")
@@ -148,10 +148,11 @@ def inconsistent(what: str, config: Config, keys: Sequence[str], fix: str, stack
 
 
 def check_learning_rate(architecture: str, rate: float, batch: int, terms: Terms) -> Iterator[Finding]:
+    """`batch` counts the images of one update, over all ranks and accumulated steps."""
     zoo_rate = 0.01 if architecture == "RetinaNet" else 0.02
     if rate == zoo_rate and 0 < batch <= _SMALL_BATCH:
-        message = f"the learning rate is probably too high: {terms.batch_size} is only {batch}"
-        is_zoo_rate = f"{terms.learning_rate} is {rate}, the model zoo's rate for {_ZOO_BATCH} images a step"
+        message = f"the learning rate is probably too high: each update has only {counted(batch, 'image')}"
+        is_zoo_rate = f"{terms.learning_rate} is {rate}, the model zoo's rate for {_ZOO_BATCH} images an update"
         fix = f"set {terms.learning_rate} to {rate * batch / _ZOO_BATCH:g}"
         yield LEARNING_RATE_SUSPECT.finding(message, evidence=[is_zoo_rate], fix=fix)
 

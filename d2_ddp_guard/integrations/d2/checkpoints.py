@@ -116,4 +116,4 @@ def _compare(path: str, model: torch.nn.Module, *, by_suffix: bool = False) -> r
         names = [name for name in stored if not name.endswith("_momentum")]
         stored = dict(zip(convert_basic_c2_names(names), map(stored.get, names), strict=True))
     by_suffix = by_suffix or is_caffe2 or path.endswith(".pyth") or bool(file.get("matching_heuristics"))
-    return loading.compare(stored, model, by_suffix=by_suffix)
+    return loading.compare(file, stored, model, by_suffix=by_suffix)

@@ -22,7 +22,7 @@ def check_what_was_loaded(runner: Any) -> Iterator[Finding]:
     path = cfg.get("load_from") or (find_latest_checkpoint(runner.work_dir) if runner.iter else None)
     if isinstance(path, str) and os.path.isfile(path):
         file = loading.read(path)
-        load = loading.compare(file.get("state_dict", file), model)
+        load = loading.compare(file, file.get("state_dict", file), model)
         if runner.iter:
             yield from rules.check_resumed_shapes(load, near(path), BATCH_TERMS)
         # With names that fit and values that differ, a hook has changed them: the Runner always loads.

@@ -46,10 +46,16 @@ Stamps = Mapping[str, Stamp]
 class Load:
     """Values show what was loaded, so a script may load in any way of its own. Names then explain the rest."""
 
-    def __init__(self, stored: Stamps, built: Stamps, *, by_suffix: bool = False) -> None:
+    def __init__(
+        self, stored: Stamps, built: Stamps, *, by_suffix: bool = False, elsewhere: Collection[Stamp] = ()
+    ) -> None:
+        """`stored` is the entry of the file that a trainer loads, and `elsewhere` all its other tensors, such as EMA
+        weights. One of those that the model holds counts as loaded under the model's name for it."""
         self.stored, self.built = stored, built
         sources = {(each.shape, values): name for name, each in stored.items() for values in each.values}
-        found = {name: sources.get((each.shape, next(iter(each.values)))) for name, each in built.items()}
+        others = {(each.shape, values) for each in elsewhere for values in each.values}
+        keys = {name: (each.shape, next(iter(each.values))) for name, each in built.items()}
+        found = {name: sources.get(key, name if key in others else None) for name, key in keys.items()}
         self.loaded = {name: source for name, source in found.items() if source and not built[name].is_constant}
         self.namesakes = {name: source for name in built if (source := _namesake(name, stored, by_suffix))}
         self.fitting = {name for name, source in self.namesakes.items() if stored[source].shape == built[name].shape}
@@ -166,8 +172,6 @@ def _nothing_fits(load: Load, weights: str, terms: Terms) -> Finding:
     names = f"the file has {next(iter(load.stored))}, and the model {next(iter(load.built), 'no weights')}"
     return WEIGHTS_NOT_LOADED.finding(
         f"none of the {counted(len(load.stored), 'tensor')} in {weights} matches the model, so nothing was loaded",
-        # Otherwise the file may be a default that was left in place beside a backbone with weights of its own.
-        severity="error" if is_for_this_model and len(changes) == 1 else "warning",
         count=len(load.stored),
         evidence=renamings_in_words(changes) if is_for_this_model else [names],
         examples=load.misfits[:MAX_EXAMPLES],

@@ -105,3 +105,9 @@ def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Terms:
         masks_off=f"model.roi_heads.{mask_switch}=null and {_MAPPER}.use_instance_mask=False",
         most_detections=rcnn_cap if "model.roi_heads" in paths else "model.max_detections_per_image",
     )
+
+
+def terms_for_rate(cfg: Any, terms: Terms, rate: float) -> Terms:
+    """Returns terms that name the config's key for the learning rate only if the optimizer's `rate` is that key's."""
+    is_from_config = value_at(cfg, terms.learning_rate, rate) == rate
+    return terms if is_from_config else replace(terms, learning_rate="the optimizer's learning rate")

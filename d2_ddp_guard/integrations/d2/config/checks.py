@@ -25,15 +25,15 @@ _GROUND_TRUTH = (("mask_on", "use_instance_mask", "mask"), ("keypoint_on", "use_
 def check_config(cfg: Any) -> list[Finding]:
     """What holds whoever builds the model and the loader."""
     if is_lazy(cfg):
-        return [*(_misspelt_keys(cfg) or _misplaced_keys(cfg)), *_learning_rate(cfg)]
+        return _misspelt_keys(cfg) or _misplaced_keys(cfg)
     if not isinstance(cfg, CfgNode):
         return []
     config, real = dict(flatten(cfg)), dict(flatten({**get_cfg(), "GUARD": Settings().as_node()}))
-    misspelt = list(rules.check_keys(config, real))
+    misspelt = list(rules.check_keys(config, real, is_read))
     sections = {key.rpartition(".")[0] for key in real}
     stock = {key: value for key, value in config.items() if key.rpartition(".")[0] in sections}
     own = stock.keys() - real.keys() - {finding.examples[0]["key"] for finding in misspelt}
-    findings = [*misspelt, *rules.check_levels(stock, own, is_read), *_learning_rate(cfg)]
+    findings = [*misspelt, *rules.check_levels(stock, own, is_read)]
     # detectron2 takes one name for TRAIN, but reads a string in TEST letter by letter.
     if isinstance(cfg.DATASETS.TEST, str) and cfg.DATASETS.TEST:
         findings.append(not_a_tuple("DATASETS.TEST", cfg.DATASETS.TEST))
@@ -108,13 +108,21 @@ def _misspelt_keys(cfg: DictConfig) -> list[Finding]:
     # With no real key beside it, it is the user's own name for that setting.
     present = [key for key in real if written.get(key) is not None]
     config = {key: value for key, value in written.items() if key in present or key not in real}
-    return list(rules.check_keys(config, present))
+    referred_to = _names_referred_to(cfg)
+    config = {key: value for key, value in config.items() if key in real or key.split(".")[1] not in referred_to}
+    return list(rules.check_keys(config, present, is_read))
+
+
+def _names_referred_to(cfg: DictConfig) -> set[str]:
+    """Returns the names in the config's interpolations, such as "seeds" for "${train.seeds[0]}"."""
+    references = (each for _, value in lazy.leaves(cfg) for each in re.findall(r"\$\{[^}]*\}", str(value)))
+    return {name for each in references for name in re.findall(r"\w+", each)}
 
 
 def _misplaced_keys(cfg: DictConfig) -> list[Finding]:
     """Among the values that stand in a plain dict, and that no other key refers to."""
     leaves = dict(lazy.leaves(cfg))
-    references = {name for value in leaves.values() for name in re.findall(r"\$\{[^}]*?(\w+)\}", str(value))}
+    references = _names_referred_to(cfg)
     real = {f"train.{name}" for name in (*lazy.TRAIN_DEFAULTS, "max_iter")}
     in_plain_dicts = [key for key in leaves if key.rpartition(".")[0] in ("", "train", "dataloader")]
     own = [key for key in in_plain_dicts if key not in real and key.rpartition(".")[2] not in references]
@@ -123,7 +131,8 @@ def _misplaced_keys(cfg: DictConfig) -> list[Finding]:
     return list(rules.check_levels(config, own, is_read))
 
 
-def _learning_rate(cfg: Any) -> list[Finding]:
+def check_configured_rate(cfg: Any) -> list[Finding]:
+    """Judges the learning rate by the config, for a check with no run. A run has `ZooRateCheck`."""
     terms = terms_of(cfg)
     rate, batch = value_at(cfg, terms.learning_rate), value_at(cfg, terms.batch_size)
     is_sgd = not is_lazy(cfg) or lazy.target_at(cfg, "optimizer") is torch.optim.SGD

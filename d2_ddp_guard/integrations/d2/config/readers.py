@@ -17,15 +17,16 @@ def is_read(key: str, real_keys: Sequence[str]) -> bool:
     """`real_keys` end in the same name. True also if an `add_*_config` function declares `key`."""
     *sections, name = key.split(".")
     real_sections = {each.split(".")[-2] if "." in each else "cfg" for each in real_keys}
-    for owner in (owner for tree in _sources_with(name) for owner in _owners(tree, name)):
-        is_its_section = owner == sections[-1] if sections else _ROOT.search(owner)
+    for owner in (owner for tree in _sources_with(name, sections) for owner in _owners(tree, name)):
+        is_a_config = bool(_ROOT.search(owner))
+        is_its_section = sections[-1] in (owner, *owner.split("_")) if sections else is_a_config
         # A section may be held under any name, and few other things have a key in capitals.
-        if is_its_section or (name.isupper() and owner not in real_sections):
+        if is_its_section or (name.isupper() and owner not in real_sections) or (is_a_config and not real_keys):
             return True
     return False
 
 
-def _sources_with(name: str) -> list[ast.AST]:
+def _sources_with(name: str, sections: Sequence[str]) -> list[ast.AST]:
     # A notebook's cells have no file.
     texts = ["".join(entry[2]) for entry in list(linecache.cache.values()) if len(entry) == 4 and entry[1] is None]
     for module_name, module in list(sys.modules.items()):
@@ -36,7 +37,7 @@ def _sources_with(name: str) -> list[ast.AST]:
                     texts.append(Path(path).read_text(encoding="utf-8"))
     trees: list[ast.AST] = []
     for text in texts:
-        if name in text and ("cfg" in text or "detectron2" in text):
+        if name in text and any(word in text for word in ("cfg", "detectron2", *sections[-1:])):
             with suppress(SyntaxError, ValueError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 trees.append(ast.parse(text))
@@ -44,7 +45,12 @@ def _sources_with(name: str) -> list[ast.AST]:
 
 
 def _owners(tree: ast.AST, name: str) -> Iterator[str]:
-    """The last name of each expression from which `name` is taken."""
+    """Yields the last name of each expression from which `name` is taken, and of what that name was assigned from."""
+    aliases = [
+        (_last_name(node.targets[0]), _last_name(node.value))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign) and isinstance(node.value, (ast.Attribute, ast.Subscript))
+    ]
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     declared = {node for each in functions if re.fullmatch(r"add_\w*config\w*", each.name) for node in ast.walk(each)}
     for node in ast.walk(tree):
@@ -58,4 +64,9 @@ def _owners(tree: ast.AST, name: str) -> Iterator[str]:
             case _:
                 continue
         if is_use and key == name:
-            yield re.findall(r"\w+", f"_ {ast.unparse(owner)}")[-1]
+            yield (held_as := _last_name(owner))
+            yield from (source for alias, source in aliases if alias == held_as)
+
+
+def _last_name(expression: ast.expr) -> str:
+    return str(re.findall(r"\w+", f"_ {ast.unparse(expression)}")[-1])

@@ -43,7 +43,11 @@ def of_yacs(cfg: CfgNode, ranks: int) -> Blueprint:
     cfg.defrost()
     cfg.MODEL.DEVICE = "cpu"
     plan = Blueprint(cfg=cfg, build_evaluator=partial(_evaluator_by_type, cfg))
-    plan.findings += [*checks.check_config(cfg), *checks.check_stock_loader(cfg, ranks)]
+    plan.findings += [
+        *checks.check_config(cfg),
+        *checks.check_configured_rate(cfg),
+        *checks.check_stock_loader(cfg, ranks),
+    ]
     plan.findings += checks.check_stock_scheduler(cfg) or schedule.check_scheduler(
         checks.stock_scheduler(cfg), cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER, YACS
     )
@@ -69,7 +73,11 @@ def of_yacs(cfg: CfgNode, ranks: int) -> Blueprint:
 
 def of_lazy(cfg: DictConfig, ranks: int) -> Blueprint:
     plan = Blueprint(cfg=cfg, build_evaluator=partial(_stock_evaluators, value_at(cfg, "dataloader.evaluator")))
-    plan.findings += [*checks.check_config(cfg), *checks.check_stock_loader(cfg, ranks)]
+    plan.findings += [
+        *checks.check_config(cfg),
+        *checks.check_configured_rate(cfg),
+        *checks.check_stock_loader(cfg, ranks),
+    ]
     rate, steps = value_at(cfg, "optimizer.lr"), value_at(cfg, "train.max_iter")
     if (multiplier := _built(plan, "lr_multiplier")) and isinstance(rate, (int, float)) and isinstance(steps, int):
         plan.findings += schedule.check_scheduler(multiplier, rate, steps, terms_of(cfg))

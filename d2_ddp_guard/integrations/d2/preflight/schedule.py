@@ -9,7 +9,7 @@ from fvcore.common.param_scheduler import ParamScheduler
 
 from d2_ddp_guard.core import Finding, Terms
 from d2_ddp_guard.data.rules import config as rules
-from d2_ddp_guard.integrations.d2.config import terms_of, value_at
+from d2_ddp_guard.integrations.d2.config import terms_for_rate, terms_of, value_at
 from d2_ddp_guard.integrations.d2.preflight.private import factor_of
 from d2_ddp_guard.integrations.d2.private import hooks_of
 
@@ -22,8 +22,11 @@ def check_trainer(trainer: Any) -> list[Finding]:
     if len(hooks) != 1:
         return []
     terms, scheduler = terms_of(cfg), hooks[0].scheduler
-    rate = value_at(cfg, terms.learning_rate) or max(getattr(scheduler, "base_lrs", [0]))
-    return check_scheduler(scheduler, rate, trainer.max_iter, terms) if isinstance(rate, (int, float)) else []
+    configured, real = value_at(cfg, terms.learning_rate), getattr(scheduler, "base_lrs", [0])
+    rate = configured if configured in real else max(real)
+    if not isinstance(rate, (int, float)):
+        return []
+    return check_scheduler(scheduler, rate, trainer.max_iter, terms_for_rate(cfg, terms, rate))
 
 
 def check_scheduler(scheduler: LRMultiplier | ParamScheduler, rate: float, steps: int, terms: Terms) -> list[Finding]:

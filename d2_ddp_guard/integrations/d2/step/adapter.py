@@ -16,6 +16,7 @@ from d2_ddp_guard.integrations.d2.config import is_lazy, lazy, needs, terms_of, 
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets, samples
 from d2_ddp_guard.integrations.d2.loading.mapper import FINDINGS_KEY
 from d2_ddp_guard.integrations.d2.step.checks import AnchorCheck, FirstSamplesCheck, HeadNote, ProposalCheck, Survival
+from d2_ddp_guard.integrations.d2.step.rate import ZooRateCheck
 from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, SampleFindings, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check
@@ -76,7 +77,7 @@ class Detectron2Adapter(Adapter):
     def checks(self) -> Sequence[Check]:
         module, rules = self.module, self.target_rules()
         criteria = CriterionLabels(module, self._key_with)
-        checks = [AnchorCheck(module), ProposalCheck(module), Survival(module), criteria]
+        checks = [AnchorCheck(module), ProposalCheck(module), Survival(module), criteria, ZooRateCheck(self._cfg)]
         checks = checks if criteria.modules() else [HeadNote(), *checks]
         return [*checks, FirstSamplesCheck()] if rules.needs_area and needs.is_stock_model(module) else checks
 
