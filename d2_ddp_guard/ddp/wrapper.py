@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core import Finding, Settings
+from d2_ddp_guard.core import Finding, Settings, errors_in
 from d2_ddp_guard.ddp import bracket
 from d2_ddp_guard.ddp.bracket import Bracket
 from d2_ddp_guard.ddp.controller import ReducerController
@@ -101,7 +101,8 @@ def check_arguments(module: torch.nn.Module, *args: Any, **kwargs: Any) -> list[
     given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
     mesh = given.get("device_mesh")
     group = given.get("process_group") if mesh is None else mesh.get_group(mesh_dim=0)
-    return check_replicas(module, given.get("device_ids"), group)
+    buffers = given.get("broadcast_buffers", True)
+    return errors_in(check_replicas(module, given.get("device_ids"), group, broadcasts_buffers=buffers))
 
 
 @cache

@@ -1,7 +1,7 @@
 """What is checked before a model is wrapped, or before the first step of one that already is."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core import Finding, errors_in
 from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.rules.agreement import compare
 from d2_ddp_guard.dist.rules.devices import Placement, check_placements, corrupt_collectives
@@ -18,24 +18,43 @@ from d2_ddp_guard.dist.rules.devices import Placement, check_placements, corrupt
 _LENGTHS = (64, 1 << 20)
 
 
-def check_replicas(module: torch.nn.Module, device_ids: Sequence[Any] | None, process_group: Any) -> list[Finding]:
-    """Collective, with the same result on every rank. Each check is only safe once those before it pass."""
+def check_replicas(
+    module: torch.nn.Module,
+    device_ids: Sequence[Any] | None,
+    process_group: Any,
+    *,
+    is_wrapped: bool = False,
+    broadcasts_buffers: bool = True,
+) -> list[Finding]:
+    """Collective, with the same result on every rank. Each check is only safe if those before it found no error.
+
+    What DDP will not send may differ: buffers that it does not broadcast, and frozen parameters once the model
+    `is_wrapped`, such as those of an EMA copy that one rank adds.
+    """
     comm = Comm.of(process_group)
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     parameters = {name: each for name, each in module.named_parameters() if name not in ignored}
     if comm.size == 1 or any(isinstance(each, torch.nn.UninitializedParameter) for each in parameters.values()):
         return []
+    parameters = {name: each for name, each in parameters.items() if each.requires_grad or not is_wrapped}
     mine = asdict(_placement(parameters, device_ids, process_group, comm.rank))
-    facts = {f"parameter {name}": f"{list(each.shape)} {each.dtype}" for name, each in parameters.items()}
-    facts |= {f"trainable {name}": str(each.requires_grad) for name, each in parameters.items()}
-    facts |= {f"buffer {name}": "present" for name, _ in module.named_buffers() if name not in ignored}
+    kind = "trainable parameter" if is_wrapped else "parameter"
+    facts = {f"{kind} {name}": f"{list(each.shape)} {each.dtype}" for name, each in parameters.items()}
+    facts |= {f"trainable {name}": str(each.requires_grad) for name, each in parameters.items() if not is_wrapped}
+    if broadcasts_buffers:
+        facts |= {f"buffer {name}": "present" for name, _ in module.named_buffers() if name not in ignored}
     device = next((each.device for each in parameters.values()), torch.device("cpu"))
-    return (
-        comm.conclude(mine, lambda told: check_placements([Placement(**each) for each in told.values()]))
-        or comm.compare(facts, compare)
-        or comm.compare({"the order of parameters": list(parameters)}, compare)
-        or _self_test(process_group, device, comm)
-    )
+    checks: list[Callable[[], list[Finding]]] = [
+        lambda: comm.conclude(mine, lambda told: check_placements([Placement(**each) for each in told.values()])),
+        lambda: comm.compare(facts, compare),
+        lambda: comm.compare({"the order of parameters": list(parameters)}, compare),
+        lambda: _self_test(process_group, device, comm),
+    ]
+    findings: list[Finding] = []
+    for check in checks:
+        if errors_in(findings := findings + check()):
+            break
+    return findings
 
 
 def _placement(

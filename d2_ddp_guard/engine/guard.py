@@ -253,7 +253,8 @@ class Guard:
         self._reducer, adapter = None, adapter or adapter_for(guarded.module, self._hints, self.preflight.output_dir)
         self.speak(adapter.terms)
         if wrapper := guarded.wrapper:
-            self._job.agree(check_replicas(wrapper.module, wrapper.device_ids, wrapper.process_group))
+            parts, buffers = (wrapper.module, wrapper.device_ids, wrapper.process_group), wrapper.broadcast_buffers
+            self._job.agree(check_replicas(*parts, is_wrapped=True, broadcasts_buffers=buffers))
             keeps_class = self._run.setup.is_inferred or installation.is_in_force
             self._reducer = guard_in_place(wrapper) if keeps_class else GuardedDDP.adopt(wrapper).keeper
             self._reducer.serve(self._job)

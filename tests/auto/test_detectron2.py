@@ -52,8 +52,9 @@ def test_wrong_boxes_stop_a_plain_loop(ranks, shapes, way, size):
 
 
 def test_the_key_of_the_class_count_is_named_in_a_plain_loop(ranks, shapes):
-    finding = ranks(plain_loop, shapes, "install", "classes", size=1).stopped_by("num-classes-too-small")
-    assert "MODEL.ROI_HEADS.NUM_CLASSES to 3" in finding.fix and finding.iteration in (None, 100)
+    job = ranks(plain_loop, shapes, "install", "classes", size=1)
+    assert "MODEL.ROI_HEADS.NUM_CLASSES to 3" in job.finding("num-classes-too-small").fix
+    assert job.stopped_by("num-classes-too-small").iteration == 100  # once the labels have reached the model
 
 
 def forgetful_loop(rank, shapes, loads):

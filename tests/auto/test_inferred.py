@@ -107,7 +107,9 @@ def test_an_exception_that_the_batch_does_not_explain_is_left_alone(ranks):
 )
 def test_targets_are_found_at_the_criterion(ranks, fault, rule, told):
     assert as_rank_1(0, fault), "stock trains on them"
-    assert told in ranks(installed, many_as_rank_1, fault, size=1).stopped_by(rule).fix
+    job = ranks(installed, many_as_rank_1, fault, size=1)
+    # A criterion of the user's may convert the boxes, so their format stops nothing.
+    assert told in job.finding(rule).fix and job.codes == [int(fault == "label")]
 
 
 def many_as_rank_1(rank, fault):

@@ -227,17 +227,27 @@ def test_only_the_rehearsal_finds_a_task_that_does_not_exist(ranks, shapes):
     assert "unknown task: boxes" in job.stopped_by("evaluation-would-fail").message
 
 
-@pytest.mark.parametrize(("fault", "said"), [(None, ""), ("numpy ids", "NumPy"), ("stale", "delete that file")])
-def test_records_as_a_test_set(shapes, tmp_path, fault, said):
+@pytest.mark.parametrize(
+    ("fault", "rule", "said"),
+    [
+        (None, None, ""),
+        ("numpy ids", "evaluation-would-fail", "NumPy"),
+        ("new image", "evaluation-would-fail", "delete that file"),
+        ("stale", "evaluation-would-mislead", "delete that file"),
+    ],
+)
+def test_records_as_a_test_set(shapes, tmp_path, fault, rule, said):
     records = d2.shapes_records(shapes)
     d2.register(d2.shapes_records(shapes))
     d2.register(records, "test")
     convert_to_coco_json("test", str(tmp_path / "inference" / "test_coco_format.json"))
     if fault == "stale":
         records[0]["annotations"][0]["bbox"][0] += 1
+    elif fault == "new image":
+        records[0]["image_id"] = 999
     for record in records if fault == "numpy ids" else ():
         record["image_id"] = np.int64(record["image_id"])
-    assert_only(findings_for({**TESTED, "OUTPUT_DIR": str(tmp_path)}), fault and "evaluation-would-fail", said)
+    assert_only(findings_for({**TESTED, "OUTPUT_DIR": str(tmp_path)}), rule, said)
     assert MetadataCatalog.get("test").get("json_file") is None
 
 

@@ -114,7 +114,8 @@ def test_an_unused_layer_trains_and_the_guard_node_is_obeyed(ranks, shapes):
 def test_ranks_compare_the_config_but_not_what_may_differ(ranks, shapes):
     harmless = ["train.output_dir=out/../out", "train.seed=5", "dataloader.train.num_workers=1", "train.name=second"]
     job = ranks(own_script, shapes, "cfg", on_rank_1=[*harmless, "optimizer.lr=0.5"])
-    assert job.stopped_by("ranks-disagree").message == "the ranks differ in optimizer.lr"
+    finding = job.finding("ranks-disagree")
+    assert (finding.severity, finding.message) == ("warning", "the ranks differ in optimizer.lr")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_parts_that_contradict_each_other(ranks, shapes, override, said, stock_s
 
 
 def test_warnings_name_lazy_keys(ranks, shapes):
-    faults = ["train.eval_perid=5", "optimizer._target_=torch.optim.SGD", "optimizer.lr=0.02", "train.max_iter=2"]
+    faults = ["train.eval_perid=5", "optimizer._target_=torch.optim.SGD", "optimizer.lr=0.02", "train.max_iter=3"]
     faults += ["model.backbone.bottom_up.stem.norm=FrozenBN", "model.proposal_generator.anchor_generator.sizes=[[300]]"]
     job = ranks(own_script, shapes, "cfg", *faults, size=1)
     told = render(job.findings())

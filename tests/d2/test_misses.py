@@ -71,7 +71,7 @@ def test_the_hook_names_a_repeated_category_id(ranks, shapes, tmp_path):
         every(category_id=lambda each: min(each["category_id"], 2))(coco)
 
     job = ranks(train_on_file, shapes, edited(shapes, tmp_path, edit), {}, size=1)
-    assert "more than once" in job.stopped_by("category-invalid").message
+    assert job.codes == [0] and "more than once" in job.finding("category-invalid").message
 
 
 def test_the_hook_names_half_a_rotated_model(ranks, shapes):

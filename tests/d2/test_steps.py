@@ -86,8 +86,8 @@ def test_the_mapper_in_a_worker_drops_what_would_crash_it(ranks, shapes, groupin
     assert ranks(null_box_in_workers, shapes, "stock", overrides, size=1).crashed_with("NoneType")
 
 
-def inverted(proposals):
-    proposals.proposal_boxes.tensor = proposals.proposal_boxes.tensor[:, [2, 3, 0, 1]]
+def not_finite(proposals):
+    proposals.proposal_boxes.tensor = proposals.proposal_boxes.tensor * NAN
     return proposals
 
 
@@ -106,7 +106,7 @@ def spoil_model(fault, trainer):
         anchor_generator._create_grid_offsets = lambda *given: [each * NAN for each in offsets(*given)]
     elif fault == "method":
         predict = model.proposal_generator.predict_proposals
-        model.proposal_generator.predict_proposals = lambda *given: [inverted(each) for each in predict(*given)]
+        model.proposal_generator.predict_proposals = lambda *given: [not_finite(each) for each in predict(*given)]
     elif fault.endswith("proposals"):
 
         def spoil(_, __, output):
@@ -132,7 +132,6 @@ def train_with_model_fault(rank, shapes, way, fault, overrides=None):
         ("anchors", "rcnn", "anchors-invalid", "Input boxes to Box2BoxTransform are not valid"),
         ("anchors", "retinanet", "anchors-invalid", "Input boxes to Box2BoxTransform are not valid"),
         ("nan proposals", "rcnn", "proposals-invalid", None),
-        ("inverted proposals", "rcnn", "proposals-invalid", None),
     ],
 )
 def test_the_finding_names_rank_iteration_and_images(ranks, shapes, fault, family, rule, stock_error):
@@ -154,6 +153,11 @@ def test_the_finding_names_rank_iteration_and_images(ranks, shapes, fault, famil
 )
 def test_a_stock_generator_is_caught_in_the_step_in_which_it_turns_bad(ranks, shapes, fault, rule):
     assert ranks(train_with_model_fault, shapes, "hook", fault, size=1).stopped_by(rule).iteration == 2
+
+
+def test_inverted_proposals_are_a_warning_since_stock_trains_on(ranks, shapes):
+    job, stock = (ranks(train_with_model_fault, shapes, way, "inverted proposals", size=1) for way in ("hook", "stock"))
+    assert job.results == stock.results and job.finding("proposals-invalid").iteration == 2
 
 
 def test_stock_takes_bad_proposals_for_background_and_says_nothing(ranks, shapes):

@@ -11,6 +11,7 @@ from detectron2.engine import HookBase
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import Guard, GuardedDDP
+from d2_ddp_guard.dist.rules.agreement import compare_classes
 from d2_ddp_guard.dist.rules.balance import Load, check_memory, check_speed
 from d2_ddp_guard.dist.rules.devices import Placement, check_gpu_count, check_placements
 from testing import detectors as d2
@@ -30,7 +31,10 @@ def train(rank, shapes, difference, way="hook"):
     records, names, overrides = d2.shapes_records(shapes), d2.NAMES, {"SOLVER.IMS_PER_BATCH": dist.get_world_size()}
     if odd:
         records = {"order": records[::-1], "version": records[:-1]}.get(difference, records)
-        names = names[::-1] if difference == "classes" else names
+        names = {"classes": names[::-1], "names": names[::-1], "no names": None}.get(difference, names)
+        for each in d2.objects_in(records) if difference == "classes" else ():
+            each["category_id"] = 2 - each["category_id"]
+        overrides |= {"INPUT.CROP.ENABLED": True} if difference == "crops" else {}
         overrides |= {"rate": {"SOLVER.BASE_LR": 0.5}, "count": {"MODEL.ROI_HEADS.NUM_CLASSES": 4}}.get(difference, {})
     if difference == "shards":
         records = records[rank::2]
@@ -50,29 +54,47 @@ def train(rank, shapes, difference, way="hook"):
         trainer.start_iter = 1
     elif odd and difference == "anchors":
         model.proposal_generator.anchor_generator.cell_anchors.get_buffer("1").mul_(2)
-    elif odd and difference == "buffer":
-        model.register_buffer("mine", torch.zeros(1))
+    elif odd and difference == "average":
+        model.average = torch.nn.BatchNorm1d(4).requires_grad_(False)
     elif odd and difference == "weights":
         model.roi_heads.box_predictor.cls_score.weight.data += 0.1
     return d2.finish(trainer)["roi_heads.box_predictor.cls_score.weight"].tobytes()
 
 
-@pytest.mark.parametrize(
-    ("difference", "named"),
-    [
-        ("rate", "SOLVER.BASE_LR"),
-        ("classes", "thing_classes"),
-        ("order", "dataset order"),
-        ("version", "different versions"),
-        ("anchors", "anchors of proposal_generator.anchor_generator"),
-        ("buffer", "buffer mine"),
-        ("resume", "resume iteration"),
-        ("hooks", "hooks"),
-    ],
-)
-def test_a_difference_is_named_before_the_first_step(ranks, shapes, difference, named):
+@pytest.mark.parametrize(("difference", "named"), [("classes", "thing_classes"), ("resume", "resume iteration")])
+def test_a_fatal_difference_is_named_before_the_first_step(ranks, shapes, difference, named):
     finding = ranks(train, shapes, difference).stopped_by("ranks-disagree")
     assert named in finding.message and finding.iteration is None
+
+
+@pytest.mark.parametrize(
+    ("difference", "named", "way"),
+    [
+        ("crops", "INPUT.CROP.ENABLED", "trainer"),
+        ("names", "thing_classes", "hook"),
+        ("order", "dataset order", "hook"),
+        ("version", "different versions", "hook"),
+        ("anchors", "anchors of proposal_generator.anchor_generator", "hook"),
+        ("hooks", "hooks", "hook"),
+    ],
+)
+def test_a_difference_that_training_bears_is_a_warning(ranks, shapes, difference, named, way):
+    job = ranks(train, shapes, difference, way)
+    finding = job.finding("ranks-disagree")
+    assert len(set(job.results)) == 1 and named in finding.message and finding.iteration is None
+
+
+def test_one_rank_may_add_what_ddp_does_not_send(ranks, shapes):
+    job = ranks(train, shapes, "average")
+    assert job.results == ranks(train, shapes, "average", "stock").results and job.rules() == job.rules(1) == []
+
+
+def test_class_names_that_only_some_ranks_have_renumber_nothing():
+    def severity(*lists):
+        return compare_classes([([rank], {"names": {"classes": each}}) for rank, each in enumerate(lists)])[0].severity
+
+    assert severity(None, ["a", "b"]) == severity(["a"], ["a", "b"]) == "warning"
+    assert severity(None, ["a", "b"], ["b", "a"]) == "error"
 
 
 def test_the_odd_rank_of_three_is_named_with_both_values(ranks, shapes):
@@ -106,6 +128,8 @@ def test_weights_loaded_on_one_rank_only(ranks, shapes):
 
 def wrap(rank, fault):
     toy = toys.Toy(["never"] if rank and fault == "layers" else [])
+    if rank and fault == "buffer":
+        toy.register_buffer("mine", torch.zeros(1))
     GuardedDDP(toy, device_ids=[rank] if fault == "device" else None)
 
 
@@ -113,6 +137,7 @@ def wrap(rank, fault):
     ("fault", "said"),
     [
         ("layers", "[ranks-disagree]: the ranks differ in parameter spare.0.weight"),
+        ("buffer", "[ranks-disagree]: the ranks differ in buffer mine"),
         ("device", "[device-mismatch]: on rank 0, device_ids is set"),
     ],
 )
@@ -138,6 +163,21 @@ def toy_loop(rank, fault, steps=12, **settings):
             optimizer.step()
             if fault == "bypass":  # as for logging; without it, one rank may finish before the other begins
                 torch.distributed.barrier()
+
+
+def count_batches_over_all_ranks(rank):
+    model = DistributedDataParallel(torch.nn.Linear(4, 1))
+    with Guard(model, output_dir="out") as guard:
+        for step in range(2):
+            guard.begin_step(2 * step + rank)
+            model(toys.batch(rank, step)).sum().backward()
+            guard.after_backward()
+            guard.end_step()
+
+
+def test_a_plain_loop_may_number_its_steps_by_rank(ranks):
+    job = ranks(count_batches_over_all_ranks)
+    assert job.codes == [0, 0] and "resume iteration" in job.finding("ranks-disagree").message
 
 
 def slowly(batches):
@@ -219,6 +259,14 @@ def placed(rank, devices, wrapped_for=None, uuid=None, host="a", backend="nccl")
 def test_placements(placements, said):
     findings = check_placements(placements)
     assert said in findings[0].message if said else findings == []
+
+
+def test_a_model_on_another_gpu_than_device_ids_is_an_error_only_if_that_gpu_is_shared():
+    def severities(second_gpu):
+        findings = check_placements([placed(0, ["cuda:4"], "cuda:0", "x"), placed(1, ["cuda:5"], "cuda:1", second_gpu)])
+        return [each.severity for each in findings]
+
+    assert severities("y") == ["warning"] and severities("x") == ["warning", "error"]
 
 
 def test_more_ranks_than_gpus():

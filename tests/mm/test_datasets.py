@@ -79,7 +79,6 @@ ERRORS = {
         "from [x, y, w, h] to [x0, y0, x1, y1]",
     ),
     "areas of 0": ({"file": no_areas}, "objects-dropped", '"area" of 0'),
-    "validation in another order": ({"validation_file": reversed_categories}, "classes-differ", "val.json"),
 }
 
 
@@ -96,6 +95,11 @@ def test_stops_before_the_first_step_in_mmdetections_terms(ranks, shapes, case):
 GO_ON = {
     "80 classes": ({"overrides": {COUNT: 80}}, [("num-classes-too-large", "warning")]),
     "names in another order": ({"file": reversed_categories}, [("classes-differ", "warning")]),
+    "validation in another order": ({"validation_file": reversed_categories}, [("classes-differ", "warning")]),
+    "a like name of another class": (
+        {"overrides": {CLASSES: ("disc", "square", "triangles", "car", "bus"), COUNT: 5}},
+        [("objects-dropped", "warning")],
+    ),
     "no comma": ({"overrides": {CLASSES: "disc", COUNT: 1}}, [("category-invalid", "warning")]),
     "some of the classes": ({"overrides": {CLASSES: ("disc", "triangle"), COUNT: 2}}, []),
     "ordinary oddities": ({"file": ordinary_oddities}, []),

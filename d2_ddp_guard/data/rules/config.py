@@ -60,6 +60,12 @@ _ROTATED_PARTS = {
     "MODEL.ROI_HEADS.NAME": (("StandardROIHeads", "Res5ROIHeads", "CascadeROIHeads"), "RROIHeads"),
     "MODEL.ROI_BOX_HEAD.POOLER_TYPE": (("ROIAlign", "ROIAlignV2", "ROIPool"), "ROIAlignRotated"),
 }
+_POINT_REND = {
+    "MODEL.MASK_ON": True,
+    "MODEL.ROI_MASK_HEAD.POINT_HEAD_ON": True,
+    "MODEL.ROI_MASK_HEAD.NAME": "PointRendMaskHead",
+    "MODEL.POINT_HEAD.NAME": "StandardPointHead",
+}
 _BOX_WEIGHTS = ("MODEL.RPN.BBOX_REG_WEIGHTS", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGHTS")
 
 
@@ -128,7 +134,8 @@ def check_model_keys(config: Config) -> Iterator[Finding]:
                 "Cascade R-CNN cannot predict a box for each class", config, [agnostic], f"set {agnostic} to True"
             )
     points, boxes = "MODEL.POINT_HEAD.NUM_CLASSES", "MODEL.ROI_HEADS.NUM_CLASSES"
-    if config.get("MODEL.ROI_MASK_HEAD.POINT_HEAD_ON") and config["MODEL.MASK_ON"] and config[points] != config[boxes]:
+    is_point_rend = all(config.get(key) == value for key, value in _POINT_REND.items())
+    if is_point_rend and config[points] != config[boxes]:
         fix = f"set {points} to {config[boxes]}"
         yield inconsistent("PointRend's heads have different class counts", config, [points, boxes], fix)
 
@@ -137,7 +144,9 @@ def _half_rotated(config: Config) -> Iterator[Finding]:
     is_rotated = any(config[key] == rotated for key, (_, rotated) in _ROTATED_PARTS.items())
     changes = {key: rotated for key, (upright, rotated) in _ROTATED_PARTS.items() if config[key] in upright}
     changes |= {key: str((*config[key], 1.0)) for key in _BOX_WEIGHTS if len(config[key]) == 4}
-    if is_rotated and changes and config["MODEL.PROPOSAL_GENERATOR.NAME"] != "PrecomputedProposals":
+    # A part of the user's may turn upright boxes into rotated ones, as a RoI Transformer does.
+    are_stock = all(config[key] in (*upright, rotated) for key, (upright, rotated) in _ROTATED_PARTS.items())
+    if is_rotated and changes and are_stock:
         fix = "; ".join(f"set {key} to {value}" for key, value in changes.items())
         yield inconsistent("the model is set up for rotated boxes only in part", config, list(changes), fix)
 

@@ -13,8 +13,8 @@ EVALUATION_WOULD_FAIL = Rule(
     "evaluation-would-fail",
     "error",
     cause="The test set lacks `area`, `iscrowd` or usable masks, has ids that COCO evaluation cannot take, has fewer "
-    "classes than the model, or its converted JSON is stale. Or one of detectron2's evaluators lacks its metadata, "
-    "its files, its package or the model's output that it reads.",
+    "classes than the model, or has images that its stale converted JSON lacks. Or one of detectron2's evaluators "
+    "lacks its metadata, its files, its package or the model's output that it reads.",
     unguarded="After the last iteration: `KeyError: 'area'`, `Results do not correspond to current coco set`, "
     "`Object of type int64 is not JSON serializable`, `A prediction has class=...`, "
     "`Attribute 'stuff_classes' does not exist in the metadata`, `module 'numpy' has no attribute 'int'`, "
@@ -83,18 +83,21 @@ def _record_faults(table: Table) -> Iterator[Fault]:
         yield file_fault(table, EVALUATION_WOULD_MISLEAD, message, fix='give every record its own "image_id"')
 
 
-def too_few_classes(table: Table, count: int) -> Finding:
+def too_few_classes(table: Table, count: int, *, is_learned: bool) -> Finding:
+    """A class with no training objects may never be predicted, so this is an error only if one `is_learned`."""
     return EVALUATION_WOULD_FAIL.finding(
         f"the model predicts {count} classes, but {table.name} declares {len(table.class_names or ())}, so evaluation "
         "would crash on the first prediction of another",
+        severity="error" if is_learned else "warning",
         fix='declare the same "categories" in the test set as in the training set, also those with no objects',
     )
 
 
-def stale_conversion(table: Table, path: str) -> Finding:
+def stale_conversion(table: Table, path: str, *, crashes: bool) -> Finding:
     message = f"{path} was converted from another version of {table.name}, and evaluation would use it as it is"
     fix = "delete that file; detectron2 will write it again"
-    return EVALUATION_WOULD_FAIL.finding(message, examples=[{"file_name": path}], fix=fix)
+    rule = EVALUATION_WOULD_FAIL if crashes else EVALUATION_WOULD_MISLEAD
+    return rule.finding(message, examples=[{"file_name": path}], fix=fix)
 
 
 def rehearsal_failed(name: str, error: Exception) -> Finding:

@@ -1,6 +1,7 @@
 """What must be the same on every rank."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from d2_ddp_guard.core import Finding, Rule, Tag, counted, listed, rank_ranges, ranks_named
@@ -8,7 +9,8 @@ from d2_ddp_guard.core import Finding, Rule, Tag, counted, listed, rank_ranges, 
 RANKS_DISAGREE = Rule(
     "ranks-disagree",
     "error",
-    cause="Ranks differ in config, class order, dataset order, parameters, buffers, anchors, resume iteration or "
+    cause="Ranks differ in what DDP pairs up, in the iterations of their trainers, or in the numbers that their labels "
+    "give to a class. A warning for what may be meant: other config keys, the dataset's order or version, anchors, or "
     "the order of shared hooks. A note when each rank has a shard of its own.",
     unguarded="A hang, `params not equal across processes`, or a model that is silently wrong.",
     remedy="Use the same code, config, data and checkpoint on every machine.",
@@ -51,7 +53,7 @@ _FIX = "run the same code, config and overrides on every machine"
 
 
 def compare(groups: Groups) -> list[Finding]:
-    """Each group's value is a dict of facts."""
+    """Returns an error if the ranks differ. Each group's value is a dict of facts."""
     keys = dict.fromkeys(key for _, facts in groups for key in facts)
     differing = {key: _regroup([(ranks, facts.get(key, _ABSENT)) for ranks, facts in groups]) for key in keys}
     differing = {key: values for key, values in differing.items() if len(values) > 1 and not _is_the_rank(values)}
@@ -66,10 +68,36 @@ def compare(groups: Groups) -> list[Finding]:
     return [RANKS_DISAGREE.finding(message, count=len(differing), rank=rank, examples=examples, fix=fix)]
 
 
+def compare_leniently(groups: Groups, is_fatal: Callable[[str], object] = lambda key: False) -> list[Finding]:
+    """As `compare`, for facts that may differ on purpose. It gives a warning, unless a key that `is_fatal` differs."""
+    fatal = [(ranks, {key: value for key, value in facts.items() if is_fatal(key)}) for ranks, facts in groups]
+    return compare(fatal) or [replace(each, severity="warning") for each in compare(groups)]
+
+
+def compare_classes(groups: Groups) -> list[Finding]:
+    """Each group's value has lists of class names under "names", and a checksum of the "records" if one is known.
+
+    Labels are misread if a name has another number on another rank, unless the ranks hold the same labels anyway.
+    """
+
+    def is_renumbered(key: str) -> bool:
+        first, *others = [names for _, each in groups if (names := each["names"].get(key))] or [[]]
+        pairs = ((name, other) for other in others for name in other)
+        return any(name in first and first.index(name) != other.index(name) for name, other in pairs)
+
+    checksums = {each.get("records") for _, each in groups}
+    have_the_same_labels = len(checksums) == 1 and None not in checksums
+    lists = [(ranks, each["names"]) for ranks, each in groups]
+    renumbered = () if have_the_same_labels else list(filter(is_renumbered, groups[0][1]["names"]))
+    return compare_leniently(lists, lambda key: key in renumbered)
+
+
 def compare_hooks(groups: Groups) -> list[Finding]:
     """Each group's value lists its hooks. Those that only some ranks have are left out."""
     shared = {name for name in groups[0][1] if len({names.count(name) for _, names in groups}) == 1}
-    return compare([(ranks, {"hooks": [name for name in names if name in shared]}) for ranks, names in groups])
+    return compare_leniently(
+        [(ranks, {"hooks": [name for name in names if name in shared]}) for ranks, names in groups]
+    )
 
 
 def compare_records(groups: Groups) -> list[Finding]:
@@ -91,7 +119,7 @@ def compare_records(groups: Groups) -> list[Finding]:
     else:
         message = "the ranks hold different versions of the training dataset"
         fix = "copy the same annotations to every machine, and use a fixed seed for any random split"
-    return [RANKS_DISAGREE.finding(message, evidence=evidence[:_MOST_KEYS], fix=fix)]
+    return [RANKS_DISAGREE.finding(message, severity="warning", evidence=evidence[:_MOST_KEYS], fix=fix)]
 
 
 def first_of_each_rule(stored_by_rank: Iterable[Sequence[Any]]) -> list[Any]:

@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from d2_ddp_guard.core import Finding, Rule, counted, listed, ranks_named
+from d2_ddp_guard.core import Finding, Rule, counted, errors_in, listed, ranks_named
 
 DEVICE_MISMATCH = Rule(
     "device-mismatch",
     "error",
-    cause="Parameters are not on the rank's device, two NCCL ranks share a GPU, or there are more ranks than GPUs.",
+    cause="Parameters are not on the rank's device, two NCCL ranks share a GPU, or there are more ranks than GPUs. "
+    "A warning if the whole model is on one GPU, and `device_ids` names another.",
     unguarded="`all tensors must be on devices[0]`, `Duplicate GPU detected`, `invalid device ordinal`, or "
     "GPU 0 runs out of memory.",
     remedy="Call `torch.cuda.set_device(local_rank)`, move the model there, and pass `device_ids=[local_rank]`.",
@@ -50,8 +51,14 @@ class Placement:
 
 def check_placements(placements: Sequence[Placement]) -> list[Finding]:
     misplaced = [finding for placement in placements if (finding := _misplaced(placement))]
-    if misplaced:
-        return [replace(misplaced[0], count=len(misplaced))]
+    worst = errors_in(misplaced) or misplaced
+    return [
+        *(replace(each, count=len(worst)) for each in worst[:1]),
+        *([] if errors_in(worst) else _shared(placements)),
+    ]
+
+
+def _shared(placements: Sequence[Placement]) -> list[Finding]:
     sharing: dict[tuple[str, str], list[int]] = {}
     for each in placements:
         if each.backend == "nccl" and each.gpu_uuid:
@@ -76,7 +83,12 @@ def _misplaced(placement: Placement) -> Finding | None:
     else:
         return None
     examples = [{"module": name, "device": device} for device, name in devices.items()]
-    return DEVICE_MISMATCH.finding(f"on rank {rank}, {problem}", rank=rank, examples=examples, fix=fix)
+    # DDP only moves the inputs to the GPU in device_ids. A model that moves them on, as detectron2's do, works.
+    is_on_one_gpu = len(devices) == 1 and "cpu" not in devices
+    message = f"on rank {rank}, {problem}"
+    return DEVICE_MISMATCH.finding(
+        message, severity="warning" if is_on_one_gpu else "error", rank=rank, examples=examples, fix=fix
+    )
 
 
 def corrupt_collectives(wrong: Mapping[int, Sequence[str]], backend: str) -> Finding:

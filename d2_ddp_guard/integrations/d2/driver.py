@@ -56,7 +56,9 @@ class Driver:
         trainer, guard = self._trainer, self.guard
         with guard.supervise():
             agreement.agree_on_config(guard, self._cfg)
-            files_being_read = check_before_training(trainer, guard, self._stages, self._follow_model())
+            files_being_read = check_before_training(
+                trainer, guard, self._stages, self._follow_model(), takes_stock_steps=self._takes_stock_steps
+            )
             setup = Setup(
                 scaler=getattr(private.loop_of(trainer), "grad_scaler", None),
                 is_trainer=True,

@@ -61,9 +61,8 @@ class LoopAdapter(Detectron2Adapter):
         self.has_checked_the_dataset = settled is not None
 
     def _check_config(self, preflight: Any) -> None:
-        """The loop may read it in ways of its own, so nothing that only a trainer would crash on is reported."""
         cfg, weights = self._cfg, value_at(self._cfg, self.terms.weights)
-        preflight.report([each for each in check_config(cfg) if each.severity != "error"])
+        preflight.report(check_config(cfg))
         may_have_resumed = self.iteration() or Path(output_dir_in(cfg) or "", "last_checkpoint").exists()
         if isinstance(weights, str) and not (may_have_resumed or has_trained(self.module)):
             check_fresh_load(self.module, weights, (), self.terms, preflight)

@@ -53,6 +53,13 @@ def hooks_without(trainer: Any, kind: type) -> AbstractContextManager[Any]:
     return patch.object(trainer, "_hooks", [hook for hook in trainer._hooks if not isinstance(hook, kind)])
 
 
+def hook_calls_test(trainer: Any) -> bool:
+    """Returns whether an `EvalHook` will call the trainer's `test`, as that of DefaultTrainer does."""
+    hooks = (each for each in trainer._hooks if isinstance(each, EvalHook))
+    functions = (each._func for each in hooks if each._period > 0 or getattr(each, "_eval_after_train", True))
+    return any("test" in each.__code__.co_names for each in functions if inspect.isfunction(each))
+
+
 def slow_code() -> dict[CodeType, bool]:
     """An evaluation function of the user's, and scoring, may take any time. The loop over the test images may not."""
     kinds, slow = [DatasetEvaluator], {EvalHook._do_eval.__code__: True, inference_on_dataset.__code__: False}

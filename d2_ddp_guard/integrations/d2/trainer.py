@@ -60,12 +60,15 @@ class GuardedTrainer(DefaultTrainer):
             findings += (inherits(self, builder) and guard.preflight.run("the config", check)) or []
         guard.preflight.agree(findings)
         # With crops and masks, stock recomputes the boxes.
-        if not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON):
+        if guard.preflight.any(
+            not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON)
+        ):
             return {}
         requirements = needs.requirements_of_config(cfg)
         if not inherits(self, "build_model"):
             requirements = Requirements(masks=False, keypoints=0, skips_empty_images=requirements.skips_empty_images)
-        return stages.before_building(datasets.names_in(cfg), requirements)
+        labels_are_final = type(self).run_step is DefaultTrainer.run_step and needs.names_stock_heads(cfg)
+        return stages.before_building(datasets.names_in(cfg), requirements, labels_are_final=labels_are_final)
 
 
 def guard_for(cfg: Any) -> Guard | None:

@@ -81,6 +81,12 @@ def names_in(dataset: Any) -> list[str] | None:
     return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
 
 
+def names_to_compare(dataset: Any) -> list[str] | None:
+    """Returns the names, sorted if their order has no effect: a COCO dataset numbers classes as its file does."""
+    names = names_in(dataset)
+    return sorted(names) if names and is_stock_coco(dataset) else names
+
+
 def _read_file(source: Source) -> None:
     dataset = source.dataset
     table = read_coco(dataset.ann_file, images=dataset.data_prefix.get("img"))

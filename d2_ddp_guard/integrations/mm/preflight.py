@@ -8,7 +8,8 @@ from d2_ddp_guard.core import Finding, counted, errors_in, not_checked
 from d2_ddp_guard.data import Fault, Table
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
-from d2_ddp_guard.data.rules.object_counts import check_lost_objects
+from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, check_lost_objects
+from d2_ddp_guard.dist.rules.agreement import compare_classes
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
 from d2_ddp_guard.integrations.mm import datasets, private
@@ -18,6 +19,7 @@ from d2_ddp_guard.integrations.mm.images import check_image_files
 from d2_ddp_guard.integrations.mm.rules import check_metainfo, count_coco_objects
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 from d2_ddp_guard.step.plain.mm_heads import Heads
+from d2_ddp_guard.step.rules import certainty
 
 _TRAINING_KEY = "train_dataloader.dataset"
 
@@ -26,13 +28,17 @@ def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[
     """Collective, and stops the job on an error. Returns the rules reported, or None if some data was not judged."""
     preflight = guard.preflight
     training = list(datasets.sources_in(runner.train_dataloader.dataset, _TRAINING_KEY))
-    facts = {f"{each.key}.metainfo": datasets.class_names(each.dataset) for each in training}
-    preflight.compare("the classes", lambda: {**facts, "last iteration": str(runner.max_iters)})
+    preflight.compare("the iterations", lambda: {"last iteration": str(runner.max_iters)})
+    preflight.compare("the classes", lambda: _class_facts(training), compare_classes)
     if heads.why_none:
         fix = 'give the count: dict(type="GuardHook", num_classes=...)'
         preflight.report([not_checked("labels", heads.why_none, fix)])
     preflight.share("the checkpoint", None if preflight.position else lambda: (list(check_what_was_loaded(runner)), ()))
     return preflight.share("the datasets", None if preflight.position else lambda: _inspect(runner, training, heads))
+
+
+def _class_facts(training: Sequence[Source]) -> dict[str, Any]:
+    return {"names": {f"{each.key}.metainfo": datasets.names_to_compare(each.dataset) for each in training}}
 
 
 @random_state_kept()
@@ -47,11 +53,11 @@ def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> Inspected
     unread = [why for source in training if source.table is None for why in source.not_checked]
     findings, judged_all = [not_checked(why, "each batch is still checked") for why in unread], not unread
 
-    findings += _class_lists([*training, *validation], heads)
+    findings += _class_lists(training, validation, heads)
     # With the wrong classes, the counts and the losses that follow are symptoms.
     faults = [] if errors_in(findings) else _boxes_and_labels(read, heads)
     for source, table in read:
-        its_own = [fault.finding for fault in faults if fault.table is table]
+        its_own = [certainty.unless_harmless(fault) for fault in faults if fault.table is table]
         if its_own and (transform := transform_that_may_mend(source)):
             judged_all = False
             why = f"{transform} in its pipeline may change boxes or labels, so only the batches are judged"
@@ -65,15 +71,26 @@ def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> Inspected
     return findings + of_images, {each.rule for each in findings} if judged_all else None
 
 
-def _class_lists(sources: Sequence[Source], heads: Heads) -> list[Finding]:
-    findings, tables = list[Finding](), []
-    for source in sources:
-        if source.selection and source.table is not None:
-            findings += check_metainfo(source.selection, source.table.name)
-            tables.append(replace(source.table, class_names=source.selection.by_label))
-    if heads.narrowest and not errors_in(findings):  # without a fixed head, each dataset may have classes of its own
-        findings = [fault.finding for fault in check_class_order(tables, same_list=False)] or findings
-    return findings
+def _class_lists(training: Sequence[Source], validation: Sequence[Source], heads: Heads) -> list[Finding]:
+    findings, renumbered, tables = list[Finding](), list[Finding](), list[Table]()
+    for is_scored, source in [*((False, each) for each in training), *((True, each) for each in validation)]:
+        if not source.selection or source.table is None:
+            continue
+        tables.append(replace(source.table, class_names=source.selection.by_label))
+        of_names = list(check_metainfo(source.selection, source.table.name))
+        # Without a fixed head, each dataset may have classes of its own.
+        pair = [tables[0], tables[-1]] if heads.narrowest and len(tables) > 1 else []
+        of_order = [fault.finding for fault in check_class_order(pair, same_list=False)]
+        if is_scored:
+            why = certainty.ONLY_THE_SCORE
+            of_names, of_order = ([certainty.as_warning(it, why) for it in each] for each in (of_names, of_order))
+        elif of_order and (transform := next(filter(None, map(transform_that_may_mend, training)), None)):
+            of_order = [certainty.as_warning(each, f"{transform} may renumber the labels") for each in of_order]
+        findings += of_names
+        renumbered += of_order
+    if errors_in(findings) or not renumbered:
+        return findings
+    return [each for each in findings if each.rule == OBJECTS_DROPPED.id] + renumbered
 
 
 def _boxes_and_labels(read: Sequence[tuple[Source, Table]], heads: Heads) -> list[Fault]:

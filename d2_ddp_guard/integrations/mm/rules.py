@@ -105,12 +105,13 @@ def _vanishing(
     each_class = [f'{count:,} of "{name}"' for name, count in left_out.items()]
     evidence.append(f"it leaves out {listed(each_class, 8)}")
     is_mistyped = len(meant) == len(absent) and not selection.is_default
+    # One list may serve several files, of which each lacks some names and has others: "bicycle" beside "tricycle".
+    is_certain = lost == total or any(name.strip().lower() == twin.strip().lower() for name, twin in meant.items())
     wanted = {*selection.by_label, *(meant.values() if is_mistyped else left_out)}
     return OBJECTS_DROPPED.finding(
         f"MMDetection leaves out {lost:,} of the {counted(total, 'object')} in {file}, because {key} does not "
         "name their classes",
-        # One list may well serve several files, of which each lacks some names and has others.
-        severity="error" if is_mistyped or lost == total or 2 * len(absent) > len(selection.asked) else "warning",
+        severity="error" if is_certain else "warning",
         count=lost,
         evidence=evidence,
         fix=f"set {_setting(key, [name for name in selection.objects if name in wanted])}",

@@ -2,7 +2,7 @@
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.rules.agreement import compare, first_of_each_rule, loss_keys_differ
+from d2_ddp_guard.dist.rules.agreement import compare, compare_leniently, first_of_each_rule, loss_keys_differ
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.state import StepState
 
@@ -40,7 +40,9 @@ class ResumeCheck(Check):
     def settle(self, step: StepState, tally: list[int]) -> Findings:
         if step.run.rounds > 1 or step.voted:
             return None
-        return step.run.comm.compare({"resume iteration": str(step.run.history.first_iteration)}, compare)
+        # Under a trainer, a rank that starts later takes fewer steps. A loop of the user's may count as it likes.
+        rule = compare if step.run.setup.is_trainer else compare_leniently
+        return step.run.comm.compare({"resume iteration": str(step.run.history.first_iteration)}, rule)
 
 
 class NewsCheck(Check):

@@ -23,6 +23,7 @@ from d2_ddp_guard.step.plain import forms
 from d2_ddp_guard.step.plain.annotations import check_held_annotations
 from d2_ddp_guard.step.plain.criteria import CriterionLabels
 from d2_ddp_guard.step.plain.detectors import describe, holds_a_known_one
+from d2_ddp_guard.step.rules.certainty import as_warning
 from d2_ddp_guard.step.rules.fractions import check_fractions
 from d2_ddp_guard.step.rules.targets import check_background, check_pooled_format, unless_meant
 from d2_ddp_guard.step.state import StepState
@@ -204,7 +205,11 @@ class _FractionsCheck(Check):
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
         def judge(pooled: Sequence[GroundTruth]) -> list[Finding] | None:
             table = table_of(pooled, "the first batches", "records", self._adapter.terms)
-            return [finding] if (finding := check_fractions(table, self._adapter.detector.name)) else None
+            detector = self._adapter.detector
+            if not (finding := check_fractions(table, detector.name)):
+                return None
+            why = f"{detector.name} may convert the boxes itself"
+            return [as_warning(finding, why) if detector.may_convert_boxes else finding]
 
         self.rests_until = 0 if self._pool.is_open else math.inf
         # As "xyxy", the table holds the numbers as they are.

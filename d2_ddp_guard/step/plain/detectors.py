@@ -32,6 +32,8 @@ class Detector:
     """Centre-based, of the image's size, as DETR does."""
     reads_known_fields: bool = False
     """The guard knows all the code that reads its targets, and so may drop an object that this code cannot bear."""
+    may_convert_boxes: bool = False
+    """It is the user's code, and only its predictions suggest which format it takes."""
 
 
 def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: Any = None) -> Detector:
@@ -41,7 +43,7 @@ def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: A
     if head := head_of_criterion(module):
         boxes = outputs.get("pred_boxes") if isinstance(outputs, dict) else None
         are_fractions = isinstance(boxes, torch.Tensor) and not bool(((boxes < 0) | (boxes > 1)).any())
-        return Detector(name, head, True, takes_fractions=are_fractions)
+        return Detector(name, head, True, takes_fractions=are_fractions, may_convert_boxes=True)
     if _home_of_forward(module).startswith("transformers.models.") and name.endswith(_HF_SUFFIXES):
         config: Any = module.config
         head = (

@@ -11,14 +11,16 @@ from d2_ddp_guard.data.geometry import Floats
 ANCHORS_INVALID = Rule(
     "anchors-invalid",
     "error",
-    cause="The anchor lists do not fit the feature levels, or an anchor is not finite or has no area.",
+    cause="The anchor lists do not fit the feature levels, or an anchor is not finite or has no area. A warning "
+    "if the anchors go to a head of your own.",
     unguarded="`Input boxes to Box2BoxTransform are not valid!`",
     remedy="Correct `MODEL.ANCHOR_GENERATOR`. If they turn bad mid-run, run `d2-guard doctor`.",
 )
 PROPOSALS_INVALID = Rule(
     "proposals-invalid",
     "error",
-    cause="A proposal generator gives boxes that are not finite, or are inverted.",
+    cause="A proposal generator gives boxes that are not finite. A warning if they are only inverted, or if the model "
+    "has none of detectron2's poolers.",
     unguarded="`Input boxes to Box2BoxTransform are not valid!`, or a NaN loss some steps later.",
     remedy="Filter, clip and order the generator's boxes, as detectron2's RPN does.",
 )
@@ -33,14 +35,15 @@ _CONFIG_FIX = (
 )
 
 
-def _check(rule: Rule, groups: Sequence[Floats], what: str, group: str, fix: str) -> list[Finding]:
+def _check(rule: Rule, groups: Sequence[Floats], what: str, group: str, fix: str, is_fatal: bool) -> list[Finding]:
     """`group` names one of `groups`, with {} for its index."""
     faulty = [boxes[_faulty(boxes, allow_empty=rule is PROPOSALS_INVALID)] for boxes in groups]
     if not (count := sum(map(len, faulty))):
         return []
     first = {index: listed([f"{each:g}" for each in boxes[0]]) for index, boxes in enumerate(faulty) if len(boxes)}
     evidence = [f"the first in {group.format(index)} is [{box}]" for index, box in first.items()]
-    return [rule.finding(f"{count:,} of {sum(map(len, groups)):,} {what}", count=count, evidence=evidence, fix=fix)]
+    message = f"{count:,} of {sum(map(len, groups)):,} {what}"
+    return [rule.finding(message, severity="error" if is_fatal else "warning", count=count, evidence=evidence, fix=fix)]
 
 
 def _faulty(boxes: Floats, *, allow_empty: bool) -> Mask:
@@ -50,10 +53,13 @@ def _faulty(boxes: Floats, *, allow_empty: bool) -> Mask:
     return np.asarray(too_small.any(axis=1) | ~np.isfinite(boxes).all(axis=1))
 
 
-def check_anchors(module: str, levels: Sequence[Floats], *, were_valid: bool, terms: Terms = YACS) -> list[Finding]:
+def check_anchors(
+    module: str, levels: Sequence[Floats], *, were_valid: bool, is_fatal: bool, terms: Terms = YACS
+) -> list[Finding]:
+    """detectron2's heads crash on such anchors. An anchor-free head of the user's may take them for points."""
     what = f"anchors from {module} are not finite or have no area"
     fix = _CORRUPTION_FIX if were_valid else _CONFIG_FIX.format(terms)
-    return _check(ANCHORS_INVALID, levels, what, "feature level {}", fix)
+    return _check(ANCHORS_INVALID, levels, what, "feature level {}", fix, is_fatal)
 
 
 def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
@@ -61,10 +67,12 @@ def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
     return ANCHORS_INVALID.finding(message, evidence=settings, fix=_CONFIG_FIX.format(YACS))
 
 
-def check_proposals(module: str, images: Sequence[Floats]) -> list[Finding]:
+def check_proposals(module: str, images: Sequence[Floats], *, are_pooled: bool) -> list[Finding]:
+    """ROIAlign reads out of bounds on a box that is not finite. An inverted one is as a rule trained as background."""
+    is_fatal = are_pooled and not all(np.isfinite(boxes).all() for boxes in images)
     what = f"proposals from {module} are not finite or are inverted"
     fix = (
         f"make {module} give XYXY boxes with x0 <= x1 and y0 <= y1; keep only the finite ones, "
         "then use Boxes.clip and Boxes.nonempty, as detectron2's RPN does"
     )
-    return _check(PROPOSALS_INVALID, images, what, "image {} of the batch", fix)
+    return _check(PROPOSALS_INVALID, images, what, "image {} of the batch", fix, is_fatal)

@@ -33,11 +33,13 @@ def check_config(cfg: Any) -> list[Finding]:
     sections = {key.rpartition(".")[0] for key in real}
     stock = {key: value for key, value in config.items() if key.rpartition(".")[0] in sections}
     own = stock.keys() - real.keys() - {finding.examples[0]["key"] for finding in misspelt}
-    findings = [*misspelt, *rules.check_levels(stock, own, is_read)]
-    # detectron2 takes one name for TRAIN, but reads a string in TEST letter by letter.
-    if isinstance(cfg.DATASETS.TEST, str) and cfg.DATASETS.TEST:
-        findings.append(not_a_tuple("DATASETS.TEST", cfg.DATASETS.TEST))
-    return findings
+    return [*misspelt, *rules.check_levels(stock, own, is_read)]
+
+
+def check_test_names(cfg: CfgNode) -> list[Finding]:
+    """detectron2 takes one name for TRAIN, but its `test` reads a string in TEST letter by letter."""
+    names = cfg.DATASETS.TEST
+    return [not_a_tuple("DATASETS.TEST", names)] if names and isinstance(names, str) else []
 
 
 def check_stock_model(cfg: CfgNode) -> list[Finding]:

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from detectron2.data import DatasetMapper
 from detectron2.data.transforms import RandomFlip
-from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, RetinaNet, ROIHeads
+from detectron2.modeling import (
+    META_ARCH_REGISTRY,
+    ROI_HEADS_REGISTRY,
+    ROI_MASK_HEAD_REGISTRY,
+    BaseMaskRCNNHead,
+    RetinaNet,
+    ROIHeads,
+)
 from detectron2.modeling.meta_arch import ProposalNetwork, SemanticSegmentor
 from detectron2.modeling.meta_arch.fcos import FCOS
 from detectron2.modeling.meta_arch.semantic_seg import SemSegFPNHead
@@ -20,6 +27,7 @@ from d2_ddp_guard.integrations.d2.config.inference import inference_of
 
 _ROI_KEY, _RETINANET_KEY = "MODEL.ROI_HEADS.NUM_CLASSES", "MODEL.RETINANET.NUM_CLASSES"
 _DEFAULT_COUNT = 80
+_READERS_OF_LABELS = ("forward", "forward_training", "label_anchors", "label_and_sample_proposals", "_forward_mask")
 
 
 def requirements_of_config(cfg: Any) -> Requirements:
@@ -101,6 +109,13 @@ def is_stock_model(model: torch.nn.Module) -> bool:
     return type(model).__module__.startswith("detectron2.modeling.")
 
 
+def takes_labels_as_given(model: torch.nn.Module) -> bool:
+    """Returns False if a method of the user's stands between the labels and the losses, and so may change them."""
+    heads = (each for each in model.modules() if isinstance(each, (ROIHeads, BaseMaskRCNNHead, RetinaNet, FCOS)))
+    methods = (getattr(type(each), name, None) for each in (model, *heads) for name in _READERS_OF_LABELS)
+    return all(str(getattr(each, "__module__", "")).startswith("detectron2.") for each in methods if each)
+
+
 def uses_no_object_classes(model: torch.nn.Module) -> bool:
     return any(isinstance(module, (ProposalNetwork, SemanticSegmentor)) for module in model.modules())
 
@@ -132,6 +147,11 @@ def head_of_config(cfg: Any) -> Head | None:
         return None
     key = _ROI_KEY if has_roi_heads else _RETINANET_KEY
     return _head(value_at(cfg, key), key, cfg) if _is_stock(META_ARCH_REGISTRY, architecture) else None
+
+
+def names_stock_heads(cfg: Any) -> bool:
+    """Returns whether all that reads labels in `build_model(cfg)` is detectron2's own."""
+    return bool(head_of_config(cfg)) and _is_stock(ROI_MASK_HEAD_REGISTRY, cfg.MODEL.ROI_MASK_HEAD.NAME)
 
 
 def _is_stock(registry: Any, name: str) -> bool:

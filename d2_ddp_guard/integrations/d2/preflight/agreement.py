@@ -4,13 +4,14 @@ import heapq
 import os
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from detectron2.data import MetadataCatalog
 
 from d2_ddp_guard.core import Settings, flatten, plain
 from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.rules.agreement import compare_hooks, compare_records
+from d2_ddp_guard.dist.rules.agreement import compare_classes, compare_hooks, compare_leniently, compare_records
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Preflight
 from d2_ddp_guard.integrations.d2 import private
@@ -28,15 +29,21 @@ _LAZY_MAY_DIFFER = re.compile(
     r"dataloader\.train\.(dataset|sampler)(\..*)?"
     r"|.*[._](seed|rank|device|device_ids|dir|num_workers|prefetch_factor|pin_memory|persistent_workers)"
 )
+# Other keys may differ on purpose. DDP refuses heads of different sizes, and the guard's ranks must act alike.
+_MUST_AGREE = re.compile(r"(?i)guard\..*|model\.(roi_heads|retinanet|sem_seg_head)\.num_classes|model\.num_classes")
 _SKETCH = 64
 
 
 def agree_on_config(guard: Guard, cfg: Any) -> None:
-    guard.preflight.compare("the config", lambda: _config_facts(cfg, guard.settings))
+    rule = partial(compare_leniently, is_fatal=_MUST_AGREE.fullmatch)
+    guard.preflight.compare("the config", lambda: _config_facts(cfg, guard.settings), rule)
 
 
-def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any]) -> None:
-    guard.preflight.compare("classes and anchors", lambda: _trainer_facts(trainer, anchor_generators))
+def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any], records: Any) -> None:
+    iterations = {"resume iteration": str(trainer.start_iter), "last iteration": str(trainer.max_iter)}
+    guard.preflight.compare("the iterations", lambda: iterations)
+    guard.preflight.compare("classes", lambda: _class_facts(trainer, records), compare_classes)
+    guard.preflight.compare("anchors", lambda: _anchor_facts(anchor_generators), compare_leniently)
     guard.preflight.compare("hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks)
 
 
@@ -70,11 +77,17 @@ def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
     return facts
 
 
-def _trainer_facts(trainer: Any, anchor_generators: Mapping[str, Any]) -> dict[str, Any]:
+def _class_facts(trainer: Any, records: Any) -> dict[str, Any]:
     names = [name for name in datasets.names_in(getattr(trainer, "cfg", None)) if name in MetadataCatalog]
-    facts: dict[str, Any] = {"resume iteration": str(trainer.start_iter), "last iteration": str(trainer.max_iter)}
-    for key in ("thing_classes", "stuff_classes"):
-        facts[key] = next(filter(None, (plain(MetadataCatalog.get(name).get(key)) for name in names)), None)
+    lists = {
+        key: next(filter(None, (plain(MetadataCatalog.get(name).get(key)) for name in names)), None)
+        for key in ("thing_classes", "stuff_classes")
+    }
+    return {"names": lists, "records": private.checksum_of(records)}
+
+
+def _anchor_facts(anchor_generators: Mapping[str, Any]) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
     for name, generator in anchor_generators.items():
         # The anchors on the grid depend on the size of each rank's batch; what they are made from does not.
         cells = [cell for level in getattr(generator, "cell_anchors", ()) for cell in level.cpu().tolist()]

@@ -48,6 +48,7 @@ def of_yacs(cfg: CfgNode, ranks: int) -> Blueprint:
         *checks.check_configured_rate(cfg),
         *checks.check_stock_loader(cfg, ranks),
     ]
+    plan.findings += checks.check_test_names(cfg)
     plan.findings += checks.check_stock_scheduler(cfg) or schedule.check_scheduler(
         checks.stock_scheduler(cfg), cfg.SOLVER.BASE_LR, cfg.SOLVER.MAX_ITER, YACS
     )

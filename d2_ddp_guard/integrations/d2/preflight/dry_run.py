@@ -14,7 +14,6 @@ from d2_ddp_guard.core import GuardError, Settings, Terms
 from d2_ddp_guard.data import Fault, Table
 from d2_ddp_guard.data.inspection import FORMAT_RULES, Inspection
 from d2_ddp_guard.data.probing import Probing
-from d2_ddp_guard.data.rules.evaluation import stale_conversion
 from d2_ddp_guard.data.rules.masks import BOX_MASK_DISAGREE
 from d2_ddp_guard.integrations.d2.config import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.integrations.d2.loading import datasets
@@ -110,5 +109,5 @@ def _rehearse(plan: Blueprint, name: str, table: Table, probing: Probing | None,
     output = output_dir_in(plan.cfg)
     pattern = os.path.join(glob.escape(str(output)), "**", glob.escape(f"{name}_coco_format.json"))
     cached = glob.glob(pattern, recursive=True) if output and "json_file" not in about else []
-    findings += [stale_conversion(table, path) for path in cached if evaluators.is_stale(path, table)]
+    findings += [finding for path in cached for finding in evaluators.check_conversion(path, table)]
     report.add_test_set(table, findings, left)

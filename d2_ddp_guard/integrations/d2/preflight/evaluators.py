@@ -57,12 +57,18 @@ def by_evaluator_type(name: str, folder: str, oks_sigmas: Any) -> evaluation.Dat
     return evaluation.DatasetEvaluators([build() for build in builders[kind]])
 
 
-def is_stale(path: str, table: Table) -> bool:
+def check_conversion(path: str, table: Table) -> list[Finding]:
+    """Compares a test set with the COCO file that detectron2 once made of it. Only an image that it lacks crashes."""
     try:
         stored = read_coco(path)
     except GuardError:
-        return True
-    if None not in table.image_ids and set(map(str, stored.image_ids)) != set(map(str, table.image_ids)):
+        return [rules.stale_conversion(table, path, crashes=True)]
+    crashes = None not in table.image_ids and not set(map(str, table.image_ids)) <= set(map(str, stored.image_ids))
+    return [rules.stale_conversion(table, path, crashes=crashes)] if crashes or _differs(stored, table) else []
+
+
+def _differs(stored: Table, table: Table) -> bool:
+    if len(stored.image_ids) != len(table.image_ids):
         return True
     if len(stored) != len(table) or len(stored.class_names or ()) != len(table.class_names or ()):
         return True
@@ -90,7 +96,7 @@ def _conversion_faults(name: str, table: Table, requirements: Requirements) -> l
     """COCOEvaluator scores records against a file: one that it converted earlier, or that the metadata names."""
     path = str(datasets.metadata(name, "json_file"))
     if path.endswith("_coco_format.json"):
-        return [rules.stale_conversion(table, path)] if is_stale(path, table) else []
+        return check_conversion(path, table)
     try:
         faults = examine_for_coco_evaluation(read_coco(path, name=f'"{name}"'), requirements)
     except GuardError:

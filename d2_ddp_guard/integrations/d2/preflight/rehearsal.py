@@ -26,6 +26,7 @@ from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.integrations.d2.preflight import private
 from d2_ddp_guard.integrations.d2.preflight.evaluators import KINDS, Scored
 from d2_ddp_guard.pytorch.randomness import random_state_kept
+from d2_ddp_guard.step.rules.certainty import Doubts, with_doubts
 
 SCORE_BY_AP = (COCOEvaluator, LVISEvaluator, PascalVOCDetectionEvaluator)
 _IMAGES_REHEARSED = 3
@@ -61,11 +62,12 @@ def examine_test_set(
     requirements: Requirements,
     probing: Probing | None,
     ranks: int,
+    doubts: Doubts | None = None,
 ) -> tuple[list[Finding], list[str]]:
     """The findings, and what was not checked."""
     is_trained_on = any(each.name == table.name for each in training)
     examined = Examination() if is_trained_on else examine_test_data(table, training, requirements, probing)
-    findings = [fault.finding for fault in examined.faults]
+    findings = with_doubts((fault.finding for fault in examined.faults), doubts or {})
     test, parts = Scored(name, table, requirements, examined.not_checked), private.parts_of(evaluator)
     table.speak(requirements.terms)
     if isinstance(evaluator, NotImplementedError) or not parts:
@@ -83,7 +85,8 @@ def examine_test_set(
     named, trained = len(table.class_names or ()), max((len(each.class_names or ()) for each in training), default=0)
     maps_ids = has_id_map and any(type(part) in (COCOEvaluator, RotatedCOCOEvaluator, LVISEvaluator) for part in parts)
     if maps_ids and requirements.head and named < requirements.head.count <= trained:
-        findings.append(rules.too_few_classes(table, requirements.head.count))
+        is_learned = any((each.categories[each.candidates] >= named).any() for each in training)
+        findings.append(rules.too_few_classes(table, requirements.head.count, is_learned=is_learned))
     scores: list[str] = []
     for part in parts:
         findings += _examine_part(part, test, ranks, scores, may_rehearse=not errors_in(findings))

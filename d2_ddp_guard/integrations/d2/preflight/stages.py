@@ -13,7 +13,7 @@ from detectron2.engine import DefaultTrainer
 from detectron2.engine.hooks import EvalHook
 from detectron2.utils import comm
 
-from d2_ddp_guard.core import GuardError, Settings, errors_in, not_checked
+from d2_ddp_guard.core import Finding, GuardError, Settings, all_rules, errors_in, not_checked
 from d2_ddp_guard.data import Fault, Requirements, Table
 from d2_ddp_guard.data.checks import counts_in_words, examine_training_data
 from d2_ddp_guard.data.inspection import Inspection, unconfirmed
@@ -33,6 +33,7 @@ from d2_ddp_guard.integrations.d2.loading.reading import FilesBeingRead
 from d2_ddp_guard.integrations.d2.preflight import agreement, rehearsal, schedule
 from d2_ddp_guard.integrations.d2.preflight.anchors import add_anchor_fit
 from d2_ddp_guard.integrations.d2.step.checks import anchor_generators, check_cell_anchors
+from d2_ddp_guard.step.rules import certainty
 from d2_ddp_guard.stored.data import DataRecord, data_path, starting_now, write_data
 
 IMAGE_SECONDS = 5.0
@@ -56,10 +57,16 @@ class DataStages:
         self._record: DataRecord[DatasetSummary] | None = None
         self._write_record()  # from here on, what the logs already hold is an earlier run's
 
-    def before_building(self, names: Sequence[str], requirements: Requirements) -> dict[str, Any]:
+    def before_building(
+        self, names: Sequence[str], requirements: Requirements, *, labels_are_final: bool
+    ) -> dict[str, Any]:
         """For a trainer that will use detectron2's own loader and mapper on the datasets `names`.
-        Returns those that the loader may take as they are, in place of loading them again."""
-        loaded = self._load_everywhere(names, requirements)
+        Returns those that the loader may take as they are, in place of loading them again.
+
+        `labels_are_final` says that no code of the user's stands between the mapper and the losses.
+        """
+        loaded, refusals = _load(names, requirements)
+        self._preflight.agree(refusals)
         requirements = replace(requirements, reads_panoptic_labels=False)
 
         def inspect() -> Inspection:
@@ -71,7 +78,8 @@ class DataStages:
                 self._early = requirements, inspection
             return inspection
 
-        self._share("the training set", inspect if self._is_first else None)
+        doubts = {} if labels_are_final else certainty.PAST_OWN_CODE
+        self._share("the training set", inspect if self._is_first else None, doubts)
         return {name: records for name, (records, is_random) in loaded.items() if not is_random}
 
     def was_for(self, loader: Any) -> None:
@@ -79,7 +87,13 @@ class DataStages:
         self._records_read = private.take_apart(loader).records
 
     def on_loader(
-        self, parts: private.LoaderParts, names: Sequence[str], model: torch.nn.Module, requirements: Requirements
+        self,
+        parts: private.LoaderParts,
+        names: Sequence[str],
+        model: torch.nn.Module,
+        requirements: Requirements,
+        *,
+        takes_stock_steps: bool = False,
     ) -> Settled:
         records = None if parts.records is None else datasets.Slice(parts.records, range(len(parts.records)))
         if self._preflight.any(not datasets.are_records(records)):
@@ -97,43 +111,44 @@ class DataStages:
         if not self._preflight.any(self._early is not None):
             slices = self._preflight.run("the training set", datasets.split_by_dataset, parts.records, names)
         inspect = partial(self._inspect_loaded, slices or [(None, records)], mappers, model, requirements)
-        return self._share("the training set", inspect if does_the_work else None, announce=True)
+        labels_are_final = takes_stock_steps and needs.takes_labels_as_given(model)
+        doubts = {**certainty.IN_A_BUILT_LOADER, **({} if labels_are_final else certainty.PAST_OWN_CODE)}
+        return self._share("the training set", inspect if does_the_work else None, doubts, announce=True)
 
     def on_test_sets(
-        self, names: Sequence[str], build: Callable[[str], Any], requirements: Requirements, own_loader: bool = False
+        self,
+        names: Sequence[str],
+        build: Callable[[str], Any],
+        requirements: Requirements,
+        *,
+        own_loader: bool = False,
+        doubts: certainty.Doubts | None = None,
     ) -> None:
-        loaded = self._load_everywhere(names, requirements)
+        loaded, refusals = _load(names, requirements)
+        self._preflight.agree(certainty.with_doubts(refusals, doubts or {}))
         # As at the end of training, every rank builds them: a constructor may hold a collective.
         evaluators = {name: rehearsal.try_building(partial(build, name)) for name in names}
 
         def inspect() -> Inspection:
             inspection, probing = Inspection(), None if own_loader else Probing(seconds=IMAGE_SECONDS / len(names))
             for name in names:
-                if source := datasets.read_registered(name, loaded.get(name, [None])[0]):
-                    findings, left = rehearsal.examine_test_set(
-                        name, source.table, self._tables, evaluators[name], requirements, probing, comm.get_world_size()
-                    )
+                try:
+                    source = datasets.read_registered(name, loaded.get(name, [None])[0], requirements.terms)
+                except GuardError as refusal:
+                    inspection.findings += refusal.findings
+                    continue
+                if source:
+                    facts = source.table, self._tables, evaluators[name], requirements, probing, comm.get_world_size()
+                    findings, left = rehearsal.examine_test_set(name, *facts, doubts=certainty.IN_A_TEST_SET)
                     findings = rehearsal.past_any_loader(findings) if own_loader else findings
                     inspection.add_test_set(source.table, findings, left)
             return inspection
 
-        self._share("the test sets", inspect if self._is_first else None, announce=True)
+        self._share("the test sets", inspect if self._is_first else None, doubts, announce=True)
 
     def forget(self) -> None:
         """Not collective. Frees the tables."""
         self._tables, self._early, self._records_read = [], None, None
-
-    def _load_everywhere(self, names: Sequence[str], requirements: Requirements) -> dict[str, tuple[Any, bool]]:
-        """All but COCO files, which the first rank reads as they are stored."""
-        loaded, findings = {}, []
-        for name in names:
-            try:
-                if not datasets.stock_coco_file(name):
-                    loaded[name] = datasets.load(name, requirements.terms)
-            except GuardError as refusal:
-                findings += refusal.findings
-        self._preflight.agree(findings)
-        return loaded
 
     def _inspect_loaded(
         self, slices: Any, mappers: list[Any], model: torch.nn.Module, requirements: Requirements
@@ -172,14 +187,25 @@ class DataStages:
         hints = [unconfirmed(finding, "loader") for finding in errors_in([fault.finding for fault in faults])]
         return Inspection([not_checked("the training set as a whole", why), *hints])
 
-    def _share(self, what: str, inspect: Callable[[], Inspection] | None, announce: bool = False) -> Settled:
+    def _share(
+        self,
+        what: str,
+        inspect: Callable[[], Inspection] | None,
+        doubts: certainty.Doubts | None = None,
+        *,
+        announce: bool = False,
+    ) -> Settled:
         def inspect_and_record(inspect: Callable[[], Inspection]) -> Inspected:
             self._write_record(mine := inspect())
             if announce and mine.summary:
                 _logger.info("Checked " + " ".join(counts_in_words(mine.summary)))
             if announce and mine.not_checked:
                 _logger.info(f"Not checked: {'; '.join(dict.fromkeys(mine.not_checked))}.")
-            return mine.findings, mine.settled
+            fault_of = {id(fault.finding): fault for fault in mine.faults}
+            findings = (
+                certainty.unless_harmless(fault_of[id(it)]) if id(it) in fault_of else it for it in mine.findings
+            )
+            return certainty.with_doubts(findings, doubts or {}), mine.settled
 
         return self._preflight.share(what, inspect and partial(inspect_and_record, inspect))
 
@@ -200,13 +226,25 @@ class DataStages:
             _logger.info(f"Could not write {data_path(folder)} for the report: {error!r}")
 
 
+def _load(names: Sequence[str], requirements: Requirements) -> tuple[dict[str, tuple[Any, bool]], list[Finding]]:
+    """Loads all but COCO files, which the first rank reads as they are stored. Also returns why some cannot be."""
+    loaded, refusals = {}, []
+    for name in names:
+        try:
+            if not datasets.stock_coco_file(name):
+                loaded[name] = datasets.load(name, requirements.terms)
+        except GuardError as refusal:
+            refusals += refusal.findings
+    return loaded, refusals
+
+
 def inherits(trainer: Any, method: str) -> bool:
     """Whether `trainer` uses this class method as DefaultTrainer has it."""
     return getattr(getattr(trainer, method, None), "__func__", None) is getattr(DefaultTrainer, method).__func__
 
 
 def check_before_training(
-    trainer: Any, guard: Guard, stages: DataStages, model: torch.nn.Module
+    trainer: Any, guard: Guard, stages: DataStages, model: torch.nn.Module, *, takes_stock_steps: bool
 ) -> Callable[[], Sequence[str]]:
     """Collective. Returns a function that tells which files the loader is reading."""
     cfg: Any = getattr(trainer, "cfg", None)
@@ -214,7 +252,10 @@ def check_before_training(
     parts = run("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
     mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
     findings = run("the config", checks.check_config, cfg) or []
-    if isinstance(cfg, CfgNode) and inherits(trainer, "build_model"):
+    evaluation_doubts = {} if is_lazy(cfg) or private.hook_calls_test(trainer) else _if_it_is_evaluated()
+    if isinstance(cfg, CfgNode) and _may_run_stock_test(trainer):
+        findings += certainty.with_doubts(checks.check_test_names(cfg), evaluation_doubts)
+    if isinstance(cfg, CfgNode) and inherits(trainer, "build_model") and needs.is_stock_model(model):
         findings += run("the config", checks.check_stock_model, cfg) or []
     findings += run("anchors", check_cell_anchors, model, terms_of(cfg, model)) or []
     findings += run("the schedule", schedule.check_trainer, trainer) or []
@@ -222,16 +263,17 @@ def check_before_training(
         is_last = len(parts.maps) == 1  # a later mapper may add what the first one leaves out
         findings += run("the model", checks.check_parts, model, mapper if is_last else None) or []
     preflight.agree(findings)
-    agreement.agree_on_trainer(guard, trainer, anchor_generators(model))
+    agreement.agree_on_trainer(guard, trainer, anchor_generators(model), parts.records)
     check_what_was_loaded(trainer, model, preflight)
 
     requirements = run("the model", needs.requirements_of_model, model, mapper, cfg) or Requirements()
-    settled = stages.on_loader(parts, datasets.names_in(cfg), model, requirements)
+    settled = stages.on_loader(parts, datasets.names_in(cfg), model, requirements, takes_stock_steps=takes_stock_steps)
     tests = _sets_to_rehearse(trainer, cfg)
     if not preflight.any(not tests):
         build_evaluator = lazy_evaluation.build_evaluator if is_lazy(cfg) else trainer.build_evaluator
         own_loader = not is_lazy(cfg) and not inherits(trainer, "build_test_loader")
-        stages.on_test_sets(tests, partial(build_evaluator, cfg), requirements, own_loader=own_loader)
+        build = partial(build_evaluator, cfg)
+        stages.on_test_sets(tests, build, requirements, own_loader=own_loader, doubts=evaluation_doubts)
     elif is_lazy(cfg) and any(isinstance(hook, EvalHook) for hook in private.hooks_of(trainer)):
         # An evaluation function of the user's cannot be rehearsed, but it scores this model.
         is_by_ap = lazy.target_at(cfg, "dataloader.evaluator") in rehearsal.SCORE_BY_AP
@@ -250,13 +292,21 @@ def check_before_training(
     return files or tuple
 
 
+def _may_run_stock_test(trainer: Any) -> bool:
+    return inherits(trainer, "test") and any(isinstance(hook, EvalHook) for hook in private.hooks_of(trainer))
+
+
+def _if_it_is_evaluated() -> certainty.Doubts:
+    return dict.fromkeys(all_rules(), "your own evaluation function may not use this test set")
+
+
 def _sets_to_rehearse(trainer: Any, cfg: Any) -> list[str]:
     hooks = private.hooks_of(trainer)
     if is_lazy(cfg):
         is_known = any(isinstance(hook, lazy_evaluation.LazyEvalHook) for hook in hooks)
         return lazy_evaluation.sets_to_rehearse(cfg) if is_known else []
-    evaluates = inherits(trainer, "test") and any(isinstance(hook, EvalHook) for hook in hooks)
-    names = datasets.names_in(cfg, "TEST") if evaluates and not isinstance(cfg.DATASETS.TEST, str) else []
+    evaluates = _may_run_stock_test(trainer) and not isinstance(cfg.DATASETS.TEST, str)
+    names = datasets.names_in(cfg, "TEST") if evaluates else []
     # A loader of the user's may know datasets that are not registered, and may mend records, but no COCO file.
     return names if inherits(trainer, "build_test_loader") else list(filter(datasets.stock_coco_file, names))
 

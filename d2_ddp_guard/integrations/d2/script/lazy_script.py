@@ -122,9 +122,11 @@ def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, stages: Dat
     findings = guard.preflight.run("the config", checks.check_stock_loader, cfg, comm.get_world_size()) or []
     guard.preflight.agree(findings + (guard.preflight.run("the model", checks.check_parts, model, None) or []))
     requirements = guard.preflight.run("the model", needs.requirements_of_model, model, None, cfg)
-    if not requirements or not lazy.has_stock_loader(cfg, "train"):
+    if guard.preflight.any(not requirements or not lazy.has_stock_loader(cfg, "train")):
         return {}
-    return stages.before_building(lazy.dataset_names(cfg, "train"), requirements)
+    assert requirements
+    names = lazy.dataset_names(cfg, "train")
+    return stages.before_building(names, requirements, labels_are_final=needs.takes_labels_as_given(model))
 
 
 def _build(cfg: DictConfig, key: str, guard: Guard | None, model: torch.nn.Module | None = None) -> Any:

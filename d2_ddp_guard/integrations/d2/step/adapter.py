@@ -15,7 +15,14 @@ from d2_ddp_guard.data import Mask
 from d2_ddp_guard.integrations.d2.config import is_lazy, lazy, needs, terms_of, value_at
 from d2_ddp_guard.integrations.d2.loading import crashes, datasets, samples
 from d2_ddp_guard.integrations.d2.loading.mapper import FINDINGS_KEY
-from d2_ddp_guard.integrations.d2.step.checks import AnchorCheck, FirstSamplesCheck, HeadNote, ProposalCheck, Survival
+from d2_ddp_guard.integrations.d2.step.checks import (
+    AnchorCheck,
+    DoubtfulLabelsCheck,
+    FirstSamplesCheck,
+    HeadNote,
+    ProposalCheck,
+    Survival,
+)
 from d2_ddp_guard.integrations.d2.step.rate import ZooRateCheck
 from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, SampleFindings, TargetRules
 from d2_ddp_guard.step.calls import Call
@@ -23,6 +30,7 @@ from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.model import unwrap
 from d2_ddp_guard.step.plain.criteria import CriterionLabels
+from d2_ddp_guard.step.rules import certainty
 
 YACS, OTHER = "detectron2", "detectron2 without a yacs config"
 
@@ -39,7 +47,8 @@ class Detectron2Adapter(Adapter):
     @cached_property
     def _rules(self) -> TargetRules:
         head, is_known = needs.head_of_model(self.module, self._cfg), needs.has_stock_detection_part(self.module)
-        return TargetRules(head, needs_area=is_known, sample_name=samples.NAME)
+        silent = frozenset(() if needs.takes_labels_as_given(self.module) else certainty.PAST_OWN_CODE)
+        return TargetRules(head, needs_area=is_known, silent=silent, sample_name=samples.NAME)
 
     def target_rules(self) -> TargetRules:
         return self._rules
@@ -78,6 +87,7 @@ class Detectron2Adapter(Adapter):
         module, rules = self.module, self.target_rules()
         criteria = CriterionLabels(module, self._key_with)
         checks = [AnchorCheck(module), ProposalCheck(module), Survival(module), criteria, ZooRateCheck(self._cfg)]
+        checks += [DoubtfulLabelsCheck(rules.head)] if rules.head and rules.silent else []
         checks = checks if criteria.modules() else [HeadNote(), *checks]
         return [*checks, FirstSamplesCheck()] if rules.needs_area and needs.is_stock_model(module) else checks
 

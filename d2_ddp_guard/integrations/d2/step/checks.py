@@ -10,13 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator, RotatedAnchorGenerator
+from detectron2.modeling.meta_arch import RetinaNet
+from detectron2.modeling.meta_arch.fcos import FCOS
+from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.structures import Boxes, Instances
 
 from d2_ddp_guard.core import YACS, Finding, Tag, Terms, not_checked
 from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.data import ROUNDING_PIXELS, Table
+from d2_ddp_guard.data import ROUNDING_PIXELS, Head, Table
 from d2_ddp_guard.data.geometry import AS_XYWH
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH, FormatPool, converted_twice
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_OUTSIDE_IMAGE, check_boxes
@@ -26,9 +29,10 @@ from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
-from d2_ddp_guard.step.ground_truth import GroundTruth, table_of
+from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, table_of
 from d2_ddp_guard.step.model import is_time_to_refresh
 from d2_ddp_guard.step.probes import BoxCheck, check_on_host
+from d2_ddp_guard.step.rules import certainty
 from d2_ddp_guard.step.rules.regions import check_anchors, check_proposals
 from d2_ddp_guard.step.state import RunState, StepState
 
@@ -44,12 +48,19 @@ def check_cell_anchors(model: torch.nn.Module, terms: Terms = YACS) -> list[Find
     findings = []
     for name, generator in anchor_generators(model).items():
         cells = [each.float().cpu().numpy() for each in getattr(generator, "cell_anchors", ())]
-        findings += check_anchors(name, cells, were_valid=False, terms=terms)
+        findings += check_anchors(
+            name, cells, were_valid=False, is_fatal=_feeds_a_stock_head(generator, model), terms=terms
+        )
     return findings
 
 
 def anchor_generators(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return _named(model, "anchor_generator", (DefaultAnchorGenerator, RotatedAnchorGenerator))
+
+
+def _feeds_a_stock_head(generator: torch.nn.Module, model: torch.nn.Module) -> bool:
+    heads = (each for each in model.modules() if isinstance(each, (RPN, RetinaNet, FCOS)))
+    return any(generator in head.children() for head in heads)
 
 
 class HeadNote(Check):
@@ -60,6 +71,22 @@ class HeadNote(Check):
         why = f"{type(module).__name__} does not have exactly one class count that the guard knows"
         is_known = run.adapter.target_rules().head or needs.uses_no_object_classes(module)
         return None if is_known else [not_checked(self.label, why)]
+
+
+class DoubtfulLabelsCheck(Check):
+    """Warns of class ids past the head's count, where a forward of the user's may renumber them. It drops nothing."""
+
+    label = "class ids"
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+
+    def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
+        suspects = (each for each in truths if each.labels is not None and (each.labels >= self._head.count).any())
+        terms = step.run.adapter.terms
+        faults = (fault for each in suspects for fault in check_truth(each, self._head, samples.NAME, terms))
+        findings = [fault.finding for fault in faults if fault.finding.rule in certainty.PAST_OWN_CODE]
+        return certainty.with_doubts(findings, certainty.PAST_OWN_CODE)
 
 
 class _GeneratorCheck(Check):
@@ -87,6 +114,7 @@ class AnchorCheck(_GeneratorCheck):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(anchor_generators(model))
+        self._is_fatal = {name: _feeds_a_stock_head(each, model) for name, each in self._generators.items()}
         self._sound_cells: dict[str, list[float]] = {}
 
     def after_module(self, step: StepState, name: str, output: Any) -> Findings:
@@ -94,7 +122,9 @@ class AnchorCheck(_GeneratorCheck):
             return [not_checked("anchors", f"{name} does not return a list of Boxes")]
         generator, levels = self._generators[name], [level.tensor for level in output]
         were_valid = step.number > 1 or hasattr(generator, "cell_anchors")
-        check = partial(check_anchors, name, were_valid=were_valid, terms=step.run.adapter.terms)
+        check = partial(
+            check_anchors, name, were_valid=were_valid, is_fatal=self._is_fatal[name], terms=step.run.adapter.terms
+        )
         if self._is_trusted(step, name):
             step.probes.add(private.cell_anchors_of(generator), partial(self._judge_cells, name, levels, check))
             step.probes.add_suspect(partial(check_on_host, levels, check))
@@ -116,23 +146,24 @@ class ProposalCheck(_GeneratorCheck):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(_named(model, "proposal_generator", (RPN,)))
+        self._check = partial(check_proposals, are_pooled=any(isinstance(each, ROIPooler) for each in model.modules()))
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
         boxes = _proposal_boxes([sample["proposals"] for sample in samples.batch_in(call) if "proposals" in sample])
-        return _check_now("your mapper", boxes) if boxes else None
+        return _check_now(partial(self._check, "your mapper"), boxes) if boxes else None
 
     def after_module(self, step: StepState, name: str, output: Any) -> Findings:
         proposals = output[0] if isinstance(output, tuple) and output else output
+        check = partial(self._check, name)
         if self._is_trusted(step, name):
-            check = partial(check_proposals, name)
             step.probes.add_suspect(lambda: check_on_host(_proposal_boxes(proposals) or (), check))
             return None
         boxes = _proposal_boxes(proposals)
         if boxes is None:
             return [not_checked("proposals", f"{name} does not return Instances with proposal_boxes")]
         if type(self._generators[name]) not in (RPN, RRPN):
-            return _check_now(name, boxes)
-        step.probes.add_boxes(boxes, partial(check_proposals, name))
+            return _check_now(check, boxes)
+        step.probes.add_boxes(boxes, check)
         return None
 
 
@@ -140,10 +171,10 @@ def _named(model: torch.nn.Module, suffix: str, stock: tuple[type, ...]) -> dict
     return {name: each for name, each in model.named_modules() if name.endswith(suffix) or isinstance(each, stock)}
 
 
-def _check_now(source: str, boxes: list[torch.Tensor]) -> list[Finding]:
+def _check_now(check: BoxCheck, boxes: list[torch.Tensor]) -> list[Finding]:
     """ROIAlign reads out of bounds on such boxes, so those that stock code has not filtered cannot wait."""
     on_host = torch.cat(boxes).detach().float().cpu().split([len(each) for each in boxes])
-    return check_proposals(source, [each.numpy() for each in on_host])
+    return check([each.numpy() for each in on_host])
 
 
 def _proposal_boxes(proposals: Any) -> list[torch.Tensor] | None:
