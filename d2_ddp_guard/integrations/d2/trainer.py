@@ -60,9 +60,8 @@ class GuardedTrainer(DefaultTrainer):
             findings += (inherits(self, builder) and guard.preflight.run("the config", check)) or []
         guard.preflight.agree(findings)
         # With crops and masks, stock recomputes the boxes.
-        if guard.preflight.any(
-            not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON)
-        ):
+        may_mend = not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON)
+        if guard.preflight.any(may_mend):  # the ranks' configs may differ, and what follows is collective
             return {}
         requirements = needs.requirements_of_config(cfg)
         if not inherits(self, "build_model"):

@@ -40,8 +40,7 @@ def agree_on_config(guard: Guard, cfg: Any) -> None:
 
 
 def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any], records: Any) -> None:
-    iterations = {"resume iteration": str(trainer.start_iter), "last iteration": str(trainer.max_iter)}
-    guard.preflight.compare("the iterations", lambda: iterations)
+    guard.preflight.compare("the iterations", lambda: _iteration_facts(trainer))
     guard.preflight.compare("classes", lambda: _class_facts(trainer, records), compare_classes)
     guard.preflight.compare("anchors", lambda: _anchor_facts(anchor_generators), compare_leniently)
     guard.preflight.compare("hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks)
@@ -75,6 +74,10 @@ def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
         if not _MAY_DIFFER.fullmatch(key) and (key.startswith(_TRAINING_SECTIONS) or not isinstance(value, str)):
             facts[key] = _without_folders(plain(value))
     return facts
+
+
+def _iteration_facts(trainer: Any) -> dict[str, str]:
+    return {"resume iteration": str(trainer.start_iter), "last iteration": str(trainer.max_iter)}
 
 
 def _class_facts(trainer: Any, records: Any) -> dict[str, Any]:

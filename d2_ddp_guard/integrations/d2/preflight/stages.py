@@ -252,7 +252,8 @@ def check_before_training(
     parts = run("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
     mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
     findings = run("the config", checks.check_config, cfg) or []
-    evaluation_doubts = {} if is_lazy(cfg) or private.hook_calls_test(trainer) else _if_it_is_evaluated()
+    will_evaluate = is_lazy(cfg) or run("the evaluation hook", private.hook_calls_test, trainer)
+    evaluation_doubts = {} if will_evaluate else _if_it_is_evaluated()
     if isinstance(cfg, CfgNode) and _may_run_stock_test(trainer):
         findings += certainty.with_doubts(checks.check_test_names(cfg), evaluation_doubts)
     if isinstance(cfg, CfgNode) and inherits(trainer, "build_model") and needs.is_stock_model(model):
