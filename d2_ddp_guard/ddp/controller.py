@@ -173,8 +173,7 @@ class ReducerController:
     def _follow_trainable_set(self) -> None:
         before = [name for name, was in zip(self._named, self._trainable, strict=True) if was]
         if not torch_private.can_rebuild_reducer(self._ddp):
-            what = "freezing or unfreezing parameters under static_graph, mixed_precision or a built-in comm hook"
-            self._refuse(rules.unsupported(what, "wrap the model again after changing requires_grad"))
+            return self._go_on_with_this_reducer()
         after = [name for name, each in self._named.items() if each.requires_grad]
         change = rules.what_changed(before, after, list(self._named))
         facts = {f"trainable {name}": str(each.requires_grad) for name, each in self._named.items()}
@@ -186,6 +185,16 @@ class ReducerController:
         self._rebuild()
         changed = rules.trainable_set_changed(change, before, after)
         self._report([replace(changed, iteration=self._iteration())], recurring=True)
+
+    def _go_on_with_this_reducer(self) -> None:
+        """Does what stock DDP does when the trainable parameters change, except where that would crash."""
+        reduced = self.watch.named
+        if not (self._ddp.static_graph or all(each.requires_grad for each in reduced.values())):
+            what = "freezing parameters under mixed_precision, an optimizer in backward or a built-in comm hook"
+            self._refuse(rules.unsupported(what, "wrap the model again after changing requires_grad"))
+        self._trainable = [each.requires_grad for each in self._named.values()]
+        if left_out := [name for name, each in self._named.items() if each.requires_grad and name not in reduced]:
+            self._report([rules.unfrozen_outside_reducer(left_out, list(self._named))])
 
     def _rebuild(self) -> None:
         self.watch.close()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core import Finding, GuardError, Settings, Tag, Terms, tags_of
+from d2_ddp_guard.core import Finding, GuardError, Settings, Tag, Terms, not_checked, tags_of
 from d2_ddp_guard.data.score_watch import ScoreWatch
 from d2_ddp_guard.ddp.bracket import guard_in_place
 from d2_ddp_guard.ddp.controller import ReducerController
@@ -29,7 +29,7 @@ from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.saving import refuse_save
 from d2_ddp_guard.engine.stats import RunStats
 from d2_ddp_guard.engine.step import StepOrder
-from d2_ddp_guard.pytorch.torch_private import never_compiled
+from d2_ddp_guard.pytorch.torch_private import bypasses_reducer, never_compiled
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.checks.pixels import PixelCheck
@@ -252,7 +252,10 @@ class Guard:
         self._run.model = guarded = GuardedModel(model, is_called_by_driver=self._run.setup.is_inferred)
         self._reducer, adapter = None, adapter or adapter_for(guarded.module, self._hints, self.preflight.output_dir)
         self.speak(adapter.terms)
-        if wrapper := guarded.wrapper:
+        if (wrapper := guarded.wrapper) and bypasses_reducer(wrapper):
+            why = "this DDP wrapper does not average all gradients through its reducer"
+            self.preflight.report([not_checked("unused parameters and drift", why)])
+        elif wrapper:
             parts, buffers = (wrapper.module, wrapper.device_ids, wrapper.process_group), wrapper.broadcast_buffers
             self._job.agree(check_replicas(*parts, is_wrapped=True, broadcasts_buffers=buffers))
             keeps_class = self._run.setup.is_inferred or installation.is_in_force

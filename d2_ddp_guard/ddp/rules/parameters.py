@@ -25,7 +25,8 @@ MODEL_MOSTLY_UNUSED = Rule(
 TRAINABLE_SET_CHANGED = Rule(
     "trainable-set-changed",
     "note",
-    cause="Parameters were frozen or unfrozen after the model was wrapped. The guard rebuilds the reducer.",
+    cause="Parameters were frozen or unfrozen after the model was wrapped. The guard rebuilds the reducer. A "
+    "warning if it cannot.",
     unguarded="Freezing crashes the reducer. Unfreezing lets the replicas drift apart silently.",
     remedy="None, if the optimizer holds the unfrozen parameters.",
     tags=Tag.NEEDS_PEERS,
@@ -127,6 +128,16 @@ def trainable_set_changed(change: str, before: Collection[str], after: Collectio
         f"{change}, so the guard rebuilt the reducer",
         count=len(set(before) ^ set(after)),
         fix="make sure that the optimizer holds the unfrozen parameters" if set(after) - set(before) else "",
+    )
+
+
+def unfrozen_outside_reducer(names: Collection[str], everything: Sequence[str]) -> Finding:
+    return TRAINABLE_SET_CHANGED.finding(
+        f"{listed(list(by_module(names, everything)))} was unfrozen after wrapping, so each rank trains its own copy",
+        severity="warning",
+        count=len(names),
+        evidence=["the guard cannot rebuild the reducer under static_graph, mixed_precision or a built-in comm hook"],
+        fix="wrap the model again after changing requires_grad",
     )
 
 

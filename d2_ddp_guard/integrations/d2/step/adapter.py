@@ -73,7 +73,7 @@ class Detectron2Adapter(Adapter):
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
         # A forward of the user's may mend or mask these objects, or read fields of its own beside them.
-        if not (self._rules.needs_area and type(self.module).forward.__module__.startswith("detectron2.modeling.")):
+        if not (self._rules.needs_area and needs.takes_labels_as_given(self.module)):
             return None
         batch = list(samples.batch_in(call))
         batch = [samples.with_only(sample, keep[at]) if at in keep else sample for at, sample in enumerate(batch)]
