@@ -203,7 +203,7 @@ class ReducerController:
 
     def _follow_reducer(self, history: Usage | None = None) -> None:
         self._trainable = [each.requires_grad for each in self._named.values()]
-        self.watch = BackwardWatch(self._ddp, self._on_own_gradients, self._on_pass_end, self._refuse)
+        self.watch: BackwardWatch = BackwardWatch(self._ddp, self._on_own_gradients, self._on_pass_end, self._refuse)
         self.usage = Usage(self.watch.named, history)
 
     def _iteration(self, steps_ago: int = 0) -> int:

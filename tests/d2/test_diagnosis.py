@@ -11,7 +11,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import hooks
+from detectron2.modeling import build_model
 from detectron2.utils import comm
 from detectron2.utils.events import JSONWriter
 from safetensors.numpy import load_file
@@ -190,6 +192,9 @@ def test_weights_that_an_update_spoils_never_displace_the_last_checkpoint(ranks,
     job = ranks(spoil_weights_in_the_update, shapes, "hook", size=1)
     assert "roi_heads.box_head.fc1.weight" in job.stopped_by("training-diverged").evidence[0]
     assert list(checkpoints(job)) == ["model_0000001.pth"]
+    model, (refused,) = build_model(d2.config(d2.LIGHT)), (job.folder / "out" / "guard").glob("refused-*.pth")
+    DetectionCheckpointer(model).load(str(refused))
+    assert not model.roi_heads.box_head.fc1.weight.isfinite().any()
     assert list(checkpoints(ranks(spoil_weights_in_the_update, shapes, "stock", size=1))) == ["model_0000002.pth"]
 
 

@@ -10,6 +10,7 @@ from detectron2.engine import EvalHook
 from detectron2.evaluation import COCOEvaluator
 from detectron2.modeling import META_ARCH_REGISTRY, ROI_HEADS_REGISTRY, GeneralizedRCNN, StandardROIHeads
 from detectron2.modeling.anchor_generator import DefaultAnchorGenerator
+from detectron2.structures import Instances
 
 from testing import detectors as d2
 from testing.records import edited
@@ -109,6 +110,48 @@ def own_heads_mix_rotated_and_upright_parts(way, shapes, folder):
     return build(way, shapes, {**BRIEF, **mixed})
 
 
+@META_ARCH_REGISTRY.register()
+class WeaklyLabelledRCNN(GeneralizedRCNN):
+    """A box of NaN marks an object of which only the class is known."""
+
+    def forward(self, batched_inputs):
+        labels = torch.cat([each["instances"].gt_classes for each in batched_inputs])
+        boxed = [{**each, "instances": each["instances"][:-1]} for each in batched_inputs]
+        losses = super().forward(boxed)
+        return {**losses, "loss_cls": losses["loss_cls"] * len(labels) / 10}
+
+
+def a_forward_masks_boxes_of_nan(way, shapes, folder):
+    def add_a_weak_label(sample, _):
+        sample["instances"] = Instances.cat([sample["instances"], sample["instances"][:1]])
+        sample["instances"].gt_boxes.tensor[-1] = torch.nan
+
+    overrides = {**BRIEF, "MODEL.META_ARCHITECTURE": "WeaklyLabelledRCNN"}
+    return build(way, shapes, overrides, mapper=lambda cfg: d2.Mapper(cfg, after=add_a_weak_label))
+
+
+def a_step_passes_over_a_bad_loss(way, shapes, folder):
+    def run_step():
+        trainer.optimizer.zero_grad()
+        (loss := sum(trainer.model(next(batches)).values())).backward()
+        if loss.isfinite():
+            trainer.optimizer.step()
+
+    def spoil_the_first(_module, _inputs, losses):
+        return {name: each * (1 if trainer.iter else torch.nan) for name, each in losses.items()}
+
+    trainer = build(way, shapes)
+    trainer.model.register_forward_hook(spoil_the_first)
+    trainer.run_step, batches = run_step, iter(trainer.data_loader)
+    return trainer
+
+
+def a_parameter_is_masked_with_minus_infinity(way, shapes, folder):
+    trainer = build(way, shapes)
+    trainer.model.prior = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
+    return trainer
+
+
 def train(rank, script, way, shapes, folder):
     return d2.finish(globals()[script](way, shapes, folder))
 
@@ -125,6 +168,9 @@ def train(rank, script, way, shapes, folder):
         (a_head_takes_anchors_for_points, "hook", "anchors-invalid"),
         (weights_for_another_layout_are_left_in_the_config, "hook", "weights-not-loaded"),
         (own_heads_mix_rotated_and_upright_parts, "trainer", None),
+        (a_forward_masks_boxes_of_nan, "hook", "box-not-finite"),
+        (a_step_passes_over_a_bad_loss, "hook", "loss-not-finite"),
+        (a_parameter_is_masked_with_minus_infinity, "hook", None),
     ],
 )
 def test_it_trains_as_stock_does(ranks, shapes, tmp_path, script, way, rule):

@@ -200,13 +200,29 @@ def test_static_graph_works_while_the_graph_is_static(ranks, case):
     assert_same(weights, by_hand, exactly=False)
 
 
+def change_after_wrapping(rank, kind, is_unfrozen):
+    toy = toys.Toy([])
+    toy.first.requires_grad_(not is_unfrozen)
+    model = kind(toy, static_graph=True)
+    toy.first.requires_grad_(is_unfrozen)
+    weights = toys.train(model, [], rank)
+    return weights, [each.message for each in getattr(model, "findings", []) if each.rule == "trainable-set-changed"]
+
+
+@pytest.mark.parametrize("is_unfrozen", [False, True])
+def test_static_graph_trains_as_stock_if_requires_grad_changes_before_the_first_step(ranks, is_unfrozen):
+    weights, told = ranks(change_after_wrapping, GuardedDDP, is_unfrozen).results[0]
+    assert_same(weights, ranks(change_after_wrapping, DistributedDataParallel, is_unfrozen).results[0][0], exactly=True)
+    assert told == ["first was unfrozen after wrapping, so each rank trains its own copy"] * is_unfrozen
+
+
 @pytest.mark.parametrize(
     ("case", "options", "named"),
     [
         ("skip_one", {"static_graph": True}, "static_graph is on, but the graph changed: branch"),
         ("skip_until", {"static_graph": True}, "static_graph is on, but the graph changed: branch"),
         ("skip_first", {"static_graph": True}, "static_graph is on, but the graph changed: branch"),
-        ("freeze", {"static_graph": True}, "freezing or unfreezing"),
+        ("freeze", {"static_graph": True}, "the graph changed: middle"),
         ("reentrant checkpointed_twice", {}, "gets a gradient twice"),
     ],
 )

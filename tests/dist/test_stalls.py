@@ -3,6 +3,7 @@
 import bdb
 import os
 import signal
+import subprocess
 import time
 from functools import partial
 
@@ -13,6 +14,7 @@ from detectron2.utils import comm
 
 from d2_ddp_guard import Guard, GuardedDDP
 from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.dist.comm import Comm
 from d2_ddp_guard.dist.rules.stalls import Status, find_stall
 from d2_ddp_guard.stored.incidents import incidents_in, read_incident
 from testing import detectors as d2
@@ -59,6 +61,19 @@ def freeze(_):
 def test_a_frozen_rank_is_named_even_when_it_hosts_the_store(ranks, guilty):
     finding = ranks(loop, freeze, guilty, frozen=[guilty], **LIMITS).stopped_by("rank-stalled", dead=[guilty])
     assert finding.rank == guilty and "no answer" in finding.message
+
+
+def freeze_until_the_other_has_gone(has_a_black_box, _):
+    if not has_a_black_box:  # as on another machine
+        Comm.of().neighbours = None
+    wait_for_the_cause = "until ls out/guard | grep -q incident; do sleep 0.2; done; sleep 5"
+    subprocess.run(["sh", "-c", f"kill -STOP {os.getpid()}; {wait_for_the_cause}; kill -CONT {os.getpid()}"])
+
+
+@pytest.mark.parametrize("has_a_black_box", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_rank_that_wakes_up_too_late_does_not_blame_the_other(ranks, has_a_black_box):
+    job = ranks(loop, partial(freeze_until_the_other_has_gone, has_a_black_box), 1, report_after=1, abort_after=2)
+    assert job.codes == [1, 1] and [(each.rule, each.rank) for each in job.errors(1)] == [("rank-stalled", 1)]
 
 
 def lone_barrier(_):

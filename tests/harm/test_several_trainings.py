@@ -120,7 +120,8 @@ def catch_a_crash(rank, way, place, goes_on=False):
             torch.nn.functional.cross_entropy(output * torch.arange(2), torch.full((6,), 2 * fails)).backward()
             optimizer.step()
         except (RuntimeError, IndexError):
-            assert fails
+            if not fails:
+                raise
             if not goes_on:
                 break
 

@@ -198,8 +198,7 @@ def test_on_bad_sample_and_the_budget():
     (stop,) = run(detector(), batches, on_bad_sample="stop")
     assert (stop.severity, stop.iteration) == ("error", 1)
     model = recording(detector())
-    with pytest.raises(IndexError):
-        run(model, batches, ignore=["num-classes-too-small"])
+    assert run(model, batches, ignore=["num-classes-too-small"]) == []
     assert model.calls[1][0][1] is batches[1][1]
 
 

@@ -285,6 +285,8 @@ def check_before_training(
     evaluates = is_lazy(cfg) or inherits(trainer, "test")
     check_mappers(preflight, parts, model, cfg, settled, build_test_loader=build_test_loader, evaluates=evaluates)
 
+    if not (takes_stock_steps and run("the model", needs.takes_labels_as_given, model)):
+        requirements = replace(requirements, head=None)  # or the mapper would drop classes that the script renumbers
     files = run("records", _install_mapper, trainer, guard.settings, parts, requirements, settled)
     if not files and not any(isinstance(each, GuardedMapper) for each in parts.mappers):
         why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
