@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from d2_ddp_guard.core import hint_if_missing, worst_first
@@ -10,9 +11,10 @@ from d2_ddp_guard.data import Head, Requirements, Table
 from d2_ddp_guard.data.checks import DatasetReport, examine_for_coco_evaluation, examine_test_data
 from d2_ddp_guard.data.inspection import Inspection
 from d2_ddp_guard.data.probing import Probing
+from d2_ddp_guard.data.readers.choices import Choices
 from d2_ddp_guard.data.readers.export import Export
 from d2_ddp_guard.data.readers.jsonfile import refuse
-from d2_ddp_guard.data.readers.paths import Choices, Dataset, read_dataset
+from d2_ddp_guard.data.readers.paths import Dataset, read_dataset
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
 from d2_ddp_guard.data.rules.exports import check_split_classes
 from d2_ddp_guard.data.rules.object_counts import ObjectCounts
@@ -29,6 +31,7 @@ def check_dataset(
     ranks: int = 1,
     read_as: str | None = None,
     class_from: str | None = None,
+    image_from: str | None = None,
 ) -> DatasetReport:
     """Will this data train and score? Without `cfg`, a path or a list of records needs neither torch nor detectron2.
 
@@ -43,12 +46,14 @@ def check_dataset(
         test_set: also check `source` as COCO evaluation would read it.
         ranks: how many will train with `cfg`.
         read_as: the format, for a folder that holds more than one.
-        class_from: the VIA attribute or the CSV column that holds the class.
+        class_from: the VIA attribute or the CSV column that holds the class; "none" gives all objects one class.
+        image_from: the CSV column, or the key of a Label Studio task, that names the image.
 
     Raises:
         GuardError: `source` cannot be read as a dataset.
     """
-    return check_and_observe(source, images, num_classes, cfg, decode, test_set, ranks, read_as, class_from)[0]
+    choices = Choices(read_as=read_as, class_from=class_from, image_from=image_from)
+    return check_and_observe(source, images, num_classes, cfg, decode, test_set, ranks, choices)[0]
 
 
 def check_and_observe(
@@ -59,8 +64,7 @@ def check_and_observe(
     decode: bool,
     test_set: bool,
     ranks: int,
-    read_as: str | None = None,
-    class_from: str | None = None,
+    choices: Choices,
 ) -> tuple[DatasetReport, Inspection]:
     """`check_dataset`, and what its checks saw, for the pictures of a report."""
     folder = None if images is None or isinstance(images, bool) else os.fspath(images)
@@ -68,7 +72,7 @@ def check_and_observe(
         refuse(folder, "there is no such image folder")
     head = Head(num_classes) if isinstance(num_classes, int) else num_classes
     is_configured = cfg is not None and isinstance(source, str) and source in _datasets_of(cfg)
-    choices, is_asked = Choices(images=folder, read_as=read_as, class_from=class_from), bool(images or decode)
+    choices, is_asked = replace(choices, images=folder), bool(images or decode)
     dataset = Dataset("", {}) if source is None or is_configured else _read(source, choices, seeks_images=is_asked)
     splits = [_table_of(name, part) for name, part in dataset.splits.items()]
     tables = [_table_of("", dataset.whole)] if dataset.whole else splits
@@ -79,7 +83,7 @@ def check_and_observe(
     elif not tables:
         raise ValueError("check_dataset needs a source or a cfg")
     else:
-        report = _check_alone(tables, head, probing)
+        report = _check_alone(tables, Requirements(head=head, needs_objects=not test_set), probing)
     if dataset.taken_for:
         report.summary |= {"format": dataset.format, "taken_for": dataset.taken_for}
         if not are_found and not is_asked:
@@ -107,12 +111,12 @@ def _table_of(split: str, part: Export | Table) -> Table:
     return table
 
 
-def _check_alone(tables: list[Table], head: Head | None, probing: Probing | None) -> Inspection:
+def _check_alone(tables: list[Table], requirements: Requirements, probing: Probing | None) -> Inspection:
     report = Inspection()
-    report.add_training_data(tables, Requirements(head=head), probing)
+    report.add_training_data(tables, requirements, probing)
     report.summary["format"] = tables[0].kind
     report.not_checked.append("masks, keypoints and anchors against a config")
-    if head is None:
+    if requirements.head is None:
         report.not_checked.append("class ids against a model's class count")
     if tables[0].kind == "panoptic":
         report.not_checked.append("the boxes and classes of the stuff segments")

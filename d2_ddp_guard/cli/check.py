@@ -72,6 +72,7 @@ def _starts_with_a_path(words: list[str]) -> bool:
 def _check(args: argparse.Namespace) -> tuple[Any, Any]:
     from d2_ddp_guard.check import check_and_observe
     from d2_ddp_guard.data import Head
+    from d2_ddp_guard.data.readers.choices import Choices
 
     has_path = _starts_with_a_path(args.words)
     source, overrides = (args.words[0], args.words[1:]) if has_path else (None, args.words)
@@ -86,6 +87,5 @@ def _check(args: argparse.Namespace) -> tuple[Any, Any]:
         yacs_script.register_exports(args)
         cfg = yacs_script.load_either(args.config_file, overrides, modules) if args.config_file else None
     head = args.num_classes and Head(args.num_classes, "--num-classes (NUM_CLASSES in your config)")
-    return check_and_observe(
-        source, args.images, head, cfg, args.decode, args.test_set, args.num_gpus, args.read_as, args.class_from
-    )
+    choices = Choices(read_as=args.read_as, class_from=args.class_from, image_from=args.image_from)
+    return check_and_observe(source, args.images, head, cfg, args.decode, args.test_set, args.num_gpus, choices)

@@ -24,9 +24,12 @@ def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
-    formats = "coco, yolo, labelme, labelme-xml, voc, via, cvat, createml, label-studio or csv"
+    formats = "coco, yolo, labelme, labelme-xml, voc, via, cvat, createml, label-studio, csv or huggingface"
     parser.add_argument("--read-as", metavar="FORMAT", help=f"for a folder that holds more than one: {formats}")
-    parser.add_argument("--class-from", metavar="NAME", help="the VIA attribute or CSV column that holds the class")
+    what = "the VIA attribute or CSV column that holds the class; none gives all objects one class"
+    parser.add_argument("--class-from", metavar="NAME", help=what)
+    what = "the CSV column, or the key of a Label Studio task, that names the image"
+    parser.add_argument("--image-from", metavar="NAME", help=what)
 
 
 def add_import_flag(parser: argparse.ArgumentParser) -> None:
@@ -98,8 +101,10 @@ def refuse_to_replace(path: str, inputs: Sequence[str]) -> None:
         raise UsageError(f"{path} is not a regular file; choose another name")
 
 
-def write_output(path: str, data: bytes) -> None:
+def write_output(path: str, data: bytes, *, makes_folders: bool = False) -> None:
     try:
+        if makes_folders:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
         write_atomically(path, data)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -142,7 +142,7 @@ def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing
     if label_files:
         of_labels = _examine_files(table, label_files, rows, probe_labels, share, result)
         result.faults += check_labels(table, of_labels, requirements)
-    return len(probes)
+    return sum(not probe.missing for probe in probes.values())
 
 
 def examine_panoptic_labels(table: Table, rows: Any, probing: Probing | None, result: Examination) -> dict[int, Probe]:

@@ -15,6 +15,7 @@ from d2_ddp_guard.data.geometry import MODE_INVALID, MODE_MISSING, MODES
 
 Odd = dict[int, Any]
 
+_FLAG_WORDS = {"false": 0, "true": 1, "": 0}
 _MOST_DENSE_ID = 1 << 22
 _CHUNK = 4096
 """Rows that fall back to the loop together, so that one odd value does not slow a whole file."""
@@ -34,6 +35,15 @@ def to_float(value: Any) -> float:
         return math.inf
     except ValueError:
         return math.nan
+
+
+def as_flag(value: Any) -> float | None:
+    """Returns the number that an "iscrowd" stored as text or null stands for, or None if it stands for none."""
+    if value is None or (isinstance(value, str) and value.lower() in _FLAG_WORDS):
+        return _FLAG_WORDS[(value or "").lower()]
+    if not math.isfinite(number := to_float(value)):
+        return None
+    return int(number) if number.is_integer() else number
 
 
 def _all_plain(values: Sequence[Any]) -> Floats | None:

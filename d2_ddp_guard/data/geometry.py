@@ -57,6 +57,8 @@ READINGS = (
     Reading("XYXY with swapped corners", "[x1, y1, x0, y0]", lambda b: b[:, [2, 3, 0, 1]], AS_XYXY.as_xywh),
     Reading("XYHW", "[x, y, h, w]", lambda b: _from_corner_and_size(b[:, [0, 1, 3, 2]]), "[x, y, w, h]"),
 )
+BOX_FORMATS = {"xywh": AS_XYWH, "xyxy": AS_XYXY, "cxcywh": AS_CENTRED, "yxyx": READINGS[3], "yxhw": READINGS[4]}
+"""The readings that `d2-guard fix --box-format` can state."""
 
 
 def corners(boxes: Floats, modes: Ints) -> Floats:

@@ -58,6 +58,8 @@ class Requirements:
     flip_indices: tuple[int, ...] | None = None
     """The order of the keypoints after a horizontal flip, if the mapper is known. Empty if it has none."""
     skips_empty_images: bool = False
+    needs_objects: bool = False
+    """The data is meant for training a detector, so that it is an error if it has no object."""
     semantic_head: Head | None = None
     semantic_ignore: int = 255
     reads_panoptic_labels: bool = True

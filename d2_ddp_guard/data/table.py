@@ -37,6 +37,8 @@ class MaskKind(IntEnum):
     FLAT = 4
     """One polygon without the list around it."""
     ODD = 5
+    DAMAGED_RLE = 6
+    """It has "size" and "counts", but they cannot be decoded."""
 
 
 @dataclass
@@ -91,7 +93,13 @@ class Table:
     """For a labelling tool's export."""
     split: str = ""
     """Its name among the splits of one dataset that are checked together."""
+    repaired_with: Sequence[str] = ()
+    """The folder and the flags with which `d2-guard fix` repairs all splits alike, if this file is one of several."""
     class_names: Sequence[Any] | None = None
+    has_unused_parent: bool = False
+    """Category 0 is the parent of the others and has no objects, as in Roboflow's COCO files."""
+    misspelt_keys: Mapping[str, str] = field(default_factory=dict)
+    """For a key that a COCO file lacks, how the file spells it."""
     declared_ids: Sequence[Any] | None = None
     """The ids under "categories" in a COCO file."""
     class_ids: Sequence[Any] | None = None
@@ -156,13 +164,24 @@ class Table:
             terms = replace(terms, class_list=origin.class_list, fixes={**terms.fixes, **origin.fixes(terms)})
         self.terms = terms
 
-    def advice(self, by_hand: str) -> str:
-        """What to do about a fault that `d2-guard fix` can repair."""
-        if not self.is_coco or not self.path:
+    def advice(self, by_hand: str, *flags: str, is_mended: bool = True) -> str:
+        """Returns what to do about a kind of fault that `d2-guard fix` repairs. `is_mended` says if it would here."""
+        if not is_mended or not self.is_coco or not self.path:
             return by_hand
-        output = f"{os.path.splitext(self.path)[0]}.fixed.json"
-        images = ["--images", self.image_folder] if self.image_folder else []
-        return f"{by_hand}; or run: {command('fix', self.path, '-o', output, *images)}"
+        if self.repaired_with:  # the copies go beside the folder, which would otherwise hold each split twice
+            path, *reading = self.repaired_with
+            folder = os.path.normpath(path)
+            folder = os.path.abspath(folder) if os.path.basename(folder) in (os.curdir, os.pardir) else folder
+            output = f"{folder}.fixed{os.sep}"
+        else:
+            path, reading = self.path, ["--images", self.image_folder] if self.image_folder else []
+            output = f"{os.path.splitext(path)[0]}.fixed.json"
+        return f"{by_hand}; or run: {command('fix', path, '-o', output, *reading, *flags)}"
+
+    def spelling_of(self, key: str) -> list[str]:
+        """Returns, as a finding's evidence, how the file spells a key that it lacks."""
+        stored = self.misspelt_keys.get(key)
+        return [f'the file has "{stored}" where COCO has "{key}"'] if stored else []
 
     @cached_property
     def object_sizes(self) -> Floats:

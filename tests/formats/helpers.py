@@ -3,7 +3,8 @@ import json
 from PIL import Image
 
 from d2_ddp_guard import check_dataset
-from d2_ddp_guard.data.readers.paths import Choices, read_dataset
+from d2_ddp_guard.data.readers.choices import Choices
+from d2_ddp_guard.data.readers.paths import read_dataset
 
 BOX = "0 0.5 0.5 0.2 0.4\n"
 VOC = (

@@ -150,6 +150,7 @@ def test_the_limits_hold(tmp_path, writer):
         with pytest.raises(GuardError, match=f"{path.name}.*{said}"):
             check_dataset(tmp_path)
     path.write_text(text + " " * (1 << 16))
-    os.truncate(path, (textfile.MOST_BYTES if path.suffix in (".xml", ".txt") else 8 << 30) + 1)
+    is_small = path.suffix in (".xml", ".txt") and writer is not exports.cvat
+    os.truncate(path, (textfile.MOST_BYTES if is_small else 8 << 30) + 1)
     with pytest.raises(GuardError, match=f"{path.name}.*past the limit"):
         check_dataset(tmp_path)

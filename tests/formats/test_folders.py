@@ -42,7 +42,6 @@ def widths(path, **choices):
     ids=["roboflow", "lost paths", "windows", "labelImg", "named by the yaml", "darknet"],
 )
 def test_yolo_layouts(tmp_path, files):
-    lay_out(tmp_path / "train", {"images/a.jpg": (5, 5), "labels/a.txt": BOX})  # where "../train" leads as written
     folder = lay_out(tmp_path / "set", files)
     for path in (folder, *folder.glob("*.y*ml")):
         assert widths(path) == {"train": [100], "val": [200]} and splits_of(path)["val"].classes.names == ["cat"]

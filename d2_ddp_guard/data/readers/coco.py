@@ -47,9 +47,33 @@ def read_coco(path: str | os.PathLike[str], *, name: str | None = None, images: 
         if os.path.isfile(path) and (size := os.path.getsize(path)) <= jsonfile.MOST_BYTES:
             table = _read_by_guess(FileText(path, size), path, name=name, images=images)
             if table is not None:
-                return table
+                return _with_misspelt_keys(table, FileText(path, size))
     data, encoding = jsonfile.read_utf8(path)
-    return table_from_json(data, path, name=name, images=images, encoding=encoding)
+    return _with_misspelt_keys(table_from_json(data, path, name=name, images=images, encoding=encoding), data)
+
+
+def _with_misspelt_keys(table: Table, text: Text) -> Table:
+    """Looks for each key that entries lack under another spelling, such as "fileName" for "file_name"."""
+    stored = {
+        "file_name": table.odd_images["file_name"].values(),
+        "image_id": [image for _, image in table.strays],
+        "category_id": table.odd.get("category_id", {}).values(),
+    }
+    spellings = {}
+    for key in (key for key, values in stored.items() if any(value is MISSING for value in values)):
+        other = re.compile(rf'"(?!{key}")(?i:{key.replace("_", "[_ -]?")})"(?=\s*:)'.encode())
+        if place := find(text, other, 0, len(text)):
+            spellings[key] = jsonfile.decode(bytes(text[place[0] : place[1]]), table.name)
+    table.misspelt_keys = spellings
+    return table
+
+
+def parent_category_of(categories: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """Returns the category with the id 0, if it is the supercategory of another, as in Roboflow's files."""
+    for parent in (each for each in categories if each.get("id") == 0):
+        if any(each.get("supercategory", ...) == parent.get("name") for each in categories if each is not parent):
+            return parent
+    return None
 
 
 def table_from_json(data: bytes, path: str, **about: Any) -> Table:
@@ -135,6 +159,8 @@ def _to_table(content: _File, annotations: Any, path: str, name: str | None = No
     if objects.labels and images:  # the folder is where panopticapi looks by default
         files, ids = zip(*(objects.labels.get(row, (None, ())) for row in range(len(images))), strict=True)
         table.panoptic = PanopticLabels(files, ids, os.path.splitext(path)[0])
+    if not objects.labels and parent_category_of(categories) is not None:
+        table.has_unused_parent = not (table.categories == list(names).index(0)).any()
     table.position = _positions(table.image, ~table.unloaded)
     return table
 

@@ -33,6 +33,7 @@ class _Annotation(msgspec.Struct, gc=False):
     num_keypoints: Any = MISSING
     segmentation: Any = None
     keypoints: Any = None
+    attributes: Any = None
     file_name: Any = None
     segments_info: "list[_Annotation] | None" = None
 
@@ -146,6 +147,9 @@ class ObjectReader:
         odd["category_id"] = {row: category_ids[row] for row in np.flatnonzero(classes < 0).tolist()}
         ignored = [each.ignore for each in annotations]
         odd["ignore"] = {} if ignored.count(0) == count else {row: on for row, on in enumerate(ignored) if on != 0}
+        if (attributes := [each.attributes for each in annotations]).count(None) < count:
+            angles = {row: each.get("rotation") for row, each in enumerate(attributes) if isinstance(each, dict)}
+            odd["rotation"] = {row: angle for row, angle in angles.items() if columns.to_float(angle) % 180 > 0}
         made = {"image": images, "boxes": boxes, "crowd": crowd, "iscrowd": flagless, "areas": areas}
         made["categories"] = np.where(classes < 0, np.nan, classes)
         if (modes := [each.bbox_mode for each in annotations]).count(MISSING) < count:

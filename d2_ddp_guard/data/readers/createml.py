@@ -6,6 +6,7 @@ from typing import Any
 from d2_ddp_guard.data.geometry import AS_CENTRED
 from d2_ddp_guard.data.readers import drawing, jsonfile, textfile
 from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers.fields import Fields, nested
 
 _TITLE = "Create ML JSON"
 _IMAGE_KEYS = ("image", "imagefilename", "imageFilename", "imageURL")
@@ -14,19 +15,25 @@ _OBJECTS = re.compile(r'"coordinates"\s*:\s*\{|"annotations?"\s*:\s*\[\s*\]')
 
 
 def _read(path: str, _: Hints) -> Labels:
-    pictures = []
+    pictures, unused = [], []
     for number, entry in enumerate(textfile.read_json(path, list[dict[str, Any]], _TITLE), 1):
         name = next((entry[key] for key in _IMAGE_KEYS if key in entry), None)
-        objects = entry.get("annotations") or entry.get("annotation") or []
+        objects_key = "annotations" if entry.get("annotations") else "annotation"
+        objects = entry.get(objects_key) or []
+        unused += [
+            key for key, value in entry.items() if key != objects_key and value and isinstance(value, (list, dict))
+        ]
         if not isinstance(name, str) or not isinstance(objects, list):
             jsonfile.refuse(path, f'it is {_TITLE}, but entry {number} lacks an "image" or a list of "annotations"')
         pictures.append(Picture(name, drawing.shapes_of(objects, _shape)))
-    return Labels(pictures, reading=AS_CENTRED)
+    return Labels(pictures, reading=AS_CENTRED, unused=unused)
 
 
-def _shape(entry: dict[str, Any]) -> Shape:
-    box = drawing.numbers(*(entry["coordinates"][key] for key in ("x", "y", "width", "height")))
-    return Shape(box, label=drawing.name_of(entry.get("label")))
+def _shape(fields: Fields) -> Shape:
+    box = drawing.numbers(*map(nested(fields, "coordinates").pop, ("x", "y", "width", "height")))
+    if fields.get("type") == "rectangle":
+        del fields["type"]
+    return Shape(box, label=drawing.name_of(fields.pop("label", None)))
 
 
 CREATEML = Format(

@@ -1,14 +1,22 @@
 """What a labelling tool's file holds, in the one form that every format's reader returns."""
 
+import base64
+import io
 import math
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from d2_ddp_guard.core import Finding
 from d2_ddp_guard.data.geometry import Reading
+from d2_ddp_guard.data.readers.fields import Fields, fields_of, left_in
 from d2_ddp_guard.data.rules.exports import FEW_POINTS, MALFORMED, Flaw
+
+NO_CLASSES = "none"
+"""The value of --class-from which says that all objects are of one class."""
 
 _POINTS_OF_AN_ELLIPSE = 48
 _MOST_PIXELS = 1 << 28
@@ -28,6 +36,11 @@ class Shape:
     """A name, a place in the class list, or the attributes of which one is the class."""
     place: int = 0
     """Its line, or its number in its image, from 1."""
+    unused: Mapping[str, str] | None = None
+    """The fields that it has and that were not read, with their values."""
+    is_crowd: bool = False
+    is_difficult: bool = False
+    """It is marked so in a split that is scored."""
 
 
 @dataclass(slots=True)
@@ -50,10 +63,15 @@ class Labels:
     classes: Sequence[str] = ()
     """Those that it declares."""
     reading: Reading | None = None
+    rival: Reading | None = None
+    """Another reading that the file leaves open."""
     whole: float | None = None
     """The coordinate of an image's far edge, if coordinates are not pixels."""
     remarks: Sequence[str] = ()
     """How it was read, where the format leaves that open."""
+    unused: Sequence[str] = ()
+    """A name for each thing in the file that is no shape and was not read, such as a tag on a whole image."""
+    guesses: Sequence[Finding] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +79,7 @@ class Hints:
     """What a file cannot say of itself."""
 
     class_from: str | None = None
+    image_from: str | None = None
     keypoint_numbers: int = 0
     """How many follow the box in a YOLO line."""
 
@@ -72,6 +91,8 @@ class Format:
     suffixes: tuple[str, ...]
     sniff: Callable[[str], Any]
     """Whether a file that starts with this text is of the format."""
+    sniff_loosely: Callable[[str], Any] = lambda _: False
+    """The same, for a file that counts only if the folder holds no other annotations or the user asks for it."""
     read: Callable[[str, Hints], Labels]
     """Raises GuardError for a file that cannot be read at all."""
     layout: str
@@ -81,13 +102,31 @@ class Format:
     """Each file is named after the one image that it labels."""
     fixes: Mapping[str, str] = field(default_factory=dict, hash=False)
 
+    def example(self, path: str, image: str, place: int) -> dict[str, Any]:
+        """Returns where a shape stands, as a finding's example."""
+        within = {} if self.is_per_image else {"image": os.path.basename(image)}
+        return {"file_name": path, **within, self.place_word: place}
 
-def shapes_of(entries: Iterable[Any], read: Callable[[Any], Shape]) -> list[Shape]:
-    """Numbers them. An entry on which `read` fails is kept, with the cause."""
-    return [attempt(place, read, entry) for place, entry in enumerate(entries, 1)]
+
+def shapes_of(entries: Iterable[Any], read: Callable[[Fields], Shape]) -> list[Shape]:
+    """Returns one numbered shape for each entry, whatever the entry holds."""
+    return [read_entry(place, read, entry) for place, entry in enumerate(entries, 1)]
+
+
+def read_entry(place: int, read: Callable[[Fields], Shape], entry: Any) -> Shape:
+    """Reads a JSON object or an XML element. `read` pops the fields that it uses, and the shape keeps the rest."""
+
+    def read_and_keep_the_rest(stored: Any) -> Shape:
+        fields = fields_of(stored)
+        shape = read(fields)
+        shape.unused = left_in(fields) or None
+        return shape
+
+    return attempt(place, read_and_keep_the_rest, entry)
 
 
 def attempt(place: int, read: Callable[[Any], Shape], entry: Any) -> Shape:
+    """Returns what `read` makes of the entry or, if it fails, a flawed shape that gives the cause."""
     try:
         shape = read(entry)
     except KeyError as error:
@@ -167,20 +206,49 @@ def painted(mask: Any, left: int, top: int, patch: Any) -> Shape:
     patch, left, top = patch[max(-top, 0) :, max(-left, 0) :], max(left, 0), max(top, 0)
     window = mask[top : top + patch.shape[0], left : left + patch.shape[1]]
     window[:] = patch[: window.shape[0], : window.shape[1]] > 0
-    rle: Any = coco_mask.encode(mask)
+    return _masked(coco_mask.encode(mask))
+
+
+def _masked(rle: Any) -> Shape:
+    from pycocotools import mask as coco_mask
+
     x, y, width, height = coco_mask.toBbox(rle).tolist()
-    return Shape([x, y, x + width, y + height], rle={"size": list(mask.shape), "counts": rle["counts"].decode()})
+    return Shape([x, y, x + width, y + height], rle={"size": list(rle["size"]), "counts": rle["counts"].decode()})
+
+
+def png_channel(encoded: str, mode: str) -> Any:
+    """Returns the last channel of a PNG image in base64, after converting the image to `mode`."""
+    from PIL import Image
+
+    try:
+        image = Image.open(io.BytesIO(base64.b64decode(encoded)), formats=["PNG"])
+        return np.asarray(image.convert(mode).getchannel(mode[-1]))
+    except Exception:  # decoders raise anything
+        raise ValueError("its mask is not a PNG image") from None
 
 
 def join_groups(shapes: Sequence[Shape], groups: Sequence[Any]) -> list[Shape]:
-    """Polygons of one class and group are the parts of one object."""
-    joined: list[Shape] = []
-    firsts: dict[Hashable, Shape] = {}
-    for shape, group in zip(shapes, groups, strict=True):
-        is_part = shape.polygons and isinstance(group, (int, str))
-        first = firsts.setdefault((str(shape.label), group), shape) if is_part else shape
-        if first is shape:
-            joined.append(shape)
-        else:
-            first.box, first.polygons = extent([*first.box, *shape.box]), [*first.polygons, *shape.polygons]
-    return joined
+    """Joins the polygons and masks of one class and group, which are the parts of one object."""
+    parts: dict[Hashable, list[Shape]] = {}
+    for number, (shape, group) in enumerate(zip(shapes, groups, strict=True)):
+        is_part = (shape.polygons or shape.rle) and isinstance(group, (int, str))
+        parts.setdefault((str(shape.label), group) if is_part else number, []).append(shape)
+    return [each[0] if len(each) == 1 else _joined(each) for each in parts.values()]
+
+
+def _joined(parts: Sequence[Shape]) -> Shape:
+    from pycocotools import mask as coco_mask
+
+    polygons: Any = [each for part in parts for each in part.polygons]
+    if rles := [part.rle for part in parts if part.rle]:
+        height, width = rles[0]["size"]
+        # pycocotools walks along each edge pixel by pixel, so a stray point far outside would exhaust the memory.
+        reach = 2 * max(height, width)
+        bounded: Any = [np.clip(each, -reach, reach).tolist() for each in polygons]
+        drawn: Any = [*rles, *(coco_mask.frPyObjects(bounded, height, width) if polygons else ())]
+        whole = _masked(coco_mask.merge(drawn))
+    else:
+        whole = Shape(extent([number for part in parts for number in part.box]), polygons)
+    whole.label, whole.place = parts[0].label, parts[0].place
+    whole.unused = {key: value for part in parts for key, value in (part.unused or {}).items()} or None
+    return whole

@@ -1,6 +1,5 @@
 """One split of a labelling tool's export, with its images found: as a table for the checks, and as records."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,6 +47,8 @@ class Export:
     name: str
     path: str
     """As the user gave it."""
+    fix_words: Sequence[str]
+    """The path and the flags with which `d2-guard fix` reads it in the same way."""
     format: Format
     items: list[Item]
     classes: Classes
@@ -59,7 +60,10 @@ class Export:
     probes: Mapping[str, Probe] = field(default_factory=dict)
 
     def records(self, stored_as: Reading | None = None, *, as_stored: bool = False) -> list[dict[str, Any]]:
-        """`stored_as` overrules how the format stores a box. `as_stored` leaves VOC's pixels counted from 1."""
+        """`stored_as` overrules how the format stores a box.
+
+        `as_stored` leaves VOC's pixels counted from 1, and its difficult objects like the others.
+        """
         return list(self._records(stored_as, as_stored))
 
     def table(self, *, name: str | None = None, as_stored: bool = False) -> Table:
@@ -103,13 +107,13 @@ class Export:
         return [*self.findings, *findings], lost, passed_over
 
     def _example(self, item: Item, shape: Shape) -> dict[str, Any]:
-        image = {} if self.format.is_per_image else {"image": os.path.basename(item.image)}
-        return {"file_name": item.source, **image, self.format.place_word: shape.place, "because": shape.detail or None}
+        return self.format.example(item.source, item.image, shape.place) | {"because": shape.detail or None}
+
+    def fix_command(self, *flags: str) -> str:
+        return command("fix", self.fix_words[0], "-o", "coco.json", *self.fix_words[1:], *flags)
 
     def _fixes(self, terms: Terms) -> dict[str, str]:
-        def fix(*flags: str) -> str:
-            return command("fix", self.path, "-o", "coco.json", *flags)
-
+        fix = self.fix_command
         return {
             "bbox-mode-mismatch": "correct the program that wrote them; or say how they are stored (xywh, xyxy, "
             f"cxcywh, yxyx or yxhw), and train on the copy: {fix('--box-format')} FORMAT",
@@ -125,8 +129,11 @@ class Export:
         for number, item in enumerate(self.items, 1):
             size = dict(zip(("width", "height"), item.size or (), strict=False))
             objects = _annotations(item, stored_as)
-            if self.format is VOC and not as_stored and not stored_as:
-                for each in objects:  # as detectron2's own loader does; some tools count from 0 all the same
+            for shape, each in () if as_stored else zip(item.objects, objects, strict=True):
+                if shape.is_difficult:
+                    each["iscrowd"] = 1
+                # As detectron2's own loader does. Some tools count from 0 all the same.
+                if self.format is VOC and not stored_as and not shape.polygons:
                     each["bbox"][:2] = (low - min(max(low, 0), 1) for low in each["bbox"][:2])
             yield {"file_name": item.image, "image_id": number, **size, "annotations": objects}
 
@@ -147,7 +154,7 @@ def _annotations(item: Item, stored_as: Reading | None) -> list[dict[str, Any]]:
             "bbox": list(shape.box) if shape.rle else box,
             "bbox_mode": mode,
             "category_id": shape.label,
-            "iscrowd": 0,
+            "iscrowd": int(shape.is_crowd),
         }
         if shape.polygons or shape.rle:
             annotation["segmentation"] = shape.rle or [_in_pixels([each], scale)[0] for each in shape.polygons]

@@ -16,6 +16,8 @@ _NOT_DATA = ("__MACOSX", "__pycache__", "node_modules", "site-packages")
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|test|eval)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])")
 
 T = TypeVar("T")
+Home = tuple[str, ...]
+"""A folder's path without the parts such as "images" and "labels". A label file and its image have the same."""
 
 
 def walk(folder: str, inside: Sequence[str] = ()) -> Iterator[str]:
@@ -78,9 +80,23 @@ def split_named_in(names: Iterable[str]) -> str:
 
 def telling_name(parts: Sequence[str]) -> str:
     """Of a folder: its last part that is not such as "images" or "labels"."""
-    return next(
-        (each for each in parts[::-1] if not IMAGE_FOLDER.fullmatch(each) and not LABEL_FOLDER.fullmatch(each)), ""
-    )
+    return "".join(home_in(parts)[-1:])
+
+
+def home_in(parts: Sequence[str]) -> Home:
+    return tuple(each for each in parts if not IMAGE_FOLDER.fullmatch(each) and not LABEL_FOLDER.fullmatch(each))
+
+
+def home_of(folder: str) -> Home:
+    return home_in(parts_of(os.path.abspath(folder)))
+
+
+def roboflow_export_around(path: str) -> str | None:
+    """Returns the folder that holds train/_annotations.coco.json and the other splits, given one of these files."""
+    top = parent_of(os.path.dirname(path))
+    files = [os.path.join(top, split, "_annotations.coco.json") for split in ("train", "valid", "test")]
+    present = [os.path.abspath(each) for each in files if os.path.isfile(each)]
+    return top if len(present) > 1 and os.path.abspath(path) in present else None
 
 
 def twins_of(folder: str, own: re.Pattern[str], other: re.Pattern[str]) -> list[str]:

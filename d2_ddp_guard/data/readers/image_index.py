@@ -11,6 +11,7 @@ from d2_ddp_guard.data.readers import folders
 from d2_ddp_guard.data.readers.folders import (
     IMAGE_FOLDER,
     LABEL_FOLDER,
+    home_of,
     is_image,
     parts_of,
     split_named_in,
@@ -42,17 +43,30 @@ def key_of(stem: str) -> str:
     return unicodedata.normalize("NFC", stem).casefold().replace(" ", "_")
 
 
+def key_of_name(name: str) -> str:
+    """Returns the key of an image's name as an annotation writes it, with or without folders and an extension."""
+    return key_of(_stem_in("".join(parts_of(name)[-1:])))
+
+
+def _stem_in(base: str) -> str:
+    return os.path.splitext(base)[0] if is_image(base) else base  # a name without an extension may still hold a dot
+
+
 def _below(top: str, folder: str) -> list[str]:
     return parts_of(os.path.relpath(folder or os.curdir, top))
 
 
 class ImageIndex:
-    def __init__(self, files: Iterable[str], root: str, top: str | None = None) -> None:
-        """`root` is the labels' folder. Only the folders below `top`, or else below that, name an image's split."""
+    def __init__(self, files: Iterable[str], root: str, label_files: Iterable[str], top: str | None = None) -> None:
+        """`root` is the labels' folder. Only the folders below `top`, or else below that, name an image's split.
+
+        `label_files` are those of a format that has one for each image.
+        """
         self._root, self._top = root, top or root
         self.in_folder: dict[str, list[str]] = defaultdict(list)
         self._by_stem: dict[str, dict[str, list[str]]] = defaultdict(dict)
-        for path in dict.fromkeys(filter(is_image, files)):
+        self.files = list(dict.fromkeys(filter(is_image, files)))
+        for path in self.files:
             folder = os.path.dirname(path)
             self.in_folder[folder].append(path)
             self._by_stem[key_of(stem_of(path))].setdefault(folder, []).append(path)
@@ -60,16 +74,17 @@ class ImageIndex:
         self._namesakes: dict[str, list[str]] = defaultdict(list)
         for folder in self.in_folder:
             self._namesakes[telling_name(parts_of(folder))].append(folder)
+        self._image_homes = set(map(home_of, self.in_folder))
+        self._label_homes = set(map(home_of, {os.path.dirname(path) for path in label_files}))
         self._rank = cache(self._rank_of)
 
     def find(self, name: str, label_folder: str, split: str, *, stem: str = "", is_strict: bool = False) -> list[str]:
         """The files that fit equally well. `stem` stands in for that of `name`.
 
-        If `is_strict`, an image in the folder of another split is another image.
+        If `is_strict`, an image in the folder of another split, or with label files of its own, is another image.
         """
         *stated, base = parts_of(name) or [""]
-        # A name without an extension may still hold a dot.
-        stem = stem or (os.path.splitext(base)[0] if is_image(base) else base)
+        stem = stem or _stem_in(base)
         if not (by_folder := self._by_stem.get(key_of(stem))):
             return []
         candidates: Iterable[str] = by_folder
@@ -105,8 +120,12 @@ class ImageIndex:
         its_split, name = split_named_in(parts), os.path.basename(folder)
         agreeing = sum(takewhile(bool, map(str.__eq__, stated[::-1], parts_of(folder)[::-1])))
         is_elsewhere = stated and not agreeing and stated[-1] in self._folder_names and folder != label_folder
-        if is_elsewhere or (is_strict and split and its_split and its_split != split):
+        home, label_home = home_of(folder), home_of(label_folder)
+        is_twin = is_strict and home == label_home
+        has_other_labels = home in self._label_homes and label_home in self._image_homes
+        is_of_others = is_strict and not is_twin and (has_other_labels or (split and its_split and its_split != split))
+        if is_elsewhere or is_of_others:
             return ()
         is_for_images = any(map(IMAGE_FOLDER.fullmatch, [name, *parts]))
         shared = len(set(parts) & set(own))
-        return agreeing, folder == label_folder, its_split == split, shared, is_for_images, -len(parts)
+        return agreeing, folder == label_folder, is_twin, its_split == split, shared, is_for_images, -len(parts)

@@ -1,13 +1,12 @@
 """Reads JSON as people save it, at the speed of a strict parser, and says what a file is when it is not COCO."""
 
-import codecs
 import json
 import math
 import os
 import stat
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, NoReturn
 
 import msgspec
 
@@ -34,24 +33,33 @@ def refuse(path: str, reason: str) -> NoReturn:
     raise GuardError([unreadable(path, reason)]) from None
 
 
-def read_regular(path: str | os.PathLike[str], most: int) -> bytes:
-    """Raises ValueError, which gives the cause."""
+@contextmanager
+def opened(path: str, most: int = MOST_BYTES) -> Iterator[BinaryIO]:
+    """Opens a regular file of at most `most` bytes. Raises GuardError, which gives the cause."""
     try:
         about = os.stat(path)
         if not stat.S_ISREG(about.st_mode):
-            raise ValueError("it is not a regular file")
+            refuse(path, "it is not a regular file")
         if about.st_size > most:
-            raise ValueError(f"it has {about.st_size >> 20:,} MiB, past the limit of {most >> 20:,} MiB")
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise ValueError(error.strerror or error) from None
+            refuse(path, f"it has {about.st_size >> 20:,} MiB, past the limit of {most >> 20:,} MiB")
+        with open(path, "rb") as file:
+            yield file
+    except (OSError, ValueError) as error:
+        refuse(path, getattr(error, "strerror", None) or str(error))
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, most: int = MOST_BYTES) -> bytes:
+    with opened(path, most) as file:
+        return file.read()
+
+
+def text_of(data: bytes, path: str, errors: str = "strict") -> str:
+    """Decodes UTF-8, UTF-16 or UTF-32, for every reader. Raises GuardError for bytes that are none of them."""
     try:
-        return read_regular(path, MOST_BYTES)
-    except ValueError as error:
-        refuse(path, str(error))
+        return data.decode(json.detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        line, near = error.object.count(b"\n", 0, error.start) + 1, error.object[max(0, error.start - 20) :][:40]
+        refuse(path, f"line {line:,} is not valid {error.encoding.upper()} near {near!r}; save the file again as UTF-8")
 
 
 def read_utf8(path: str) -> tuple[bytes, str]:
@@ -61,16 +69,8 @@ def read_utf8(path: str) -> tuple[bytes, str]:
         if data[:64].lstrip().startswith(signature):
             refuse(path, f"it is {what}")
     encoding = json.detect_encoding(data)
-    try:
-        if encoding != "utf-8":
-            data = data[3:] if encoding == "utf-8-sig" else data.decode(encoding).encode()
-        if not data.isascii():
-            decoder = codecs.getincrementaldecoder("utf-8")()
-            for start in range(0, len(data), 1 << 24):
-                decoder.decode(data[start : start + (1 << 24)])
-    except UnicodeError as error:
-        near = bytes(getattr(error, "object", b"")[max(0, getattr(error, "start", 0) - 20) :][:40])
-        refuse(path, f"it is not valid {encoding.upper()} near {near!r}; save it again as UTF-8")
+    if encoding != "utf-8" or not data.isascii():
+        data = text_of(data, path).encode()
     if not data[:4096].strip() and not data.strip():
         refuse(path, "it is empty")
     return data, encoding

@@ -1,21 +1,27 @@
 """Reads Label Studio's JSON and JSON-MIN exports. Coordinates are percentages of the image."""
 
 import re
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
+from d2_ddp_guard.core import listed
 from d2_ddp_guard.data.readers import drawing, jsonfile, textfile
 from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape, numbers
-from d2_ddp_guard.data.readers.folders import is_image, parts_of
-from d2_ddp_guard.data.rules.exports import NO_AREA, OTHER_KIND, SET_ASIDE, Flaw
+from d2_ddp_guard.data.readers.fields import Fields, discard
+from d2_ddp_guard.data.readers.folders import parts_of
+from d2_ddp_guard.data.readers.label_studio_images import ImageChooser
+from d2_ddp_guard.data.rules.exports import DATASET_AMBIGUOUS, NO_AREA, OTHER_KIND, SET_ASIDE, Flaw
 
 _TITLE = "Label Studio JSON"
 _KEYS = re.compile(r'"(original_width|from_name|annotation_id|completions|file_upload)"\s*:')
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
-_OUTLINE_KEYS = ("x", "y", "width", "height", "points", "rle")
-_LABEL_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "brushlabels", "keypointlabels", "labels")
+_OUTLINE_KEYS = ("x", "y", "width", "height", "points", "rle", "imageDataURL", "vertices", "sequence")
+_LABEL_KEYS = (*(f"{tool}labels" for tool in ("rectangle", "polygon", "ellipse", "brush", "bitmask")), "labels")
+_ANSWER_KEYS = frozenset(["choices", "text", "taxonomy", "rating", "number", "datetime", "ranker", "selected"])
+_RESULT_KEYS = ("original_width", "original_height", "to_name", "item_index")
 
 _EARLIER = Flaw(
     SET_ASIDE.rule,
@@ -24,6 +30,20 @@ _EARLIER = Flaw(
     "note",
     is_fault=False,
 )
+_OF_AN_UNKNOWN_IMAGE = Flaw(
+    DATASET_AMBIGUOUS,
+    "are in a task with several images, and do not say on which",
+    'in each task\'s "data", give each image the key that its regions have as their "to_name"',
+    "error",
+)
+
+
+@dataclass
+class _Task:
+    data: Fields
+    regions: list[Fields] | None
+    """It is None if the task is not annotated."""
+    earlier: list[Fields] = field(default_factory=list)
 
 
 def _sniff(head: str) -> Any:
@@ -31,81 +51,102 @@ def _sniff(head: str) -> Any:
     return head.startswith(("[", "{")) and (is_task or _KEYS.search(head))
 
 
-def _read(path: str, _: Hints) -> Labels:
+def _read(path: str, hints: Hints) -> Labels:
     content = textfile.read_json(path, list[dict[str, Any]] | dict[str, Any], _TITLE)
-    pictures, unlabelled = [], 0
-    for number, task in enumerate(content if isinstance(content, list) else [content], 1):
+    tasks, unused = {}, list[str]()
+    for number, stored in enumerate(content if isinstance(content, list) else [content], 1):
         try:
-            picture = _picture(task)
+            tasks[number] = _task(stored, unused)
         except (TypeError, AttributeError):
             jsonfile.refuse(path, f"it is not laid out as {_TITLE} is, in task {number}")
-        if picture is None:
-            unlabelled += 1
-        elif not picture.name:
-            jsonfile.refuse(path, f"it is {_TITLE}, but task {number} names no image")
-        else:
-            pictures.append(picture)
+    chooser = ImageChooser(path, [each for task in tasks.values() for each in task.regions or ()], hints.image_from)
+    pictures = []
+    for number, task in tasks.items():
+        if task.regions is not None:
+            of_task = _pictures(task, chooser)
+            pictures += of_task or jsonfile.refuse(path, f"it is {_TITLE}, but task {number} names no image")
     if not pictures:
         jsonfile.refuse(path, f"it is {_TITLE}, but none of its tasks is annotated; predictions are not read")
-    return Labels(pictures, whole=100, remarks=["tasks that are not annotated are left out"] if unlabelled else ())
+    is_unfinished = any(task.regions is None for task in tasks.values())
+    remarks = ["tasks that are not annotated are left out"] if is_unfinished else []
+    return Labels(pictures, whole=100, remarks=remarks, unused=unused, guesses=chooser.guesses)
 
 
-def _picture(task: dict[str, Any]) -> Picture | None:
-    if isinstance(task.get("task"), dict):  # a cloud storage gets one annotation in a file
-        task = {**task["task"], "annotations": [task]}
-    if "data" in task:
-        data, stored = task["data"], task.get("annotations") or task.get("completions") or []
-        done = [each for each in stored if not each.get("was_cancelled") and not each.get("skipped")]
-        if not done:
-            return None
-        done.sort(key=lambda each: bool(each.get("ground_truth")))
-        *earlier, regions = (_regions(each.get("result") or []) for each in done)
-    else:
-        data, earlier = task, []
-        lists = (value for value in task.values() if isinstance(value, list))
+def _task(stored: Fields, unused: list[str]) -> _Task:
+    """Adds a name to `unused` for each thing in the task that is not read and is no region."""
+    if isinstance(stored.get("task"), dict):  # a cloud storage gets one annotation in a file
+        stored = {**stored["task"], "annotations": [stored]}
+    if "data" not in stored:  # JSON-MIN has the data and the regions side by side
+        lists = (value for value in stored.values() if isinstance(value, list))
         values = [each for value in lists for each in value if isinstance(each, dict) and "original_width" in each]
-        regions = _regions([{**each, "id": "", "value": each} for each in values])
-    shapes = drawing.shapes_of(regions, _shape)
-    shapes += [Shape(flaw=_EARLIER, place=place) for each in earlier for place in range(1, len(each) + 1)]
-    size = next(((each.get("original_width"), each.get("original_height")) for each in regions), (None, None))
-    name = _image_name(data)
-    return Picture(name, shapes, size, other_name=_UPLOAD_PREFIX.sub("", "".join(parts_of(name)[-1:])))
+        return _Task(stored, _regions([{**each, "id": "", "value": each} for each in values], unused))
+    unused += ["predictions"] * len(stored.get("predictions") or ())
+    annotations = stored.get("annotations") or stored.get("completions") or []
+    done = [each for each in annotations if not each.get("was_cancelled") and not each.get("skipped")]
+    unused += ["skipped annotations"] * (len(annotations) - len(done))
+    if not done:
+        return _Task({}, None)
+    done.sort(key=lambda each: bool(each.get("ground_truth")))
+    *earlier, regions = (_regions(each.get("result") or [], unused) for each in done)
+    return _Task({**stored["data"]}, regions, [region for each in earlier for region in each])
 
 
-def _regions(results: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A region's outline, its label and its text may be separate results with one id."""
-    regions: dict[Any, dict[str, Any]] = {}
+def _regions(results: list[Fields], unused: list[str]) -> list[Fields]:
+    """Merges the results that share an id and an outline, since a region's label and text may be separate results."""
+    regions: dict[Any, Fields] = {}
     for number, result in enumerate(results):
         value = result.get("value") or {}
-        if value.keys() & {"x", "points", "rle", "vertices"}:
-            # Results that were imported may share an id.
-            key = str(result.get("id", number)), str([value.get(each) for each in _OUTLINE_KEYS])
-            sizes = {side: result.get(side) for side in ("original_width", "original_height")}
-            regions.setdefault(key, sizes).update(value)
+        if value.keys() <= _ANSWER_KEYS:  # a relation, or an answer about the whole image
+            unused.append(drawing.name_of(result.get("from_name") or result.get("type")) or "answers")
+            continue
+        # Results that were imported may share an id.
+        key = str(result.get("id", number)), str([value.get(each) for each in _OUTLINE_KEYS])
+        regions.setdefault(key, {each: result.get(each) for each in _RESULT_KEYS}).update(value)
     return list(regions.values())
 
 
-def _image_name(data: dict[str, Any]) -> str:
-    texts = {
-        key: unquote(value.partition("?d=")[2] or value.partition("?")[0])
-        for key, value in data.items()
-        if isinstance(value, str)
-    }
-    return next((text for text in texts.values() if is_image(text)), texts.get("image", ""))
+def _pictures(task: _Task, chooser: ImageChooser) -> list[Picture]:
+    regions = task.regions or []
+    names, chosen = chooser.choose(task.data, regions)
+    sizes: dict[str, tuple[Any, Any]] = {}
+    shapes = defaultdict(list)
+    for region, name, shape in zip(regions, chosen, drawing.shapes_of(regions, _shape), strict=True):
+        if name is None:
+            shape.flaw, shape.detail = _OF_AN_UNKNOWN_IMAGE, f'its "to_name" is {region["to_name"]!r:.40}'
+        else:
+            sizes.setdefault(name, (region["original_width"], region["original_height"]))
+        shapes[name].append(shape)
+    pictures = [Picture(name, shapes[name], sizes.get(name, (None, None)), other_name=_plain(name)) for name in names]
+    for first in pictures[:1]:
+        first.shapes += shapes[None] + [Shape(flaw=_EARLIER, place=at + 1) for at in range(len(task.earlier))]
+    return pictures
 
 
-def _shape(region: dict[str, Any]) -> Shape:
+def _plain(name: str) -> str:
+    return _UPLOAD_PREFIX.sub("", "".join(parts_of(name)[-1:]))
+
+
+def _shape(region: Fields) -> Shape:
+    size = region.pop("original_width"), region.pop("original_height")
     if "rle" in region:
-        mask = drawing.canvas((region["original_width"], region["original_height"]))
-        shape = drawing.painted(mask, 0, 0, _brushed(region["rle"], 4 * mask.size)[3::4].reshape(mask.shape))
+        mask = drawing.canvas(size)
+        shape = drawing.painted(mask, 0, 0, _brushed(region.pop("rle"), 4 * mask.size)[3::4].reshape(mask.shape))
+    elif "imageDataURL" in region:  # a bitmask is opaque on a transparent ground
+        mask, opaque = drawing.canvas(size), drawing.png_channel(region.pop("imageDataURL").partition(",")[2], "RGBA")
+        if opaque.shape != mask.shape:
+            raise ValueError("its bitmask is not of its image's size")
+        shape = drawing.painted(mask, 0, 0, opaque)
     elif "points" in region:
-        shape = drawing.polygon(drawing.flat(region["points"]))
+        shape = drawing.polygon(drawing.flat(region.pop("points")))
     elif "radiusX" in region or "height" in region:
-        shape = _turnable(region)
+        shape = _turnable(region, size)
+    elif "x" in region:
+        shape = Shape(flaw=NO_AREA, detail="it is a keypoint")
     else:
-        shape = Shape(flaw=NO_AREA if "x" in region else OTHER_KIND, detail="it is a keypoint" * ("x" in region))
-    labels: Any = next((region[key] for key in _LABEL_KEYS if region.get(key)), [])
+        shape = Shape(flaw=OTHER_KIND, detail=f"it has {listed([key for key in region if key not in _RESULT_KEYS])}")
+    labels: Any = next((region.pop(key) for key in _LABEL_KEYS if region.get(key)), [])
     shape.label = "+".join(map(drawing.name_of, labels if isinstance(labels, list) else [labels]))
+    discard(region, *_RESULT_KEYS, "format", "closed", "image_rotation")
     return shape
 
 
@@ -132,15 +173,15 @@ def _brushed(rle: list[int], length: int) -> Any:
     return values
 
 
-def _turnable(region: dict[str, Any]) -> Shape:
+def _turnable(region: Fields, size: tuple[Any, Any]) -> Shape:
     sides = ("radiusX", "radiusY") if "radiusX" in region else ("width", "height")
-    x, y, width, height, degrees = numbers(*(region[key] for key in ("x", "y", *sides)), region.get("rotation") or 0)
+    x, y, width, height, degrees = numbers(*map(region.pop, ("x", "y", *sides)), region.pop("rotation", 0) or 0)
     # An angle is one of pixels, so y is counted in the units of x while the shape is turned.
-    across, down = numbers(region["original_width"], region["original_height"]) if degrees else (1, 1)
+    across, down = numbers(*size) if degrees else (1, 1)
     if min(across, down) <= 0:
         raise ValueError("it is turned, and its image has no size")
     y, height = y * down / across, height * down / across
-    if "radiusX" in region:
+    if "radiusX" in sides:
         shape = drawing.ellipse(x, y, width, height, degrees)
     else:
         shape = drawing.rectangle([x, y, x + width, y + height], degrees, (x, y))

@@ -1,17 +1,15 @@
 """Reads the JSON files of the labelme program, and of those that follow it, such as AnyLabeling."""
 
-import base64
-import io
 import math
 import re
 from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from d2_ddp_guard.data.readers import drawing, textfile
 from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers.fields import Fields, discard
 from d2_ddp_guard.data.rules.exports import NO_AREA, OTHER_KIND, SET_ASIDE
 
 _KEYS = re.compile(r'"(shapes"\s*:\s*\[|imagePath"\s*:|imageData"\s*:)')
@@ -33,9 +31,10 @@ def _read(path: str, _: Hints) -> Labels:
     return Labels([Picture(drawing.name_of(content.image_path), drawing.join_groups(shapes, groups), size)])
 
 
-def _shape(entry: dict[str, Any], size: tuple[Any, Any]) -> Shape:
-    kind, points = entry.get("shape_type") or "polygon", drawing.flat(entry["points"])
-    if entry.get("label") == "__ignore__":
+def _shape(fields: Fields, size: tuple[Any, Any]) -> Shape:
+    kind, points = fields.pop("shape_type", None) or "polygon", drawing.flat(fields.pop("points"))
+    label = drawing.name_of(fields.pop("label", None))
+    if label == "__ignore__":
         shape = Shape(flaw=SET_ASIDE, detail="its label is __ignore__")
     elif kind in ("polygon", "rotation", "oriented_rectangle"):
         shape = drawing.polygon(points)
@@ -45,21 +44,15 @@ def _shape(entry: dict[str, Any], size: tuple[Any, Any]) -> Shape:
         radius = math.dist(points[:2], points[2:])
         shape = drawing.ellipse(points[0], points[1], radius, radius)
     elif kind == "mask":
-        shape = drawing.painted(drawing.canvas(size), int(points[0]), int(points[1]), _patch(entry["mask"]))
+        patch = drawing.png_channel(fields.pop("mask"), "L")
+        shape = drawing.painted(drawing.canvas(size), int(points[0]), int(points[1]), patch)
     else:
         flaw = NO_AREA if kind in ("point", "points", "line", "linestrip") else OTHER_KIND
         shape = Shape(flaw=flaw, detail=f"it is a {drawing.name_of(kind):.40}")
-    shape.label = drawing.name_of(entry.get("label"))
+    if shape.polygons or shape.rle:  # the points of a turned rectangle already show its direction
+        discard(fields, "group_id", "direction")
+    shape.label = label
     return shape
-
-
-def _patch(encoded: str) -> Any:
-    from PIL import Image
-
-    try:
-        return np.asarray(Image.open(io.BytesIO(base64.b64decode(encoded)), formats=["PNG"]).convert("L"))
-    except Exception:  # decoders raise anything
-        raise ValueError("its mask is not a PNG image") from None
 
 
 LABELME = Format(

@@ -101,7 +101,7 @@ def _describe_rle(masks: Masks, row: int, rle: Mapping[str, Any], wants_extent: 
         if runs.ndim != 1 or not (0 < height < 2**31 and 0 < width < 2**31):
             raise ValueError
     except (ValueError, TypeError, KeyError, OverflowError):
-        masks.kind[row] = MaskKind.ODD
+        masks.kind[row] = MaskKind.DAMAGED_RLE if "size" in rle and "counts" in rle else MaskKind.ODD
         return
     masks.kind[row] = MaskKind.UNCOMPRESSED_RLE if isinstance(counts, list) else MaskKind.RLE
     total = int(runs.sum()) if (runs >= 0).all() else -1

@@ -9,8 +9,9 @@ from d2_ddp_guard.data.probing import Probing, probe_all, probe_image
 from d2_ddp_guard.data.readers.drawing import Format, Labels, Picture
 from d2_ddp_guard.data.readers.export import Export, Item
 from d2_ddp_guard.data.readers.folders import is_image, parts_of, stem_of
-from d2_ddp_guard.data.readers.image_index import ImageIndex, key_of
+from d2_ddp_guard.data.readers.image_index import ImageIndex
 from d2_ddp_guard.data.readers.jsonfile import refuse
+from d2_ddp_guard.data.readers.splits import Splits
 from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.rules import exports
 
@@ -91,9 +92,13 @@ def check_repeats(export: Export) -> None:
 
 
 def add_unlabelled(
-    splits: Mapping[str, Export], index: ImageIndex, label_files: Sequence[str], lists: Mapping[str, set[str]]
-) -> None:
-    """The images that lie among labelled ones. To YOLO they are backgrounds; to other tools, work not yet done."""
+    splits: Mapping[str, Export], index: ImageIndex, label_files: Sequence[str], layout: Splits
+) -> set[str]:
+    """Reports and returns the images of each split that have no label file.
+
+    They are those that its data.yaml or its list names, and those that lie among its labelled ones. To YOLO they are
+    backgrounds, and are added. To other tools they are work not yet done.
+    """
     places = {
         name: dict.fromkeys(os.path.dirname(item.image) for item in each.items if item.picture.shapes)
         for name, each in splits.items()
@@ -102,22 +107,24 @@ def add_unlabelled(
     taken = {item.image for export in splits.values() for item in export.items}
     read = {item.source for export in splits.values() for item in export.items}
     # Also a damaged label file, or one of no split, says that its image is no background.
-    spoken_for = {key_of(stem_of(path)) for path in label_files if path not in read}
+    for path in (each for each in label_files if each not in read):
+        taken.update(index.find("", os.path.dirname(path), "", stem=stem_of(path), is_strict=True))
+    named = {path for images in layout.images.values() for path in images}
+    reported = set[str]()
     for name, export in splits.items():
-        is_yolo, images = export.format is YOLO, []
-        for folder in places[name] if export.image_folder else ():
-            for path in index.in_folder.get(folder, ()):
-                key = key_of(stem_of(path))
-                belongs = key in lists[name] if name in lists else sharing[folder] == 1 or not is_yolo
-                if belongs and path not in taken and key not in spoken_for:
-                    images.append(path)
-        taken.update(images)
+        is_yolo = export.format is YOLO
+        own = [] if name in layout.listed else [each for each in places[name] if sharing[each] == 1 or not is_yolo]
+        neighbours = [path for folder in own for path in index.in_folder.get(folder, ()) if path not in named]
+        candidates = dict.fromkeys([*layout.images.get(name, ()), *neighbours] if export.image_folder else ())
+        images = [path for path in candidates if path not in taken and path not in reported]
+        reported.update(images)
         if images:
             export.findings.append(
                 exports.images_unlabelled(export.name, images, len(export.items), are_background=is_yolo)
             )
         if is_yolo:
             export.items += [Item(Picture("", []), path, Labels([]), path) for path in images]
+    return reported
 
 
 def find_sizes(export: Export) -> None:

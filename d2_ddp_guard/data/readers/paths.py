@@ -1,36 +1,30 @@
-"""Reads whatever dataset a path holds, split by split."""
+"""Reads whatever dataset a path holds, split by split, and accounts for all that it does not use."""
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from d2_ddp_guard.core import Finding, GuardError, counted, listed
 from d2_ddp_guard.data import Table
-from d2_ddp_guard.data.readers import class_names, folders, pairing, splits, voc_layout
+from d2_ddp_guard.data.readers import class_names, flags, folders, guesses, pairing, splits, voc_layout
+from d2_ddp_guard.data.readers.account import Usage, account_for
+from d2_ddp_guard.data.readers.choices import Choices
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels
 from d2_ddp_guard.data.readers.export import NOMINAL_SIDE, Export, Item
-from d2_ddp_guard.data.readers.image_index import ImageIndex, images_near
+from d2_ddp_guard.data.readers.image_index import ImageIndex, images_near, key_of, key_of_name
 from d2_ddp_guard.data.readers.jsonfile import refuse
 from d2_ddp_guard.data.readers.survey import COCO, FORMATS, Survey, survey
 from d2_ddp_guard.data.readers.voc import VOC
 from d2_ddp_guard.data.readers.yolo import YOLO
+from d2_ddp_guard.data.readers.yolo_lists import Description, description_for
 from d2_ddp_guard.data.rules import exports
 
 _NAMES_TRIED = 50
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Choices:
-    """What the user says where a path can be read in more than one way."""
-
-    images: str | None = None
-    read_as: str | None = None
-    class_from: str | None = None
 
 
 @dataclass
@@ -45,36 +39,55 @@ class Dataset:
     files: Sequence[str] = ()
     """Those that no copy may replace."""
     findings: list[Finding] = field(default_factory=list)
+    """Those about the dataset as a whole."""
     not_checked: list[str] = field(default_factory=list)
 
+    def remarks(self) -> list[str]:
+        """Returns what was read and what was not, in sentences."""
+        return [*self.taken_for, *(f"Not read: {each}." for each in self.not_checked)]
 
-def read_dataset(path: str, choices: Choices, *, is_for_a_check: bool = False, seeks_images: bool = True) -> Dataset:
+
+def read_dataset(
+    path: str,
+    choices: Choices,
+    *,
+    is_for_a_check: bool = False,
+    seeks_images: bool = True,
+    knows_box_format: bool = False,
+) -> Dataset:
     """Raises GuardError if `path` holds no dataset, or more than one.
 
     A check also judges a Pascal VOC folder as detectron2's own loader would read it. Unless `seeks_images`, the
-    names in a COCO file that was given by itself stay as they are.
+    names in a COCO file that was given by itself stay as they are. If the caller `knows_box_format`, no finding asks
+    for it.
     """
     if choices.images is not None and not os.path.isdir(choices.images):
         refuse(choices.images, "there is no such image folder")
-    found = survey(path, choices.read_as, prefers_voc=is_for_a_check)
+    found = survey(path, choices, prefers_voc=is_for_a_check)
     if found.format == COCO:
-        result = _read_coco_files(path, found, choices, seeks_images)
+        result, usage = _read_coco_files(path, found, choices, seeks_images)
     else:
-        result = _read_export(path, found, choices, is_for_a_check)
+        result, usage = _read_export(path, found, choices, is_for_a_check)
+        parts = [part for part in result.splits.values() if isinstance(part, Export)]
+        result.findings += [] if knows_box_format else guesses.check_guesses(_title(path), parts)
+    usage.is_a_choice |= choices.read_as is not None
+    account = account_for(_title(path), found, FORMATS.get(found.format), usage)
     result.files = [*found.files, *(each for each in found.listing if not each.lower().endswith(".json"))]
-    result.findings = found.findings
-    if found.passed_over:
-        result.not_checked.append(f"files that are not annotations of a known format: {listed(found.passed_over, 3)}")
+    result.files += found.copies
+    result.findings += [*found.findings, *account.findings]
+    result.not_checked += account.not_read
     return result
 
 
 def _index_for(found: Survey, images: str | None) -> ImageIndex:
+    label_files = found.files if found.format != COCO and FORMATS[found.format].is_per_image else ()
     if images is not None:
-        return ImageIndex(folders.walk(images), found.root, None if folders.is_within(images, found.root) else images)
+        top = None if folders.is_within(images, found.root) else images
+        return ImageIndex(folders.walk(images), found.root, label_files, top)
     if any(map(folders.is_image, found.listing)):
-        return ImageIndex(found.listing, found.root)
+        return ImageIndex(found.listing, found.root, label_files)
     split = folders.split_named_in([] if found.listing else [os.path.basename(found.files[0])])
-    return ImageIndex(images_near(found.root, split), found.root)
+    return ImageIndex(images_near(found.root, split), found.root, label_files)
 
 
 def _selected(groups: Mapping[str, T], found: Survey, images: str | None) -> dict[str, T]:
@@ -82,6 +95,11 @@ def _selected(groups: Mapping[str, T], found: Survey, images: str | None) -> dic
     meant = folders.split_named_in(folders.parts_of(os.path.relpath(images, found.root))[-2:]) if images else ""
     names = [meant] if meant and meant in groups else splits.in_order(list(groups))
     return {name: groups[name] for name in names}
+
+
+def _unselected(groups: Mapping[str, object], chosen: Mapping[str, object]) -> list[str]:
+    names = [name or splits.OTHER for name in groups if name not in chosen]
+    return [f"the other splits, since the image folder is that of one: {listed(names)}"] if names else []
 
 
 def _title(path: str, split: str = "", total: int = 1) -> str:
@@ -98,13 +116,13 @@ def _final_names(parts: Mapping[str, T]) -> dict[str, T]:
     return {"" if len(parts) == 1 else name or splits.OTHER: each for name, each in parts.items()}
 
 
-def _read_coco_files(path: str, found: Survey, choices: Choices, seeks_images: bool) -> Dataset:
+def _read_coco_files(path: str, found: Survey, choices: Choices, seeks_images: bool) -> tuple[Dataset, Usage]:
     if choices.class_from:
         refuse(path, "a COCO file has no attributes or columns for --class-from to choose among")
     groups = defaultdict(list)
     for file in found.files:
         groups[splits.split_of(file, found.root, by_its_name=True)].append(file)
-    tables: dict[str, Export | Table] = {}
+    tables: dict[str, Table] = {}
     chosen, is_one_file = _selected(groups, found, choices.images), not found.listing
     index = None if is_one_file and (choices.images or not seeks_images) else _index_for(found, choices.images)
     for split, (file, *others) in chosen.items():
@@ -115,12 +133,22 @@ def _read_coco_files(path: str, found: Survey, choices: Choices, seeks_images: b
         names = [name for name in table.file_names[:: 1 + len(table.file_names) // _NAMES_TRIED] if name]
         if index and not (is_one_file and any(map(os.path.isfile, names))):
             _place_images(table, index.folder_for(names, os.path.dirname(file), split) or choices.images)
-    result = Dataset(COCO, _final_names(tables))
+        if len(groups) > 1:
+            table.repaired_with = [path, *replace(choices, images=choices.images if len(chosen) > 1 else None).flags()]
+        elif is_one_file and table.has_unused_parent and (export := folders.roboflow_export_around(file)):
+            table.repaired_with = [export]
+    result = Dataset(COCO, {**_final_names(tables)}, not_checked=_unselected(groups, chosen))
     if found.files != [path]:
         result.taken_for = [
             f"Read {_title(path)} as COCO, from {_sources(path, [each[0] for each in chosen.values()])}."
         ]
-    return result
+    usage = Usage(index, is_a_choice=len(chosen) < len(groups))
+    for table in () if is_one_file else tables.values():
+        usage.images.update(os.path.normpath(name) for name in table.file_names if name)
+        usage.labelled.update(key_of_name(name) for name in table.file_names if name)
+        if table.panoptic and index:
+            usage.images.update(index.in_folder.get(table.panoptic.folder, ()))
+    return result, usage
 
 
 def _place_images(table: Table, folder: str | None) -> None:
@@ -129,48 +157,64 @@ def _place_images(table: Table, folder: str | None) -> None:
         table.file_names = [name and os.path.join(folder, name) for name in table.file_names]
 
 
-def _read_export(path: str, found: Survey, choices: Choices, is_for_a_check: bool) -> Dataset:
-    kind = FORMATS[found.format]
-    description = class_names.description_for(found) if kind is YOLO else None
-    is_whole = description is not None and (found.description or folders.is_within(description.path, found.root))
-    layout = splits.split_label_files(found, description if is_whole else None) if kind.is_per_image else None
+def _read_export(path: str, found: Survey, choices: Choices, is_for_a_check: bool) -> tuple[Dataset, Usage]:
+    kind, name, index = FORMATS[found.format], _title(path), _index_for(found, choices.images)
+    description = found.description or description_for(found.root, found.listing) if kind is YOLO else None
+    layout = splits.split_label_files(found, index) if kind.is_per_image else None
     wanted = list(dict.fromkeys(file for files in layout.files.values() for file in files)) if layout else found.files
-    hints = Hints(class_from=choices.class_from, keypoint_numbers=description.keypoint_numbers if description else 0)
+    keypoint_numbers = description.keypoint_numbers if description else 0
+    hints = Hints(class_from=choices.class_from, image_from=choices.image_from, keypoint_numbers=keypoint_numbers)
     files, refusals = _read_files(kind, wanted, hints)
     if kind is YOLO and not choices.class_from:
         classes = class_names.number_yolo_classes(found, files, description)
     else:
-        classes = class_names.number_named_classes(_title(path), files, choices.class_from)
+        classes = class_names.number_named_classes(name, files, choices.class_from)
 
-    groups = _items_by_split(found, files, layout)
-    index, parts = _index_for(found, choices.images), {}
+    groups, parts = _items_by_split(found, files, layout), {}
+    fix_words = [path, *replace(choices, read_as=kind.id if found.rivals else choices.read_as).flags()]
     for split, items in _selected(groups, found, choices.images).items():
-        name = _title(path, split, len(groups))
-        export = parts[split] = Export(name=name, path=path, format=kind, items=items, classes=classes)
-        pairing.find_images(export, index, split, choices.images)
-        pairing.check_repeats(export)
+        title = _title(path, split, len(groups))
+        parts[split] = Export(name=title, path=path, fix_words=fix_words, format=kind, items=items, classes=classes)
+        pairing.find_images(parts[split], index, split, choices.images)
+        pairing.check_repeats(parts[split])
+    usage = Usage(index, files=files, is_a_choice=len(parts) < len(groups))
+    usage.images = {item.image for export in parts.values() for item in export.items}
+    usage.labelled = {key_of(folders.stem_of(image)) for image in usage.images} if found.listing else set()
     if layout and found.listing:
-        pairing.add_unlabelled(parts, index, found.files, layout.listed)
-    for export in parts.values():
+        usage.images.update(pairing.add_unlabelled(parts, index, found.files, layout))
+    for split, export in parts.items():
         pairing.find_sizes(export)
+        flags.apply_flags(export, split or _split_in_own_name(path))
         if is_for_a_check and kind is VOC:
             voc_layout.judge_as_detectron2_would(export)
-    first = next(iter(parts.values()))
-    first.findings += classes.findings
-    first.findings += [exports.unreadable_files(_title(path), refusals, len(wanted))] if refusals else []
 
-    result = Dataset(kind.id, _final_names(parts), _taken_for(path, kind, files, classes, parts.values()))
+    result = Dataset(kind.id, {**_final_names(parts)}, _taken_for(path, found, files, list(parts.values())))
+    result.findings = [*classes.findings, *(guess for labels in files.values() for guess in labels.guesses)]
+    result.findings += [exports.unreadable_files(name, refusals, len(wanted))] if refusals else []
+    result.not_checked = [*_unselected(groups, parts), *(layout.not_read if layout else ())]
+    if found.description:
+        _account_for_entries(found.description, list(groups), result)
     if kind is VOC and layout and layout.listed and len(parts) > 1:
-        result.whole = _joined(_title(path), list(parts.values()))
-    if layout and layout.unused:
-        result.not_checked.append(
-            f"{counted(len(layout.unused), 'label file')} in no split, such as {layout.unused[0]}"
-        )
-    if description and is_whole:
-        idle = [*description.not_found, *(name for name in description.splits if name not in groups and name != "val")]
-        idle = [each for each in idle if each.partition(":")[0].replace("valid", "val") not in groups]
-        result.not_checked += [f"what {description.path} names, with no labels found: {listed(idle)}"] if idle else []
-    return result
+        result.whole = _joined(name, list(parts.values()))
+    return result, usage
+
+
+def _split_in_own_name(path: str) -> str:
+    """Returns the split that a path such as data/val or test.csv is, when it is given by itself."""
+    return folders.split_named_in([folders.telling_name(folders.parts_of(os.path.abspath(path)))])
+
+
+def _account_for_entries(description: Description, names: Sequence[str], result: Dataset) -> None:
+    """Says where the entries of a data.yaml led. `names` are the splits that have labels."""
+    result.taken_for += description.remarks
+    result.findings += description.guesses
+    # A split whose only entry leads nowhere may still have been found by the name of its folder.
+    missing = description.not_found.items()
+    if partial := [f"{name}: {each}" for name, entries in missing if name in description.splits for each in entries]:
+        result.findings.append(exports.entries_not_found(description.path, partial))
+    idle = [f"{name}: {each}" for name, entries in missing if name not in names for each in entries]
+    idle += [name for name, entries in description.splits.items() if name not in names and name != "val"]
+    result.not_checked += [f"what {description.path} names, with no labels found: {listed(idle)}"] if idle else []
 
 
 def _joined(name: str, parts: Sequence[Export]) -> Export:
@@ -203,21 +247,28 @@ def _items_by_split(found: Survey, files: Mapping[str, Labels], layout: splits.S
     for split, paths in (layout.files if layout else {"": list(files)}).items():
         for path in filter(files.__contains__, paths):
             labels = files[path]
-            # A file of one image is named after that image.
-            named = split if layout else splits.split_of(path, found.root, by_its_name=len(labels.pictures) > 1)
+            named = split if layout else splits.split_of(path, found.root, by_its_name=_names_a_split(path, labels))
             for picture in labels.pictures:
                 groups[folders.split_named_in([picture.split]) or named].append(Item(picture, path, labels))
     return groups
 
 
-def _taken_for(
-    path: str, kind: Format, files: Mapping[str, Labels], classes: class_names.Classes, parts: Iterable[Export]
-) -> list[str]:
+def _names_a_split(path: str, labels: Labels) -> bool:
+    """False for a file that is named after its one image, such as test_01.json or test_01_via.json for test_01.jpg."""
+    if len(labels.pictures) != 1:
+        return True
+    image = key_of_name(labels.pictures[0].name)
+    return not (folders.split_named_in([image]) and image in key_of(folders.stem_of(path)))
+
+
+def _taken_for(path: str, found: Survey, files: Mapping[str, Labels], parts: Sequence[Export]) -> list[str]:
     remarks = list(dict.fromkeys(remark for labels in files.values() for remark in labels.remarks))
     if any(item.size is None and item.labels.whole for export in parts for item in export.items):
         remarks.append(f"an image that was not found counts as {NOMINAL_SIDE}x{NOMINAL_SIDE}")
+    if found.copies:
+        remarks.append(f"the same labels stand again in {_sources(path, list(found.copies))}")
     source = "" if list(files) == [path] else f", from {_sources(path, list(files))}"
-    lines = ["; ".join([f"Read {_title(path)} as {kind.title}{source}", *remarks]) + "."]
-    if classes.names:
+    lines = ["; ".join([f"Read {_title(path)} as {parts[0].format.title}{source}", *remarks]) + "."]
+    if (classes := parts[0].classes).names:
         lines.append(f"{counted(len(classes.names), 'class')}, {classes.source}: {listed(classes.names, 10)}.")
     return lines

@@ -1,22 +1,16 @@
 """Which split each annotation file is of: by a data.yaml, by the names of folders and files, or by lists of images."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.data.readers import folders, textfile
-from d2_ddp_guard.data.readers.folders import (
-    IMAGE_FOLDER,
-    LABEL_FOLDER,
-    parts_of,
-    split_named_in,
-    stem_of,
-    telling_name,
-)
-from d2_ddp_guard.data.readers.image_index import key_of
+from d2_ddp_guard.core import counted
+from d2_ddp_guard.data.readers import folders
+from d2_ddp_guard.data.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, parts_of, split_named_in
+from d2_ddp_guard.data.readers.image_index import ImageIndex
+from d2_ddp_guard.data.readers.image_lists import Listed, ListMatcher
 from d2_ddp_guard.data.readers.survey import Survey
-from d2_ddp_guard.data.readers.yolo_lists import Description
 
 OTHER = "other"
 """What is in no split, beside what is."""
@@ -26,10 +20,12 @@ _ORDER = ("train", "trainval", "val", "test")
 @dataclass
 class Splits:
     files: dict[str, list[str]]
-    listed: dict[str, set[str]] = field(default_factory=dict)
-    """The keys of the image names, for a split that a list defines."""
-    unused: list[str] = field(default_factory=list)
-    """Label files that the data.yaml leaves out."""
+    images: dict[str, list[str]] = field(default_factory=dict)
+    """The images that a data.yaml or a list puts into each split, whether or not they have a label file."""
+    listed: set[str] = field(default_factory=set)
+    """The splits that a list defines, so that an image which it does not name is not of them."""
+    not_read: list[str] = field(default_factory=list)
+    """What the data.yaml or the lists leave out or name in vain, in words."""
 
 
 def in_order(names: Sequence[str]) -> list[str]:
@@ -41,77 +37,83 @@ def split_of(path: str, root: str, *, by_its_name: bool) -> str:
     return split_named_in(parts if by_its_name else parts[:-1])
 
 
-def split_label_files(found: Survey, description: Description | None) -> Splits:
-    """For a format with a file for each image."""
+def split_label_files(found: Survey, index: ImageIndex) -> Splits:
+    """Assigns the files of a format that has one for each image."""
     in_folder = defaultdict(list)
     for path in found.files:
         in_folder[os.path.dirname(path)].append(path)
     named: dict[str, list[str]] = defaultdict(list)
     for files in in_folder.values():
         named[split_of(files[0], found.root, by_its_name=False)] += files
-    if description and (result := _by_entries(description.splits, in_folder, found.files)).files:
-        taken = {path for files in result.files.values() for path in files}
+    if found.description and (result := _by_entries(found.description.splits, found, in_folder, index)).files:
+        taken, unused = {path for files in result.files.values() for path in files}, []
         for name, files in named.items():
             rest = [path for path in files if path not in taken]
             if rest and name and name not in result.files:
                 result.files[name] = rest
             else:
-                result.unused += rest
+                unused += rest
+        result.not_read += [f"{counted(len(unused), 'label file')} in no split, such as {unused[0]}"] if unused else []
         return result
-    if set(named) == {""} and (result := _by_entries(_lists_in(found), in_folder, found.files)).files:
-        taken = {path for files in result.files.values() for path in files}
-        result.files |= {"": rest} if (rest := [path for path in found.files if path not in taken]) else {}
-        return result
-    return Splits(dict(named))
+    if set(named) != {""}:
+        return Splits(dict(named))
+    result = _by_entries(_lists_in(found), found, in_folder, index)
+    result = result if result.files else _by_copies(found)
+    taken = {path for files in result.files.values() for path in files}
+    result.files |= {"": rest} if (rest := [path for path in found.files if path not in taken]) else {}
+    return result
 
 
 def _lists_in(found: Survey) -> dict[str, list[str]]:
-    """Darknet's train.txt, and those of Pascal VOC's ImageSets/Main."""
-    lists, labels = {}, set(found.files)
+    """Returns Darknet's train.txt and its like, and those of Pascal VOC's ImageSets/Main."""
+    lists, labels = defaultdict(list), set(found.files)
     for path in found.listing:
         outer, inner, name = ["", "", *parts_of(path.lower())][-3:]
         is_of_another_task = outer == "imagesets" and inner != "main"
         is_list = name in ("train.txt", "trainval.txt", "val.txt", "valid.txt", "test.txt")
         if is_list and not is_of_another_task and path not in labels:
-            lists[split_named_in([name])] = [path]
+            lists[split_named_in([name])].append(path)
     return {name: paths for name, paths in lists.items() if name != "trainval" or "train" not in lists}
 
 
-def _by_entries(entries: Mapping[str, Sequence[str]], in_folder: Mapping[str, list[str]], files: list[str]) -> Splits:
+def _by_copies(found: Survey) -> Splits:
+    """Takes the splits from copies such as train_labels.csv, which list the images as train.txt would."""
+    files: dict[str, list[str]] = defaultdict(list)
+    for path, originals in found.copies.items():
+        if originals and (name := split_of(path, found.root, by_its_name=True)):
+            files[name] += originals
+    return Splits({name: list(dict.fromkeys(each)) for name, each in files.items()}, listed=set(files))
+
+
+def _by_entries(
+    entries: Mapping[str, Sequence[str]], found: Survey, in_folder: Mapping[str, list[str]], index: ImageIndex
+) -> Splits:
     """Each entry is a folder of images, a list of them, or one."""
-    result = Splits({})
-    for name in in_order(list(entries)):
-        chosen: list[str] = []
-        images: dict[str, set[str]] = defaultdict(set)
+    result, matcher, contents = Splits({}), None, {name: Listed() for name in in_order(list(entries))}
+    for name, content in contents.items():
         for entry in entries[name]:
             if os.path.isdir(entry):
                 places = [entry, *folders.twins_of(entry, IMAGE_FOLDER, LABEL_FOLDER)]
-                inside = [folder for folder in in_folder if any(folders.is_within(folder, each) for each in places)]
-                chosen += [path for folder in inside for path in in_folder[folder]]
+                content.labels += _files_within(in_folder, places)
+                content.images += _files_within(index.in_folder, [entry])
             else:
-                _read_list(entry, images)
-        if images:
-            result.listed[name] = set(images)
-            chosen += _labels_of(images, files)
+                matcher = matcher or ListMatcher(found.files, index.files)
+                matcher.match(entry, name, [found.root], content)
+                result.listed.add(name)
+    certain = {path for content in contents.values() for path in content.labels}
+    for name, content in contents.items():
+        chosen = {*content.labels, *(path for path in content.labels_by_name if path not in certain)}
+        is_listed = name in result.listed
+        files = [path for path in found.files if path in chosen] if is_listed else list(dict.fromkeys(content.labels))
         # With no images to spare, people give the training set as "val" too.
-        if chosen and (chosen := list(dict.fromkeys(chosen))) not in result.files.values():
-            result.files[name] = chosen
+        if files and files not in result.files.values():
+            result.files[name], result.images[name] = files, content.images
+        if content.lost:
+            lines = f"{counted(len(content.lost), 'line')} of the {name} list"
+            result.not_read.append(f"{lines} with neither an image nor a label file, such as {content.lost[0]}")
     return result
 
 
-def _read_list(path: str, images: dict[str, set[str]]) -> None:
-    """Enters, by the key of each image's name, the folders that it is listed in."""
-    lines = [path] if folders.is_image(path) else textfile.read_text(path).splitlines()
-    for parts in filter(None, (parts_of(line.strip()) for line in lines)):
-        stem = stem_of(parts[-1]) if folders.is_image(parts[-1]) else parts[-1]
-        images[key_of(stem)].add(telling_name(parts[:-1]))
-
-
-def _labels_of(images: Mapping[str, set[str]], files: Sequence[str]) -> list[str]:
-    keys = [key_of(stem_of(path)) for path in files]
-    times = Counter(keys)
-    return [
-        path
-        for path, key in zip(files, keys, strict=True)
-        if key in images and (times[key] == 1 or images[key] & {"", telling_name(parts_of(path)[:-1])})
-    ]
+def _files_within(in_folder: Mapping[str, list[str]], places: Sequence[str]) -> list[str]:
+    inside = [folder for folder in in_folder if any(folders.is_within(folder, place) for place in places)]
+    return [path for folder in inside for path in in_folder[folder]]

@@ -3,14 +3,16 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from d2_ddp_guard.core import Finding, GuardError, counted, listed
-from d2_ddp_guard.data.readers import folders, textfile, yolo_lists
+from d2_ddp_guard.data.readers import copies, folders, foreign, textfile, yolo_lists
+from d2_ddp_guard.data.readers.choices import Choices
 from d2_ddp_guard.data.readers.createml import CREATEML
 from d2_ddp_guard.data.readers.cvat import CVAT
 from d2_ddp_guard.data.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, is_image, stem_of
+from d2_ddp_guard.data.readers.huggingface import HUGGING_FACE
 from d2_ddp_guard.data.readers.image_index import key_of
 from d2_ddp_guard.data.readers.jsonfile import refuse
 from d2_ddp_guard.data.readers.label_studio import LABEL_STUDIO
@@ -26,9 +28,11 @@ from d2_ddp_guard.data.rules.sources import unreadable
 
 COCO = "coco"
 # The first whose `sniff` takes a file has it.
-FORMATS = {each.id: each for each in (YOLO, LABELME, LABELME_XML, VOC, VIA, CVAT, LABEL_STUDIO, CREATEML, CSV)}
+FORMATS = {
+    each.id: each for each in (YOLO, LABELME, LABELME_XML, VOC, VIA, CVAT, LABEL_STUDIO, CREATEML, CSV, HUGGING_FACE)
+}
+SUFFIXES = (".json", ".jsonl", ".xml", ".csv", ".tsv", ".txt")
 
-_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".txt")
 _COCO_LISTS = re.compile(r'"(images|categories|annotations)"\s*:\s*\[')
 _COCO_KEYS = re.compile(r'"(file_name|coco_url|image_id|category_id|supercategory|synset)"\s*:')
 _CACHE_OF_AN_EVALUATOR = "_coco_format.json"
@@ -43,79 +47,149 @@ class Survey:
     listing: Sequence[str] = ()
     """Every file that was seen. Empty if one annotation file was given."""
     description: Description | None = None
-    passed_over: list[str] = field(default_factory=list)
-    """Files that might have been annotations."""
+    """The data.yaml that was given, or that lies in the folder."""
+    copies: dict[str, list[str]] = field(default_factory=dict)
+    """The files of another format that only repeat some of `files`, each with those."""
+    rivals: Collection[str] = ()
+    """The files of another format that one of `findings` names."""
     findings: list[Finding] = field(default_factory=list)
 
 
-def survey(path: str, read_as: str | None, *, prefers_voc: bool = False) -> Survey:
+def survey(path: str, choices: Choices, *, prefers_voc: bool = False) -> Survey:
     """Raises GuardError if there are no annotations, or some in two formats.
 
     With `prefers_voc`, a folder that is laid out as Pascal VOC is taken for that whatever else it holds.
     """
-    if read_as not in (None, COCO, *FORMATS):
-        refuse(path, f'there is no format "{read_as}"; there are {listed([COCO, *FORMATS], 20)}')
+    if choices.read_as not in (None, COCO, *FORMATS):
+        refuse(path, f'there is no format "{choices.read_as}"; there are {listed([COCO, *FORMATS], 20)}')
     if os.path.isdir(path):
-        return _of_folder(path, read_as, prefers_voc)
+        return _of_folder(path, choices, prefers_voc)
     root, suffix = os.path.dirname(path) or os.curdir, os.path.splitext(path)[1].lower()
     if suffix in (".yaml", ".yml"):
         return _of_description(yolo_lists.read_description(path))
+    if title := foreign.format_of(path):
+        refuse(path, f"it is in the {title} format, which is not read; {foreign.ADVICE}")
     if os.path.isfile(path) and (yolo_lists.is_class_list(path) or suffix == ".data"):
-        return _of_folder(root, YOLO.id, False)
-    found = read_as or _format_of(path) or {".xml": VOC.id, ".csv": CSV.id, ".tsv": CSV.id}.get(suffix, COCO)
+        return _of_folder(root, Choices(read_as=YOLO.id), False)
+    by_suffix = {".xml": VOC.id, ".csv": CSV.id, ".tsv": CSV.id}.get(suffix, COCO)
+    found = choices.read_as or format_of(path, loosely=True) or by_suffix
     head = textfile.head_of(path) if suffix == ".txt" else ""
     if found == COCO and head and not head.startswith(("{", "[")):
-        if not CSV.sniff(head):
+        if not CSV.sniff_loosely(head):
             refuse(path, f"it is not a YOLO label file, where {YOLO.layout}; give the dataset's folder")
         found = CSV.id
     return Survey(root, found, [path])
 
 
-def _format_of(path: str) -> str | None:
+def format_of(path: str, *, loosely: bool = False) -> str | None:
+    """Returns the id of the format that a file starts in, if it is one of those that are read."""
     suffix, head = os.path.splitext(path)[1].lower(), textfile.head_of(path)
     if suffix == ".json" and head.startswith("{") and _COCO_LISTS.search(head) and _COCO_KEYS.search(head):
         return LABEL_STUDIO.id if '"from_name"' in head else COCO
-    return next((each.id for each in FORMATS.values() if suffix in each.suffixes and each.sniff(head)), None)
+    fitting = (each for each in FORMATS.values() if suffix in each.suffixes)
+    return next((each.id for each in fitting if each.sniff(head) or (loosely and each.sniff_loosely(head))), None)
+
+
+def title_of(key: str) -> str:
+    return FORMATS[key].title if key in FORMATS else "COCO"
 
 
 def _of_description(description: Description) -> Survey:
-    root, places = os.path.dirname(description.path) or os.curdir, []
-    for entry in (entry for entries in description.splits.values() for entry in entries):
-        place = entry if os.path.isdir(entry) else os.path.dirname(entry) or os.curdir
-        places += [place, *folders.twins_of(place, IMAGE_FOLDER, LABEL_FOLDER)]
+    root, places = description.folder, description.places()
     places += [root] if description.not_found or not places else []  # the folders' own names may tell
-    listing = list(dict.fromkeys(path for place in dict.fromkeys(places) for path in folders.walk(place)))
-    found, _ = _by_format([path for path in listing if is_image(path) or path.lower().endswith(".txt")])
-    if YOLO.id not in found:
-        missing = f"; these lead nowhere: {listed(description.not_found)}" if description.not_found else ""
+    listing = _files_in(places)
+    if not (files := _yolo_files_in(listing)):
+        _refuse_foreign(description.path, listing + _files_in([root]))
+        entries = [f"{name}: {entry}" for name, each in description.not_found.items() for entry in each]
+        missing = f"; these lead nowhere: {listed(entries)}" if entries else ""
         refuse(description.path, f"it describes a YOLO dataset, but no label file was found near it{missing}")
-    return Survey(root, YOLO.id, found[YOLO.id], listing, description)
+    return Survey(root, YOLO.id, files, listing, description)
 
 
-def _of_folder(root: str, read_as: str | None, prefers_voc: bool) -> Survey:
-    listing = list(folders.walk(root))
+def _files_in(places: Sequence[str]) -> list[str]:
+    """Walks each folder once, also where one of `places` lies inside another."""
+    outermost: list[str] = []
+    for place in sorted(places, key=lambda each: len(os.path.abspath(each))):
+        if not any(folders.is_within(place, each) for each in outermost):
+            outermost.append(place)
+    return [path for place in sorted(outermost, key=places.index) for path in folders.walk(place)]
+
+
+def _yolo_files_in(listing: Sequence[str]) -> list[str]:
+    return _by_format([path for path in listing if is_image(path) or path.lower().endswith(".txt")])[0].get(YOLO.id, [])
+
+
+def _of_folder(root: str, choices: Choices, prefers_voc: bool) -> Survey:
+    listing, read_as = list(folders.walk(root)), choices.read_as
     found, unknown = _by_format(listing)
     if not found and (twins := folders.twins_of(root, IMAGE_FOLDER, LABEL_FOLDER)):
         found, unknown = _by_format(listing := [*listing, *folders.walk(twins[0])])
     descriptions = [path for path in yolo_lists.lists_among(listing) if yolo_lists.is_description(path)]
-    if not found and descriptions:
+    if not found and descriptions and read_as in (None, YOLO.id):
         return _of_description(yolo_lists.read_description(descriptions[0]))
-    holdings = {key: f"{_title(key)} ({_located(files)})" for key, files in found.items()}
+    if not found or read_as not in (None, *found) or choices.image_from:
+        for path in unknown:
+            if key := format_of(path, loosely=True):
+                found.setdefault(key, []).append(path)
     if not found or read_as not in (None, *found):
+        _refuse_foreign(root, [] if found else listing)
         if read_as is None and len(unknown) == 1:  # its own reader says best what is wrong with it
-            return survey(unknown[0], None)
-        refuse(root, _what_it_holds(read_as, listing, list(holdings.values()), unknown))
+            return survey(unknown[0], choices)
+        refuse(root, _what_it_holds(read_as, listing, list(_holdings(found).values()), unknown))
+    repeated = _take_copies(found) if read_as is None else {}
     chosen = read_as or max(found, key=lambda key: (len(found[key]), key == VOC.id))
-    result = Survey(root, chosen, found[chosen], listing, passed_over=unknown)
+    result = Survey(root, chosen, found[chosen], listing, copies=repeated)
     if read_as is None and len(found) > 1:
-        how = f"name the file or the subfolder that is meant, or choose with --read-as {' | '.join(found)}"
-        own_places = os.path.normpath(root), os.path.normpath(os.path.join(root, "Annotations"))
-        is_voc_folder = chosen == VOC.id and (os.path.dirname(found[chosen][0]) or os.curdir) in own_places
-        if not (prefers_voc and is_voc_folder):
-            refusal = unreadable(root, f"it holds annotations in {len(found)} formats; {how}")
-            raise GuardError([replace(refusal, evidence=list(holdings.values()))])
-        result.findings.append(several_formats(root, holdings.pop(chosen), list(holdings.values()), how))
+        _allow_rivals(result, found, prefers_voc)
+    if chosen == YOLO.id:
+        _follow_description(result)
     return result
+
+
+def _take_copies(found: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Takes out of `found` the tables and COCO files that only repeat its Pascal VOC files."""
+    if VOC.id not in found or not found.keys() & {CSV.id, COCO}:
+        return {}
+    repeated = copies.copies_of(found[VOC.id], found.get(CSV.id, []), found.get(COCO, []))
+    for key in found.keys() & {CSV.id, COCO}:
+        found[key] = [path for path in found[key] if path not in repeated]
+        if not found[key]:
+            del found[key]
+    return repeated
+
+
+def _allow_rivals(result: Survey, found: dict[str, list[str]], prefers_voc: bool) -> None:
+    """Raises GuardError for a folder in several formats, unless it can go on as Pascal VOC with a warning."""
+    root, holdings = result.root, _holdings(found)
+    how = f"name the file or the subfolder that is meant, or choose with --read-as {' | '.join(found)}"
+    own_places = os.path.normpath(root), os.path.normpath(os.path.join(root, "Annotations"))
+    is_voc_folder = result.format == VOC.id and (os.path.dirname(result.files[0]) or os.curdir) in own_places
+    if not (prefers_voc and is_voc_folder):
+        refusal = unreadable(root, f"it holds annotations in {len(found)} formats; {how}")
+        raise GuardError([replace(refusal, evidence=list(holdings.values()))])
+    result.findings.append(several_formats(root, holdings.pop(VOC.id), list(holdings.values()), how))
+    result.rivals = {path for key in holdings for path in found[key]}
+
+
+def _follow_description(result: Survey) -> None:
+    """Adds the folder's own data.yaml, and the files outside the folder that it leads to."""
+    description = yolo_lists.description_for(result.root, result.listing)
+    if description is not None and folders.is_within(description.path, result.root):
+        outside = _files_in([each for each in description.places() if not folders.is_within(each, result.root)])
+        result.description = description
+        result.listing = list(dict.fromkeys([*result.listing, *outside]))
+        result.files = list(dict.fromkeys([*result.files, *_yolo_files_in(outside)]))
+
+
+def _refuse_foreign(name: str, listing: Sequence[str]) -> None:
+    """Raises GuardError if `listing` holds annotations in a format that is known and not read."""
+    for path in listing:
+        if title := foreign.format_of(path):
+            refuse(
+                name, f"its annotations, such as {path}, are in the {title} format, which is not read; {foreign.ADVICE}"
+            )
+    if os.path.isdir(name) and (masks := foreign.masks_among(listing, name)):
+        refuse(name, f"its labels seem to be PNG masks, such as {masks[0]}, which are not read; {foreign.ADVICE}")
 
 
 def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -123,11 +197,11 @@ def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]
     candidates = [
         path
         for path in listing
-        if path.lower().endswith(_SUFFIXES)
+        if path.lower().endswith(SUFFIXES)
         and not yolo_lists.is_class_list(path)
         and not path.endswith(_CACHE_OF_AN_EVALUATOR)
     ]
-    formats = {path: _format_of(path) for path in folders.with_progress(candidates, "finding the format")}
+    formats = {path: format_of(path) for path in folders.with_progress(candidates, "finding the format")}
     image_stems = {key_of(stem_of(path)) for path in listing if is_image(path)}
 
     def is_placed_as_a_label(path: str) -> bool:
@@ -146,6 +220,8 @@ def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]
     by_name = {os.path.basename(path): key for path, key in formats.items() if key}
     found: dict[str, list[str]] = defaultdict(list)
     for path, key in formats.items():
+        if key is None and _place_of(path) not in by_place and foreign.format_of(path):
+            continue
         if key is None and key_of(stem_of(path)) in image_stems:
             key = by_suffix.get(_place_of(path)[1])
         elif key is None and (neighbours := by_place.get(_place_of(path))):
@@ -153,7 +229,8 @@ def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]
             key = neighbours if is_like_them or path.lower().endswith(".xml") else None
         found[key or by_name.get(os.path.basename(path)) or ""].append(path)
     unknown = found.pop("", [])
-    if not found and (texts := [path for path in unknown if _is_label_text(path) and is_placed_as_a_label(path)]):
+    texts = [] if found else [path for path in unknown if _is_label_text(path) and is_placed_as_a_label(path)]
+    if texts and len(unknown) == len(formats):  # an empty file among DOTA's is not YOLO
         found[YOLO.id] = texts
     return dict(found), [path for path in unknown if not path.lower().endswith(".txt")]
 
@@ -167,8 +244,8 @@ def _is_label_text(path: str) -> bool:
     return path.lower().endswith(".txt") and bool(re.match(r"$|-?\d+[ \t,;]+[-\d.]", textfile.head_of(path)))
 
 
-def _title(key: str) -> str:
-    return FORMATS[key].title if key in FORMATS else "COCO"
+def _holdings(found: dict[str, list[str]]) -> dict[str, str]:
+    return {key: f"{title_of(key)} ({_located(files)})" for key, files in found.items()}
 
 
 def _located(files: Sequence[str]) -> str:
@@ -180,7 +257,7 @@ def _located(files: Sequence[str]) -> str:
 
 def _what_it_holds(wanted: str | None, listing: Sequence[str], holdings: Sequence[str], unknown: Sequence[str]) -> str:
     if wanted and holdings:
-        return f"it holds no {_title(wanted)} annotations, but {listed(holdings)}"
+        return f"it holds no {title_of(wanted)} annotations, but {listed(holdings)}"
     archives = [path for path in listing if path.lower().endswith((".zip", ".tar", ".gz", ".tgz", ".rar", ".7z"))]
     images = counted(sum(map(is_image, listing)), "image")
     hints = [f"check one of these by itself to see why it is not read: {listed(unknown, 3)}"] if unknown else []

@@ -1,182 +1,183 @@
-"""Reads a CSV table with a row for each box, by the names of its columns."""
+"""Reads a CSV table that has a row for each box, or a row for each image with all its boxes in one cell."""
 
-import csv
-import io
 import re
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from d2_ddp_guard.core import listed
 from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
-from d2_ddp_guard.data.readers import drawing, jsonfile, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
-from d2_ddp_guard.data.readers.folders import is_image
+from d2_ddp_guard.data.readers import csv_columns, csvfile, drawing, jsonfile, textfile
+from d2_ddp_guard.data.readers.csv_columns import Columns
+from d2_ddp_guard.data.readers.csvfile import Row
+from d2_ddp_guard.data.readers.drawing import NO_CLASSES, Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers.fields import Fields
+from d2_ddp_guard.data.readers.folders import is_image, split_named_in
 
-_DELIMITERS = ",;\t|"
-_MOST_LINES_ABOVE = 30
 _LARGEST_FRACTION = 1.05
-
-# Names are compared in lower case, with only their letters and digits. The earlier one wins.
-_IMAGE = (
-    "filename imagename imagepath imagefile imagefilename filepath imgname imgpath image img file path fname frame "
-    "imageid imgid"
-)
-_CLASS = "classname labelname categoryname class label category labels classes tag type name classid labelid categoryid"
-_LEFT, _TOP = "xmin x1 x0 left minx xtl x bboxx bboxleft", "ymin y1 y0 top miny ytl y bboxy bboxtop"
-_WIDTH, _HEIGHT = "bboxwidth boxwidth bboxw boxw w width", "bboxheight boxheight bboxh boxh h height"
-_BOXES = (
-    (AS_XYXY, ("x0", "y0", "x1", "y1")),
-    (AS_XYXY, (_LEFT, _TOP, "xmax x2 right maxx xbr", "ymax y2 bottom maxy ybr")),
-    (AS_CENTRED, ("xcenter xcentre centerx centrex cx xc", "ycenter ycentre centery centrey cy yc", _WIDTH, _HEIGHT)),
-    (AS_XYWH, (_LEFT, _TOP, _WIDTH, _HEIGHT)),
-    (AS_XYWH, ("bbox box",)),
-)
-_SPLIT = "split subset set"
-_SIZE = ("imagewidth imgwidth imgw width", "imageheight imgheight imgh height")
-
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[., '\u2019])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
-_DOUBTFUL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-_DECIMAL_MARK = re.compile(r"-?\d[\d., '\u2019]*?([.,])\d+([eE][-+]?\d+)?")
-_RETINANET_ROW = re.compile(r'"?([^,\r\n"]+)"?(,{5}|(,-?[\d.]+){4},[^,\r\n]+)(\r|\n|$)')
-"""The one common table without a header: that of keras-retinanet, which Roboflow exports too."""
-_LAYOUT = "filename, class, xmin, ymin, xmax and ymax"
+_NO_BOXES = ("[]", "no_box")
+_BETWEEN_BOXES = re.compile(r"[;|]|(?<=[\])}])\s*,?\s*(?=[\[({])")
+_KEY_AND_VALUE = re.compile(r"""["'](\w+)["']\s*:\s*([^,}]+)""")
+_BOX_KEYS = ("x", "y", "width", "height")
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
-    delimiter: str
-    names: Sequence[str]
-    image: int
-    box: Sequence[int]
-    reading: Reading
-
-
-def rows_of(text: str, delimiter: str, path: str, after: int = 0) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the line on which it starts."""
-    lines = io.StringIO(text.replace("\0", ""), newline="")
-    for _ in range(after):
-        lines.readline()
-    rows, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), after + 1
-    try:
-        for cells in rows:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
-            line = after + rows.line_num + 1
-    except csv.Error as error:
-        jsonfile.refuse(path, f"it is not valid CSV from line {line:,}: {error}")
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", re.sub(r"[(\[].*", "", name).casefold())
-
-
-def _columns(names: Sequence[str], choices: str, taken: Sequence[int] = ()) -> list[int]:
-    keys = [_key(name) for name in names]
-    return [keys.index(each) for each in choices.split() if each in keys and keys.index(each) not in taken]
-
-
-def _find_header(text: str) -> _Header | None:
-    for line, content in zip(range(1, _MOST_LINES_ABOVE), io.StringIO(text, newline=""), strict=False):
-        for delimiter in _DELIMITERS:
-            names = [name.strip().strip('"') for name in content.split(delimiter)]
-            for reading, choices in _BOXES if (images := _columns(names, _IMAGE)) else ():
-                if all(box := [_columns(names, each) for each in choices]):
-                    return _Header(line, delimiter, names, images[0], [each[0] for each in box], reading)
-    if (row := _RETINANET_ROW.match(text.lstrip())) and is_image(row[1]):
-        return _Header(0, ",", ["image", "xmin", "ymin", "xmax", "ymax", "class"], 0, [1, 2, 3, 4], AS_XYXY)
-    return None
+def _sniff(head: str) -> bool:
+    columns = csv_columns.find_columns(head)
+    return bool(columns and columns.named(csv_columns.IMAGE))
 
 
 def _read(path: str, hints: Hints) -> Labels:
     text = textfile.read_text(path, jsonfile.MOST_BYTES)
-    if (header := _find_header(text[: 1 << 16])) is None:
-        first = text.strip()[:100].splitlines()[:1]
-        reason = (
-            f"no row names the columns of an image and a box, such as {_LAYOUT}; it starts with {first[0]!r}"
-            if first
-            else "it is empty"
-        )
-        jsonfile.refuse(path, reason)
-    names = header.names
-    rows = [
-        (line, cells + [""] * (len(names) - len(cells)))
-        for line, cells in rows_of(text, header.delimiter, path, header.line)
-    ]
-    rows = [(line, cells) for line, cells in rows if cells[: len(names)] != names and not cells[0].startswith("```")]
-    if not rows:
-        jsonfile.refuse(path, "it has the names of its columns, but no rows")
-    size = [found[0] for choices in _SIZE if (found := _columns(names, choices, header.box))]
-    classes = _columns(names, _key(hints.class_from)) if hints.class_from else _columns(names, _CLASS)
-    if hints.class_from and not classes:
-        jsonfile.refuse(path, f'it has no column "{hints.class_from}", but {listed(names, 12)}')
-    has_four = len(header.box) == 4
-    is_clear = (
-        _write_numbers_plainly(rows, [*header.box, *size] if has_four else size, header.delimiter) or not has_four
-    )
-
-    split = _columns(names, _SPLIT)[:1]
-    pictures: dict[str, Picture] = {}
-    read = partial(
-        _shape, header=header, is_clear=is_clear, classes={hints.class_from or names[each]: each for each in classes}
-    )
+    columns = csv_columns.find_columns(text)
+    if columns is None:
+        if not text.strip():
+            jsonfile.refuse(path, "it is empty")
+        reason = "no row names the columns of an image and a box, such as filename, class, xmin, ymin, xmax and ymax"
+        jsonfile.refuse(path, f"{reason}; it starts with {text.strip()[:100].splitlines()[0]!r}")
+    rows = csvfile.rows_under(columns.header, text, path)
+    reader = _row_reader(path, columns, rows, hints)
+    pictures: dict[tuple[str, str], Picture] = {}
     for line, cells in rows:
-        name = cells[header.image]
-        if name not in pictures:
-            pictures[name] = Picture(name, [], (cells[size[0]], cells[size[1]]) if len(size) == 2 else (None, None))
-            pictures[name].split = cells[split[0]] if split else ""
+        name, split = cells[reader.image], "" if reader.split is None else cells[reader.split]
+        if (name, split) not in pictures:
+            size = (cells[reader.size[0]], cells[reader.size[1]]) if reader.size else (None, None)
+            pictures[name, split] = Picture(name, [], size, split)
+        pictures[name, split].shapes += reader.shapes_in(line, cells)
+    return _labels(list(pictures.values()), columns, rows)
+
+
+@dataclass(frozen=True)
+class _RowReader:
+    columns: Columns
+    image: int
+    size: Sequence[int]
+    split: int | None
+    classes: dict[str, int]
+    others: dict[str, int]
+    has_clear_numbers: bool
+
+    def shapes_in(self, line: int, cells: list[str]) -> list[Shape]:
+        box = [cells[each] for each in self.columns.box]
         # A row with neither a box nor a class stands for an image without objects.
-        if any(cells[each] not in ("", "[]") for each in (*header.box, *classes)):
-            pictures[name].shapes.append(drawing.attempt(line, read, cells))
-    boxes = [shape.box for picture in pictures.values() for shape in picture.shapes if shape.box]
+        if box[0] in _NO_BOXES or not (any(box) or any(cells[each] for each in self.classes.values())):
+            return []
+        boxes = [box] if len(box) > 1 else _boxes_in(box[0])
+        labels = {name: _one_for_each(cells[each], len(boxes)) for name, each in self.classes.items()}
+        others = {name: cells[each] for name, each in self.others.items()}
+
+        def read(number: int) -> Shape:
+            label = {name: values[number] for name, values in labels.items()}
+            return drawing.read_entry(line, lambda _: self._shape(cells, boxes[number], label), others)
+
+        return [read(number) for number in range(len(boxes))]
+
+    def _shape(self, cells: list[str], values: list[str], label: Fields) -> Shape:
+        width = len(self.columns.header.names)
+        if any(cells[width:]):
+            raise ValueError(f"it has {len(cells)} cells under {width} names")
+        if not cells[self.image]:
+            raise ValueError("it names no image")
+        if len(self.columns.box) == 1 and len(values) != 4:
+            raise ValueError(f"its box has {len(values)} numbers")
+        if None in label.values():
+            raise ValueError("its lists of boxes and of classes differ in length")
+        if not self.has_clear_numbers and (doubtful := next(filter(csvfile.DOUBTFUL.fullmatch, values), None)):
+            raise ValueError(f"{doubtful} may have decimals or thousands, and no other number shows which")
+        numbers = drawing.numbers(*values)
+        shape = Shape(numbers) if len(numbers) == 4 else drawing.polygon(numbers)
+        shape.label = label
+        return shape
+
+
+def _row_reader(path: str, columns: Columns, rows: Sequence[Row], hints: Hints) -> _RowReader:
+    names = columns.header.names
+
+    def chosen(name: str) -> int:
+        return (columns.called(name) or jsonfile.refuse(path, f'it has no column "{name}", but {listed(names, 12)}'))[0]
+
+    image = chosen(hints.image_from) if hints.image_from else _image_column(path, columns, rows)
+    if hints.class_from and hints.class_from != NO_CLASSES:
+        classes = {hints.class_from: chosen(hints.class_from)}
+    else:
+        classes = {names[each]: each for each in columns.named(csv_columns.CLASS) if each != image}
+    size = [found[0] for choices in csv_columns.SIZE if (found := columns.named(choices))]
+    size = size if len(size) == 2 else []
+    splits = [each for each in columns.named(csv_columns.SPLIT) if split_named_in({cells[each] for _, cells in rows})]
+    used = {image, *columns.box, *size, *splits[:1], *classes.values()}
+    # pandas writes its index under an empty name.
+    others = {name: at for at, name in enumerate(names) if at not in used and name and not name.startswith("Unnamed:")}
+    is_one_cell = len(columns.box) == 1
+    numeric = size if is_one_cell else [*columns.box, *size]
+    is_clear = csvfile.write_numbers_plainly(rows, numeric, columns.header.delimiter) or is_one_cell
+    return _RowReader(columns, image, size, next(iter(splits), None), classes, others, is_clear)
+
+
+def _image_column(path: str, columns: Columns, rows: Sequence[Row]) -> int:
+    """Returns the column that has the name of an image column, or else the only one that holds names of images."""
+    names = columns.header.names
+    if named := columns.named(csv_columns.IMAGE):
+        return named[0]
+    holding = [at for at in range(len(names)) if 2 * sum(is_image(cells[at]) for _, cells in rows) > len(rows)]
+    if len(holding) != 1:
+        others = [name for at, name in enumerate(names) if at not in columns.box]
+        reason = f"it has the columns of a box, but which one names the image is not clear: {listed(others, 12)}"
+        jsonfile.refuse(path, f"{reason}; name it with --image-from NAME, or image_from= in Python")
+    return holding[0]
+
+
+def _boxes_in(cell: str) -> list[list[str]]:
+    """Returns the numbers of each box in "1 2 3 4;5 6 7 8", a list of lists, or a list of dicts in Python or JSON."""
+    boxes = []
+    for part in [each for each in _BETWEEN_BOXES.split(cell) if each.strip()] or [""]:
+        if keyed := dict(_KEY_AND_VALUE.findall(part)):
+            boxes.append([keyed.get(key, "") for key in _BOX_KEYS])
+        else:
+            boxes.append(part.strip("[]() ").replace(",", " ").split())
+    return boxes
+
+
+def _one_for_each(cell: str, boxes: int) -> Sequence[str | None]:
+    """Returns the class of each box of a row, from one class or from a list of them. A list that misfits gives None."""
+    is_bracketed = cell.startswith("[") and cell.endswith("]")
+    if boxes == 1 and not is_bracketed:
+        return [cell]
+    parts = [each.strip(" '\"") for each in re.split("[,;|]", cell.strip("[]"))]
+    if len(parts) == 1 and len(words := parts[0].split()) == boxes and all(map(str.isdecimal, words)):
+        parts = words
+    if len(parts) == boxes:
+        return parts
+    return [None if is_bracketed or len(parts) > 1 else cell] * boxes
+
+
+def _labels(pictures: list[Picture], columns: Columns, rows: Sequence[Row]) -> Labels:
+    boxes = [shape.box for picture in pictures for shape in picture.shapes if shape.box]
     are_fractions = bool(boxes) and max(map(max, boxes)) <= _LARGEST_FRACTION
-    columns, unit = (
-        ", ".join(names[each] for each in header.box),
-        "fractions of the image" if are_fractions else "pixels",
-    )
-    columns = columns if header.line else "with no header, columns 2 to 5 are"
-    remark = f"{columns} read as {header.reading.layout}, in {unit}"
-    return Labels(list(pictures.values()), reading=header.reading, whole=1 if are_fractions else None, remarks=[remark])
+    names = [columns.header.names[each] for each in columns.box]
+    reading, rival = _readings(columns, rows, are_fractions)
+    source = ", ".join(names) if columns.header.last_line else "with no header, columns 2 to 5 are"
+    layout = "four corners" if len(names) == 8 else reading.layout
+    remark = f"{source} read as {layout}, in {'fractions of the image' if are_fractions else 'pixels'}"
+    return Labels(pictures, reading=reading, rival=rival, whole=1 if are_fractions else None, remarks=[remark])
 
 
-def _write_numbers_plainly(rows: Sequence[tuple[int, list[str]]], columns: Sequence[int], delimiter: str) -> bool:
-    """Whether the file shows what "1,234" and "1.234" mean. If not, they stay as they are."""
-    places = [(cells, each) for _, cells in rows for each in columns if not cells[each].isdecimal()]
-    for cells, each in places:
-        cells[each] = unicodedata.normalize("NFKC", cells[each])
-    telling = (_DECIMAL_MARK.fullmatch(cells[each]) for cells, each in places if not _DOUBTFUL.fullmatch(cells[each]))
-    marks = {match[1] for match in telling if match}
-    # Spreadsheets use semicolons where the comma marks decimals.
-    is_plain = not marks and delimiter != ";" and not any("," in cells[each] for cells, each in places)
-    decimal = "." if is_plain else marks.pop() if len(marks) == 1 else None
-    for cells, each in places:
-        if decimal or not _DOUBTFUL.fullmatch(cells[each]):
-            if (grouped := _GROUPED.fullmatch(cells[each])) and grouped["mark"] != decimal:
-                cells[each] = cells[each].replace(grouped["mark"], "")
-            cells[each] = cells[each].replace(",", ".")
-    return decimal is not None
-
-
-def _shape(cells: list[str], header: _Header, is_clear: bool, classes: dict[str, int]) -> Shape:
-    if any(cells[len(header.names) :]):
-        raise ValueError(f"it has {len(cells)} cells under {len(header.names)} names")
-    if not cells[header.image]:
-        raise ValueError("it names no image")
-    values = [cells[each] for each in header.box]
-    if len(values) == 1 and len(values := values[0].strip("[]()").replace(",", " ").split()) != 4:
-        raise ValueError(f"its box has {len(values)} numbers")
-    if not is_clear and (doubtful := next(filter(_DOUBTFUL.fullmatch, values), None)):
-        raise ValueError(f"{doubtful} may have decimals or thousands, and no other number shows which")
-    return Shape(drawing.numbers(*values), label={name: cells[each] for name, each in classes.items()})
+def _readings(columns: Columns, rows: Sequence[Row], are_fractions: bool) -> tuple[Reading, Reading | None]:
+    """Returns how the boxes are read, and another way that the names of their columns leave open."""
+    first = columns.box[0]
+    name = csv_columns.key_of(columns.header.names[first])
+    if len(columns.box) > 1:
+        return columns.reading, AS_CENTRED if are_fractions and name == "x" and columns.reading is AS_XYWH else None
+    if any("{" in cells[first] for _, cells in rows):
+        return AS_XYWH, None
+    if name == "boxesstring":  # the Global Wheat dataset defines it
+        return columns.reading, None
+    return columns.reading, AS_XYXY if columns.reading is AS_XYWH else AS_XYWH
 
 
 CSV = Format(
     id="csv",
     title="CSV",
     suffixes=(".csv", ".tsv"),
-    sniff=_find_header,
+    sniff=_sniff,
+    sniff_loosely=csv_columns.find_columns,
     read=_read,
     layout="a row has an image's name and four plain numbers, such as 1234.5",
     place_word="line",

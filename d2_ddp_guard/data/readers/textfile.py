@@ -1,8 +1,7 @@
 """Reads the text, XML and small JSON files of labelling tools, within limits. Entities are never expanded."""
 
-import io
-import json
 import os
+from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
@@ -17,28 +16,21 @@ MOST_LEVELS = 64
 _HEAD_BYTES = 1 << 16
 
 
-def head_of(path: str) -> str:
-    """Enough of a file to tell its format by, or nothing."""
+def head_of(path: str, size: int = _HEAD_BYTES) -> str:
+    """Returns enough of a file to tell its format by, or nothing if it cannot be opened."""
     try:
         if not os.path.isfile(path):  # opening a pipe would wait
             return ""
         with open(path, "rb") as file:
-            data = file.read(_HEAD_BYTES)
+            data = file.read(size)
     except OSError:
         return ""
-    return data.decode(json.detect_encoding(data), "replace").lstrip()
+    return jsonfile.text_of(data, path, "replace").lstrip()
 
 
 def read_text(path: str, most: int = MOST_BYTES) -> str:
     """Raises GuardError with the cause, as the other readers here do."""
-    try:
-        data = jsonfile.read_regular(path, most)
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        jsonfile.refuse(path, f"line {line:,} is not valid {error.encoding.upper()}; save the file again as UTF-8")
-    except ValueError as error:
-        jsonfile.refuse(path, str(error))
+    return jsonfile.text_of(jsonfile.read_bytes(path, most), path)
 
 
 def read_json(path: str, kind: Any, title: str) -> Any:
@@ -49,17 +41,30 @@ def read_json(path: str, kind: Any, title: str) -> Any:
 
 
 def read_xml(path: str, root_tag: str, title: str) -> Element:
-    try:
-        events, depth = iterparse(io.BytesIO(jsonfile.read_regular(path, MOST_BYTES)), ("start", "end")), 0
-        for event, _ in events:
-            depth += 1 if event == "start" else -1
-            if depth > MOST_LEVELS:
-                raise ValueError(f"it is nested past the limit of {MOST_LEVELS} levels")
-    except EntitiesForbidden:
-        jsonfile.refuse(path, "it declares an XML entity, and those are never expanded")
-    except (ParseError, ValueError, LookupError) as error:
-        jsonfile.refuse(path, str(error))
-    root: Element = events.root
-    if root.tag != root_tag:
-        jsonfile.refuse(path, f"it is XML with a root of <{root.tag}>, not {title}")
+    """Returns the whole of a file that labels one image."""
+    root = Element(root_tag)
+    root.extend(list(xml_children(path, root_tag, title, MOST_BYTES)))
     return root
+
+
+def xml_children(path: str, root_tag: str, title: str, most: int) -> Iterator[Element]:
+    """Yields each child of the root as soon as it is parsed, and keeps none, so that a large file needs no tree."""
+    ancestors: list[Element] = []
+    with jsonfile.opened(path, most) as file:
+        try:
+            for event, element in iterparse(file, ("start", "end")):
+                if event == "start":
+                    ancestors.append(element)
+                    if ancestors[0].tag != root_tag:
+                        jsonfile.refuse(path, f"it is XML with a root of <{element.tag}>, not {title}")
+                    if len(ancestors) > MOST_LEVELS:
+                        jsonfile.refuse(path, f"it is nested past the limit of {MOST_LEVELS} levels")
+                else:
+                    ancestors.pop()
+                    if len(ancestors) == 1:
+                        ancestors[0].remove(element)
+                        yield element
+        except EntitiesForbidden:
+            jsonfile.refuse(path, "it declares an XML entity, and those are never expanded")
+        except (ParseError, ValueError, LookupError) as error:
+            jsonfile.refuse(path, str(error))

@@ -3,34 +3,41 @@
 import json
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
-from d2_ddp_guard.data.readers import drawing, jsonfile, tabular, textfile
+from d2_ddp_guard.data.readers import csvfile, drawing, jsonfile, textfile
 from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape, numbers
+from d2_ddp_guard.data.readers.fields import Fields, discard, left_in, nested
 from d2_ddp_guard.data.rules.exports import NO_AREA, OTHER_KIND
 
 _KEYS = re.compile(r'"(regions|_via_\w+|base64_img_data)"\s*:')
 _CSV_COLUMN = "region_shape_attributes"
+_UNDEFINED = re.compile(r'(?<=":)undefined(?=[,}])')
 _TITLE = "VIA"
 
 
 def _sniff(head: str) -> Any:
-    is_json = head.startswith(("{", "[")) and _KEYS.search(head) and re.search(r'"(filename|_via_\w+)"', head)
-    return is_json or _CSV_COLUMN in head.partition("\n")[0]
+    if head.startswith(("{", "[")):
+        return _KEYS.search(head) and re.search(r'"(filename|_via_\w+)"', head)
+    return _CSV_COLUMN in head and _header_of(head)
+
+
+def _header_of(text: str) -> csvfile.Header | None:
+    return next((each for each in csvfile.possible_headers(text) if _CSV_COLUMN in each.names), None)
 
 
 def _read(path: str, _: Hints) -> Labels:
-    if path.lower().endswith(".csv"):
+    if path.lower().endswith((".csv", ".tsv")):
         return _read_csv(path)
     content = textfile.read_json(path, dict | list, _TITLE)
     entries = content.get("_via_img_metadata", content) if isinstance(content, dict) else content
-    pictures = []
+    pictures, unused = [], list[str]()
     for key, entry in entries.items() if isinstance(entries, dict) else enumerate(_regions(entries), 1):
         if not isinstance(entry, dict) or not isinstance(entry.get("filename"), str):
             jsonfile.refuse(path, f'it is not laid out as VIA is: its entry {key!r:.80} has no "filename"')
         pictures.append(Picture(entry["filename"], drawing.shapes_of(_regions(entry.get("regions")), _shape)))
-    return Labels(pictures)
+        unused += left_in({"file_attributes": entry.get("file_attributes")})
+    return Labels(pictures, unused=unused)
 
 
 def _regions(stored: Any) -> list[Any]:
@@ -45,44 +52,52 @@ def _regions(stored: Any) -> list[Any]:
 
 
 def _read_csv(path: str) -> Labels:
-    rows = tabular.rows_of(textfile.read_text(path, jsonfile.MOST_BYTES), ",", path)
-    header = [name.lstrip("#") for name in next(rows, (0, []))[1]]
-    regions: dict[str, list[dict[str, str]]] = {}
-    for _, cells in rows:
-        row = dict(zip(header, cells, strict=False))
-        of_image = regions.setdefault(row.get("filename", ""), [])
-        if row.get(_CSV_COLUMN) != "{}":
-            of_image.append(row)
-    return Labels([Picture(name, drawing.shapes_of(rows, _shape_in_row)) for name, rows in regions.items()])
+    text = textfile.read_text(path, jsonfile.MOST_BYTES)
+    header = _header_of(text) or jsonfile.refuse(path, f'it has no column "{_CSV_COLUMN}", as the CSV of VIA has')
+    names = [name.lstrip("#") for name in header.names]
+    regions: dict[str, list[Fields]] = {}
+    described = set()
+    for _, cells in csvfile.rows_under(header, text, path):
+        row = dict(zip(names, cells, strict=False))
+        name = row.pop("filename", "")
+        if row.pop("file_attributes", "") not in ("", "{}"):
+            described.add(name)
+        regions.setdefault(name, []).extend([] if row[_CSV_COLUMN] == "{}" else [row])
+    pictures = [Picture(name, drawing.shapes_of(rows, _shape_in_row)) for name, rows in regions.items()]
+    return Labels(pictures, unused=["file_attributes"] * len(described))
 
 
-def _shape_in_row(row: Mapping[str, str]) -> Shape:
+def _shape_in_row(row: Fields) -> Shape:
     try:
-        outline, attributes = json.loads(row[_CSV_COLUMN]), json.loads(row.get("region_attributes") or "{}")
+        row["shape_attributes"] = json.loads(row.pop(_CSV_COLUMN))
+        # VIA writes JavaScript's own word for an attribute that was never filled in.
+        row["region_attributes"] = json.loads(_UNDEFINED.sub("null", row.get("region_attributes") or "{}"))
     except (RecursionError, ValueError):
         raise ValueError("its attributes are not JSON") from None
-    return _shape({"shape_attributes": outline, "region_attributes": attributes})
+    discard(row, "file_size", "region_count", "region_id")
+    return _shape(row)
 
 
-def _shape(region: Mapping[str, Any]) -> Shape:
-    outline = region["shape_attributes"]
-    kind = outline.get("name", "polygon")
+def _shape(region: Fields) -> Shape:
+    outline = nested(region, "shape_attributes")
+    kind = outline.pop("name", "polygon")
     if kind == "rect":
-        x, y, width, height = numbers(*(outline[key] for key in ("x", "y", "width", "height")))
+        x, y, width, height = numbers(*map(outline.pop, ("x", "y", "width", "height")))
         shape = drawing.rectangle([x, y, x + width, y + height])
     elif kind in ("circle", "ellipse"):
-        radii = (outline["r"],) * 2 if kind == "circle" else (outline["rx"], outline["ry"])
-        x, y, x_radius, y_radius, angle = numbers(outline["cx"], outline["cy"], *radii, outline.get("theta", 0))
+        radii = (outline.pop("r"),) * 2 if kind == "circle" else (outline.pop("rx"), outline.pop("ry"))
+        x, y, x_radius, y_radius, angle = numbers(outline.pop("cx"), outline.pop("cy"), *radii, outline.pop("theta", 0))
         shape = drawing.ellipse(x, y, x_radius, y_radius, math.degrees(angle))
     elif kind in ("polygon", "polyline"):
-        if len(outline["all_points_x"]) != len(outline["all_points_y"]):
+        xs, ys = outline.pop("all_points_x"), outline.pop("all_points_y")
+        if len(xs) != len(ys):
             raise ValueError("its all_points_x and all_points_y differ in length")
-        points = drawing.flat(list(zip(outline["all_points_x"], outline["all_points_y"], strict=True)))
+        points = drawing.flat(list(zip(xs, ys, strict=True)))
         is_outline = kind == "polygon" or _is_closed(points)
         shape = drawing.polygon(points) if is_outline else Shape(flaw=NO_AREA, detail="it is an open polyline")
     else:
         shape = Shape(flaw=NO_AREA if kind == "point" else OTHER_KIND, detail=f"it is a {drawing.name_of(kind):.40}")
-    shape.label = {key: _text(value) for key, value in (region.get("region_attributes") or {}).items()}
+    shape.label = {key: _text(value) for key, value in (region.pop("region_attributes", None) or {}).items()}
     return shape
 
 
@@ -104,7 +119,7 @@ def _text(value: Any) -> str:
 VIA = Format(
     id="via",
     title=_TITLE,
-    suffixes=(".json", ".csv"),
+    suffixes=(".json", ".csv", ".tsv"),
     sniff=_sniff,
     read=_read,
     layout='a region has "shape_attributes" with a "name", such as rect or polygon, and its numbers',

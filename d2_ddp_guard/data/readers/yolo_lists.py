@@ -2,30 +2,74 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
-from d2_ddp_guard.core import first_line
-from d2_ddp_guard.data.readers import jsonfile, textfile
-from d2_ddp_guard.data.readers.folders import is_within, parent_of, parts_of
+from d2_ddp_guard.core import Finding, first_line, listed
+from d2_ddp_guard.data.readers import folders, image_lists, jsonfile, textfile
+from d2_ddp_guard.data.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, is_within, parent_of, parts_of
+from d2_ddp_guard.data.rules import exports
 
 _CLASS_LIST = re.compile(r"(_?classes|labels|class_names)\.txt|.*\.(names|labels)", re.IGNORECASE)
 _NAMES_KEY = re.compile(r"""(^|\r|[{,]\s*)["']?(names|nc)["']?\s*:""", re.MULTILINE)
 _SPLIT_KEY = re.compile(r"""(^|\r|[{,]\s*)["']?(names|train)["']?\s*:""", re.MULTILINE)
+_SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_ROBOFLOW_ENTRY = re.compile(r"\.\./(train|valid|test)/images/?")
+_LEVELS_SEARCHED = 2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Description:
     path: str
     classes: tuple[str, ...]
-    splits: dict[str, list[str]]
-    """By name, the image folders and lists that were found."""
-    not_found: list[str]
     keypoint_numbers: int
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    """By name, the image folders and lists that were found."""
+    not_found: dict[str, list[str]] = field(default_factory=dict)
+    """By name, the entries that lead nowhere."""
+    remarks: list[str] = field(default_factory=list)
+    guesses: list[Finding] = field(default_factory=list)
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path) or os.curdir
+
+    def places(self) -> list[str]:
+        """Returns the folders that hold the images of the splits and their labels."""
+        places = []
+        for entry in (entry for entries in self.splits.values() for entry in entries):
+            if os.path.isdir(entry):
+                places.append(entry)
+                continue
+            bases = [os.path.dirname(entry) or os.curdir, self.folder]
+            named = dict.fromkeys(map(os.path.dirname, image_lists.lines_of(entry)))
+            found = filter(None, (image_lists.folder_as_written(each, bases) for each in named))
+            places += [bases[0], *(_beside(each, self.folder) for each in found)]
+        twins = (twin for place in places for twin in folders.twins_of(place, IMAGE_FOLDER, LABEL_FOLDER))
+        return list(dict.fromkeys([*places, *twins]))
+
+
+def description_for(root: str, listing: Sequence[str]) -> Description | None:
+    """Returns the data.yaml in the folder that was given or, for a part of a dataset, above it."""
+    inside = [path for path in lists_among(listing) if is_description(path)]
+    at_top = [path for path in inside if is_within(root, os.path.dirname(path))]
+    above = filter(is_description, lists_above(root, top_of(root)))
+    # Several further down are of several datasets.
+    paths = at_top or (inside if len(inside) == 1 else [] if inside else list(above))
+    return read_description(paths[0]) if paths else None
+
+
+def top_of(root: str) -> str:
+    """Returns the dataset's own folder, if `root` is such as its labels/train."""
+    for _ in range(_LEVELS_SEARCHED):
+        name = os.path.basename(os.path.abspath(root))
+        if LABEL_FOLDER.fullmatch(name) or IMAGE_FOLDER.fullmatch(name) or folders.split_named_in([name]):
+            root = parent_of(root)
+    return root
 
 
 def is_description(path: str) -> bool:
@@ -57,16 +101,11 @@ def read_description(path: str) -> Description:
         jsonfile.refuse(path, "it is nested too deeply: past Python's recursion limit")
     if not isinstance(content, dict):
         jsonfile.refuse(path, 'it is not a YOLO description, with "names", "train" and "val"')
-    splits: dict[str, list[str]] = {}
-    not_found = []
-    for key, name in {"train": "train", "val": "val", "valid": "val", "test": "test"}.items():
-        for entry in _texts(content.get(key)):
-            if found := _locate(entry, next(iter(_texts(content.get("path"))), ""), os.path.dirname(path)):
-                splits.setdefault(name, []).append(found)
-            else:
-                not_found.append(f"{key}: {entry}")
     shape = [int(each) for each in _texts(content.get("kpt_shape")) if each.isdecimal() and len(each) < 6]
-    return Description(path, _classes(content, path), splits, not_found, shape[0] * shape[1] if len(shape) == 2 else 0)
+    description = Description(path, _classes(content, path), shape[0] * shape[1] if len(shape) == 2 else 0)
+    entries = [(name, entry) for key, name in _SPLIT_KEYS.items() for entry in _texts(content.get(key))]
+    _locate_entries(description, entries, next(iter(_texts(content.get("path"))), "").replace("\\", "/"))
+    return description
 
 
 def _texts(value: Any) -> list[str]:
@@ -87,15 +126,58 @@ def _classes(content: dict[str, Any], path: str) -> tuple[str, ...]:
     return tuple(names or map(str, range(count or 0)))
 
 
-def _locate(entry: str, root: str, folder: str) -> str | None:
-    """The longest end of the path that exists in `folder`, since its start is often another machine's.
-    Only then as it is written: "../train" would else find the dataset next door."""
+def _locate_entries(description: Description, entries: Sequence[tuple[str, str]], root: str) -> None:
+    """Takes each entry as it is written, as Ultralytics does. `root` is the value of "path".
+
+    One that leads nowhere is often from another machine, and stands for the longest end of it that exists here.
+    """
+    written = {entry: _as_written(description, entry.replace("\\", "/"), root) for _, entry in entries}
+    moved, outside = [], []
+    for name, entry in entries:
+        found = written[entry] or _by_its_end(entry, root, description.folder)
+        if not found or (not written[entry] and found in written.values()):  # that is another entry's folder
+            description.not_found.setdefault(name, []).append(entry)
+            continue
+        description.splits.setdefault(name, []).append(found)
+        if not written[entry] and (os.path.isabs(entry) or entry.startswith(os.pardir)):
+            moved.append(f"{entry} as {found}")
+        elif not is_within(found, description.folder):
+            outside.append(f"{found} ({name})")
+    if moved:
+        description.remarks.append(f"Paths in {description.path} lead nowhere, and were read so: {listed(moved, 3)}.")
+    if outside:
+        description.remarks.append(f"{description.path} leads out of its folder, to {listed(outside, 3)}.")
+
+
+def _as_written(description: Description, entry: str, root: str) -> str | None:
+    folder = description.folder
+    path = os.path.normpath(os.path.join(folder, root, entry))
+    # Roboflow writes "../train/images" for the folder beside the file, and Ultralytics drops the "../" if it must.
+    if _ROBOFLOW_ENTRY.fullmatch(entry) and os.path.exists(
+        own := os.path.normpath(os.path.join(folder, root, entry[3:]))
+    ):
+        if os.path.exists(path) and not os.path.samefile(path, own):
+            description.guesses.append(exports.two_folders_fit(description.path, entry, own, path))
+        path = own
+    return _beside(path, folder) if os.path.exists(path) else None
+
+
+def _by_its_end(entry: str, root: str, folder: str) -> str | None:
     parts = parts_of(os.path.join(root, entry))
     ends = [os.path.join(folder, *parts[start:]) for start in range(len(parts))]
-    written = [os.path.join(folder, *(each.replace("\\", "/") for each in way)) for way in ((root, entry), (entry,))]
+    relative = entry.replace("\\", "/")
     # A lone "images" at the end of "valid/images" may be another split's.
-    tries = [*ends[:-1], *written, *(each for each in ends[-1:] if os.path.basename(each).lower() != "images")]
-    return next((os.path.normpath(each) for each in tries if os.path.exists(each)), None)
+    last = [each for each in ends[-1:] if os.path.basename(each).lower() != "images"]
+    tries = [*ends[:-1], os.path.join(folder, relative), *last, *([os.path.join(root, relative)] if root else [])]
+    return next((_beside(os.path.normpath(each), folder) for each in tries if os.path.exists(each)), None)
+
+
+def _beside(path: str, folder: str) -> str:
+    """Spells a path inside `folder` as a walk of that folder does, so that no file is listed under two names."""
+    for resolve in (os.path.abspath, os.path.realpath):
+        if is_within(resolve(path), resolve(folder)):
+            return os.path.normpath(os.path.join(folder, os.path.relpath(resolve(path), resolve(folder))))
+    return path
 
 
 def lists_above(folder: str, top: str) -> Iterator[str]:

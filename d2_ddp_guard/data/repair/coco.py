@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 
 from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.geometry import Reading
@@ -12,9 +13,18 @@ from d2_ddp_guard.data.repair.changes import Repair
 
 
 def repair(
-    path: str, *, images: str | None = None, stored_as: Reading | None = None, masks_from_boxes: bool = False
+    path: str,
+    *,
+    images: str | None = None,
+    stored_as: Reading | None = None,
+    masks_from_boxes: bool = False,
+    splits: Sequence[Table] = (),
 ) -> Repair:
-    """`stored_as` states the box format. Raises GuardError if `path` is not a COCO instances or keypoints file."""
+    """Raises GuardError if `path` is not a COCO instances or keypoints file.
+
+    `stored_as` states the box format. `splits` are all the files that are repaired together, and must go on
+    numbering their classes alike.
+    """
     data, encoding = jsonfile.read_utf8(path)
     table = table_from_json(data, path)
     if table.kind == "panoptic":
@@ -24,7 +34,8 @@ def repair(
         job.changes["file saved as plain UTF-8"] += 1
     fields.numbers_in_text(job)
     fields.ids(job)
-    fields.parent_category(job)
+    if len(splits) < 2 or all(each.has_unused_parent for each in splits):
+        fields.parent_category(job, is_alone=len(splits) < 2)
     fields.polygons(job)
     shapes.image_files(job)
     shapes.boxes(job, stored_as)

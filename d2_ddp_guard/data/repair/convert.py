@@ -57,5 +57,5 @@ def _annotation(number: int, image: int, stored: dict[str, Any]) -> dict[str, An
     if stored["bbox_mode"] == XYWH:
         x1, y1 = x0 + x1, y0 + y1
     box = [round(each, 6) for each in (min(x0, x1), min(y0, y1), abs(x1 - x0), abs(y1 - y0))]
-    about = {"id": number, "image_id": image, "category_id": stored["category_id"] + 1, "iscrowd": 0}
+    about = {"id": number, "image_id": image, "category_id": stored["category_id"] + 1, "iscrowd": stored["iscrowd"]}
     return {**about, "bbox": box, "segmentation": stored.get("segmentation", [])}

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from d2_ddp_guard.data import MaskKind
-from d2_ddp_guard.data.columns import is_number, to_float
+from d2_ddp_guard.data.columns import as_flag, is_number, to_float
+from d2_ddp_guard.data.readers.coco import parent_category_of
 from d2_ddp_guard.data.readers.masks import FEWEST_NUMBERS, describe_masks, runs_of
 from d2_ddp_guard.data.repair.changes import Repair
-
-_FLAG_WORDS = {"false": 0, "true": 1, "": 0}
 
 
 def _as_number(value: Any) -> Any:
@@ -34,8 +33,8 @@ def numbers_in_text(job: Repair) -> None:
     for each in job.annotations:
         for key in each.keys() & {"bbox", "area", "segmentation", "keypoints", "num_keypoints", "ignore"}:
             job.set(each, key, _as_number(each[key]), "numbers stored as text converted")
-        if isinstance(flag := each.get("iscrowd", 0), str) or flag is None:
-            job.set(each, "iscrowd", _FLAG_WORDS.get((flag or "").lower(), _as_whole(flag)), '"iscrowd" made a number')
+        if not is_number(stored := each.get("iscrowd", 0)) and (flag := as_flag(stored)) is not None:
+            job.set(each, "iscrowd", flag, '"iscrowd" made a number')
 
 
 def ids(job: Repair) -> None:
@@ -75,15 +74,14 @@ def _unify(job: Repair, entries: list[dict[str, Any]], reference: str) -> None:
             job.set(each, reference, meant[_as_whole(value)], f'"{reference}" given the type of the id it means')
 
 
-def parent_category(job: Repair) -> None:
+def parent_category(job: Repair, *, is_alone: bool) -> None:
+    """Removes Roboflow's parent category. Other unused categories stay, to keep two files' numbering in step."""
     categories = job.content["categories"]
-    used = {repr(each.get("category_id")) for each in job.annotations}
-    for parent in list(categories):
-        parents = [each.get("supercategory", ...) for each in categories if each is not parent]
-        # Only Roboflow's pattern: other unused categories keep two files' numbering in step.
-        if parent.get("id") == 0 and "0" not in used and parent.get("name") in parents:
-            categories.remove(parent)
-            job.changes[f'unused parent category "{parent["name"]}" removed (do the same for the other splits)'] += 1
+    parent = parent_category_of(categories)
+    if parent is not None and "0" not in {repr(each.get("category_id")) for each in job.annotations}:
+        categories.remove(parent)
+        reminder = " (do the same for the other splits)" if is_alone else ""
+        job.changes[f'unused parent category "{parent["name"]}" removed{reminder}'] += 1
 
 
 def polygons(job: Repair) -> None:

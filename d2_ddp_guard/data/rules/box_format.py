@@ -8,7 +8,7 @@ import numpy as np
 
 from d2_ddp_guard.core import Finding, Rule
 from d2_ddp_guard.data import ROUNDING_PIXELS, XYXY, Floats, Mask, Table, geometry
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, READING_OF_MODE, READINGS, Reading
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BOX_FORMATS, READING_OF_MODE, READINGS, Reading
 from d2_ddp_guard.data.rules.masks import far_from_masks
 
 BBOX_MODE_MISMATCH = Rule(
@@ -92,7 +92,11 @@ def _fix(table: Table, verdict: Verdict) -> str:
     rewrite = f"rewrite {which} from {actual.layout} to {actual.as_xywh}"
     if table.is_coco:
         by_hand = f"{rewrite}, since a COCO file is always read as XYWH"
-        return f"in {table.path}, {by_hand}" if verdict.mixed or verdict.ambiguous else table.advice(by_hand)
+        # Without proof, `fix` converts only what it is told to.
+        stated = [] if verdict.certain else [flag for flag, reading in BOX_FORMATS.items() if reading is actual]
+        if verdict.mixed or verdict.ambiguous or not (verdict.certain or stated):
+            return f"in {table.path}, {by_hand}"
+        return table.advice(by_hand, *(["--box-format", *stated] if stated else []))
     if table.terms.box_source:
         return f'{table.terms.box_source}, rewrite each "bbox" from {actual.layout} to {verdict.declared.layout}'
     if table.kind != "records":

@@ -104,7 +104,8 @@ def _missing_modes(table: Table, left: Mask) -> list[Fault]:
 def _malformed(table: Table, left: Mask) -> list[Fault]:
     rows = left & table.is_odd("bbox")
     rotated = ", or five with BoxMode.XYWHA_ABS" if table.kind == "records" else ""
-    fix = table.advice(f'give every object a "bbox" of four numbers{rotated}')
+    is_mended = bool(across(np.logical_and, np.isfinite(table.boxes[rows])).any())  # their numbers are stored as text
+    fix = table.advice(f'give every object a "bbox" of four numbers{rotated}', is_mended=is_mended)
     return faults_in(table, rows, FIELD_INVALID, 'a "bbox" that is missing or is not a box', fix=fix)
 
 
@@ -132,7 +133,8 @@ def _normalized(table: Table, left: Mask) -> Iterator[Fault]:
     what = "a box in fractions of the image (0 to 1), not in pixels"
     fix = table.advice(
         "multiply x values by the image's width and y values by its height; YOLO's boxes are also "
-        "centre-based, so then subtract half the box's width and height from x and y"
+        "centre-based, so then subtract half the box's width and height from x and y",
+        is_mended=bool(widespread),
     )
     yield fault_in(table, rows, BBOX_NORMALIZED, what, severity=severity, fix=fix)
 

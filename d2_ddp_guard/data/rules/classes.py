@@ -7,6 +7,7 @@ import numpy as np
 
 from d2_ddp_guard.core import MAX_EXAMPLES, Rule, counted, listed
 from d2_ddp_guard.data import MISSING, Fault, Head, Ints, Mask, Requirements, Table, dataset_check, fault_in, file_fault
+from d2_ddp_guard.data.columns import to_float
 
 NUM_CLASSES_TOO_SMALL = Rule(
     "num-classes-too-small",
@@ -127,11 +128,16 @@ def _invalid_classes(table: Table, rows: Mask) -> Fault:
     if table.declared_ids is not None:
         what = 'a "category_id" that is not declared under "categories"'
         declared = listed([repr(each) for each in table.declared_ids], 8)
-        fix = table.advice(f"use one of the declared ids ({declared}), or add it")
+        # `fix` mends an id that is declared under another type, such as "1" for 1.
+        stored = {to_float(each) for each in table.odd.get("category_id", {}).values()}
+        is_mended = any(number in stored for number in map(to_float, table.declared_ids) if np.isfinite(number))
+        fix = table.advice(f"use one of the declared ids ({declared}), or add it", is_mended=is_mended)
     else:
         what, field = "a class that is missing, negative or not a whole number", table.terms.class_field
         fix = f"give every object a {field} that is an integer from 0 to the number of classes minus 1"
-    fault = fault_in(table, rows, CATEGORY_INVALID, what, of="category_id", fix=fix)
+    fault = fault_in(
+        table, rows, CATEGORY_INVALID, what, of="category_id", evidence=table.spelling_of("category_id"), fix=fix
+    )
     return fault.before_the_mapper() if table.is_coco else fault
 
 
@@ -143,7 +149,8 @@ def _invalid_declarations(table: Table) -> Iterator[Fault]:
         yield file_fault(table, CATEGORY_INVALID, message, count=len(repeated), fix=fix)
     if len({isinstance(each, (int, float)) for each in declared}) > 1 or MISSING in declared:
         message = f'the ids under "categories" in {table.name} are missing, or are a mix of numbers and text'
-        yield file_fault(table, CATEGORY_INVALID, message, fix=table.advice("give each an integer id"))
+        fix = table.advice("give each an integer id", is_mended=MISSING not in declared)
+        yield file_fault(table, CATEGORY_INVALID, message, fix=fix)
     if not_text := [repr(name) for name in names if not isinstance(name, str)]:
         message = f"{table.name} has class names that are not text: {listed(not_text)}"
         fix = f'make every name in {table.terms.class_list}, or under "categories" in a COCO file, a string'
@@ -173,7 +180,8 @@ def _why_too_small(table: Table, used: Ints, head: Head, needed: int) -> tuple[s
         if used[0] == 1 and len(names) == head.count + 1:
             unused = "an unused parent category, as Roboflow exports have, or a background class"
             cause = f'{terms.class_list} counts "{names[0]}" (class 0), which has no objects: {unused}'
-            return cause, table.advice(f'{set_count}, or remove the category "{names[0]}" from the dataset')
+            by_hand = f'{set_count}, or remove the category "{names[0]}" from the dataset'
+            return cause, table.advice(by_hand, is_mended=table.has_unused_parent)
         return f"{terms.class_list} has {counted(len(names), 'name')}: {listed(names)}", set_count
     named = f"; {terms.class_list} has {counted(len(names), 'name')}" if names else ""
     if names:

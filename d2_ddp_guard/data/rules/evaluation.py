@@ -57,7 +57,8 @@ def _file_faults(table: Table, requirements: Requirements) -> Iterator[Fault]:
         )
     if requirements.masks and table.masks is not None:
         kind, is_short = table.masks.kind, table.masks.first_part <= 4
-        rows = np.isin(kind, [MaskKind.NONE, MaskKind.ODD]) | ((kind == MaskKind.POLYGONS) & is_short)
+        rows = np.isin(kind, [MaskKind.NONE, MaskKind.ODD, MaskKind.DAMAGED_RLE])
+        rows |= (kind == MaskKind.POLYGONS) & is_short
         what = "no mask that pycocotools can score, so mask evaluation would crash"
         fix = 'give these objects masks, remove them, or score boxes alone with COCOEvaluator(tasks=("bbox",))'
         yield from faults_in(table, rows, EVALUATION_WOULD_FAIL, what, of="", fix=fix)

@@ -11,10 +11,11 @@ import numpy as np
 from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, counted, listed
 from d2_ddp_guard.core.finding import Severity
 from d2_ddp_guard.data import Table
+from d2_ddp_guard.data.geometry import BOX_FORMATS, Reading
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
 from d2_ddp_guard.data.rules.images import IMAGE_MISSING, IMAGE_UNREADABLE
 from d2_ddp_guard.data.rules.masks import POLYGON_INVALID
-from d2_ddp_guard.data.rules.sources import DATASET_UNREADABLE, FIELD_INVALID, ID_DUPLICATE
+from d2_ddp_guard.data.rules.sources import DATASET_UNREADABLE, FIELD_INVALID, FIELD_UNREAD, ID_DUPLICATE
 
 SHAPE_LEFT_OUT = Rule(
     "shape-left-out",
@@ -26,17 +27,28 @@ SHAPE_LEFT_OUT = Rule(
 IMAGE_UNLABELLED = Rule(
     "image-unlabelled",
     "note",
-    cause="An image has no label file, in a format with one for each image. A warning when most have none.",
+    cause="An image lies among labelled ones, but has no label file or no entry. A warning when most have no label "
+    "file.",
     unguarded="The image is left out, or its objects are learned as background.",
     remedy="Label these images, or move them away.",
 )
 DATASET_AMBIGUOUS = Rule(
     "dataset-ambiguous",
     "warning",
-    cause="An export can be read in two ways: it holds two formats, two attributes could be the class, or two image "
-    "files fit one label.",
+    cause="An export can be read in two ways: it holds two formats, the field of the class or of the image is a "
+    "guess, its numbers fit two kinds of shape, or two files or folders fit one name. An error for regions whose image "
+    "cannot be told.",
     unguarded="A converter takes one of them, and does not say so.",
-    remedy="Choose with `--read-as` or `--class-from`, or remove the file that is not meant.",
+    remedy="Choose with `--read-as`, `--class-from`, `--image-from` or `fix --box-format`, or remove the file that is "
+    "not meant.",
+)
+ANNOTATIONS_UNREAD = Rule(
+    "annotations-unread",
+    "warning",
+    cause="A file that is not read labels images which have no other labels. An error if it is of a known format and "
+    "labels more images than the files that were read.",
+    unguarded="A converter takes the files that it knows. The other objects are left out, or learned as background.",
+    remedy="Export all of the dataset in one format. `--read-as` says that only one format is meant.",
 )
 
 _REGISTER = "load the dataset with d2_ddp_guard.register_dataset, which takes it as it is"
@@ -70,6 +82,7 @@ NO_AREA = Flaw(
 )
 OTHER_KIND = Flaw(SHAPE_LEFT_OUT, "are of a kind that is not read", "draw them as rectangles or polygons")
 SET_ASIDE = Flaw(SHAPE_LEFT_OUT, "are marked as deleted, skipped or ignored", "none is needed", "note", is_fault=False)
+FURTHER_BOX = Flaw(SHAPE_LEFT_OUT, "are a further <bndbox> in one <object>", "give each box an <object> of its own")
 FEW_POINTS = Flaw(POLYGON_INVALID, "are polygons of under three points", "draw them again, or remove them")
 NO_CLASS = Flaw(CATEGORY_INVALID, "have no class", "give each a class, or remove it", "warning")
 UNKNOWN_CLASS = Flaw(
@@ -109,6 +122,97 @@ def images_unlabelled(name: str, images: Sequence[str], labelled: int, *, are_ba
         count=len(images),
         examples=[{"file_name": each} for each in images[:MAX_EXAMPLES]],
         fix="if they show objects, label them" + (" or move them away" if are_background else ""),
+    )
+
+
+def images_unnamed(name: str, images: Sequence[str], total: int) -> Finding:
+    return IMAGE_UNLABELLED.finding(
+        f"{len(images):,} of {total:,} images in {name} are named by no annotation file, and are left out",
+        count=len(images),
+        examples=[{"file_name": each} for each in images[:MAX_EXAMPLES]],
+        fix="if they show objects, label them; to use them as backgrounds, give each an entry without a box",
+    )
+
+
+def files_unread(name: str, title: str, files: Sequence[str], images: int, labelled: int, fix: str) -> Finding:
+    """`files` label that many `images` for which nothing else was read. `title` is their format, if it is known."""
+    what = counted(len(files), f"{title} file" if title else "file")
+    where = f"they are in {what}" if title else f"they seem to be in {what}"
+    return ANNOTATIONS_UNREAD.finding(
+        f"the labels of {counted(images, 'image')} in {name} are not read: {where}",
+        severity="error" if title and images > labelled else "warning",
+        count=images,
+        evidence=[f"the files that were read label {counted(labelled, 'image')}"],
+        examples=[{"file_name": each} for each in files[:MAX_EXAMPLES]],
+        fix=f"{fix}; or if only the format that was read is meant, name it with --read-as",
+    )
+
+
+def field_unread(name: str, key: str, count: int, examples: Sequence[Any]) -> Finding:
+    return FIELD_UNREAD.finding(
+        f'"{key}" is set on {counted(count, "object")} of {name} and is not read, so it has no effect',
+        count=count,
+        examples=examples,
+        fix="if it turns them, store their corners as polygons; if it marks them as no objects, remove them",
+    )
+
+
+def difficult_objects(name: str, count: int, *, is_scored: bool) -> Finding:
+    these = f"{name} marks {counted(count, 'object')} as difficult"
+    if is_scored:
+        message = f'{these}; each gets "iscrowd", so that a score neither asks for it nor counts it, as in Pascal VOC'
+        fix = "none is needed to score this split; if you train on it, detectron2 skips these objects"
+    else:
+        message = f"{these}; each is trained on like any other, as in Pascal VOC"
+        fix = "none is needed to train; only in a split called val or test are they kept out of the score"
+    return FIELD_UNREAD.finding(message, severity="note", count=count, fix=fix)
+
+
+def entries_not_found(path: str, entries: Sequence[str]) -> Finding:
+    return IMAGE_MISSING.finding(
+        f"{path} names {counted(len(entries), 'path')} that cannot be found, so a part of a split is left out",
+        severity="warning",
+        count=len(entries),
+        evidence=entries[:MAX_EXAMPLES],
+        fix="correct or remove these entries",
+    )
+
+
+def two_folders_fit(path: str, entry: str, taken: str, other: str) -> Finding:
+    return DATASET_AMBIGUOUS.finding(
+        f"{entry} in {path} was read as {taken}, as Roboflow means it, but Ultralytics would read {other}",
+        fix=f"write {entry[3:]} for the first, or the absolute path for the second",
+    )
+
+
+def two_box_formats(name: str, taken: Reading, rival: Reading, command: str) -> Finding:
+    flags = {reading: flag for flag, reading in BOX_FORMATS.items()}
+    return DATASET_AMBIGUOUS.finding(
+        f"the boxes of {name} were read as {taken.layout}, but all of them fit as {rival.layout} too",
+        fix=f"say which it is, {flags[taken]} or {flags[rival]}, and train on the copy: {command} FORMAT",
+    )
+
+
+def poses_as_polygons(name: str, keypoints: int) -> Finding:
+    return DATASET_AMBIGUOUS.finding(
+        f"the lines of {name} were read as polygons, but look like a box and {counted(keypoints, 'keypoint')}",
+        fix=f'if they are poses, add "kpt_shape: [{keypoints}, 2]" to data.yaml',
+    )
+
+
+def several_image_fields(path: str, keys: Sequence[str]) -> Finding:
+    return DATASET_AMBIGUOUS.finding(
+        f'the tasks of {path} have several images ({listed(keys)}), and all regions went to "{keys[0]}"',
+        fix="name the one that was labelled with --image-from NAME, or image_from= in Python",
+    )
+
+
+def classes_unnamed(list_name: str, numbers: Sequence[int]) -> Finding:
+    return CATEGORY_INVALID.finding(
+        f"{list_name} has no name for class {listed(numbers)}, so the number stands in",
+        severity="warning",
+        count=len(numbers),
+        fix="give each class a name; if an empty line is a mistake, remove it, since it shifts the names after it",
     )
 
 
@@ -165,9 +269,22 @@ def several_formats(name: str, taken: str, others: Sequence[str], how: str) -> F
 def several_class_fields(name: str, taken: str, values: Mapping[str, Sequence[str]]) -> Finding:
     return DATASET_AMBIGUOUS.finding(
         f'the classes of {name} were taken from "{taken}", but another attribute could hold them',
-        evidence=[f'"{key}" has {counted(len(each), "value")}: {listed(each)}' for key, each in values.items()][:8],
+        evidence=_values_of(values),
         fix="choose one with --class-from NAME, or class_from= in Python",
     )
+
+
+def class_field_guessed(name: str, taken: str | None, values: Mapping[str, Sequence[str]], none: str) -> Finding:
+    guess = f'the classes were taken from "{taken}"' if taken else "all objects were given one class"
+    return DATASET_AMBIGUOUS.finding(
+        f"no column of {name} has a usual name for the class, so {guess}",
+        evidence=_values_of(values),
+        fix=f"name the column with --class-from NAME, or class_from= in Python; the name {none} means one class",
+    )
+
+
+def _values_of(fields: Mapping[str, Sequence[str]]) -> list[str]:
+    return [f'"{key}" has {counted(len(each), "value")}: {listed(each)}' for key, each in fields.items()][:8]
 
 
 def class_lists_differ(lists: Mapping[str, Sequence[str]], what_is_done: str) -> Finding:

@@ -102,7 +102,12 @@ def _unusable(table: Table, masks: Masks, requirements: Requirements) -> Iterato
     terms, kind = table.terms, np.where(table.candidates, masks.kind, -1)
     if (rows := kind == MaskKind.ODD).any() and (table.is_coco or requirements.masks):
         what = 'a "segmentation" that is neither polygons of numbers nor an RLE'
-        fix = table.advice('write [[x0, y0, ...]], or {"size": [height, width], "counts": ...}')
+        are_lists = bool((masks.good_parts + masks.bad_parts)[rows].any())
+        fix = table.advice('write [[x0, y0, ...]], or {"size": [height, width], "counts": ...}', is_mended=are_lists)
+        yield fault_in(table, rows, FIELD_INVALID, what, of="", fix=fix)
+    if (rows := kind == MaskKind.DAMAGED_RLE).any() and (table.is_coco or requirements.masks):
+        what = 'an RLE whose "size" or "counts" cannot be decoded'
+        fix = 'encode these masks again; a search and replace in the file, as of backslashes, damages "counts"'
         yield fault_in(table, rows, FIELD_INVALID, what, of="", fix=fix)
     if requirements.masks and (rows := kind == MaskKind.NONE).any():
         some = "" if rows.sum() == table.candidates.sum() else ", or give these objects masks or remove them"

@@ -12,7 +12,7 @@ OBJECTS_DROPPED = Rule(
     "warning",
     cause="Faults keep objects from being trained on: a warning from 1% of them, and an error from 20%. Crowds, and "
     "filters that the config asks for, are listed but never counted. Or the training data has no object at all: an "
-    "error if the config leaves out images without objects.",
+    "error in `d2-guard check`, and in a run whose config leaves out images without objects.",
     unguarded="At most one count in the log. The model learns the lost objects as background. With no object: "
     "`No valid data found in ...`.",
     remedy="Correct the faults that the finding lists.",
@@ -97,13 +97,17 @@ def check_lost_objects(table: Table, counts: ObjectCounts) -> Iterator[Fault]:
 
 def check_any_objects(tables: Sequence[Table], requirements: Requirements) -> Iterator[Fault]:
     """One training set of backgrounds among others is ordinary."""
+    tables = tables[:1] if tables and tables[0].split else tables  # the other splits are scored
     if not tables or not all(map(_is_bare, tables)):
         return
     images, is_refused = sum(len(table.file_names) for table in tables), requirements.skips_empty_images
     fate = f"{requirements.terms.framework} refuses to train" if is_refused else "a detector would learn nothing"
     message = f"there is no object in the {counted(images, 'image')} of {listed([t.name for t in tables])}, so {fate}"
     fix = "use the labelled split, or export it again with its annotations; if you converted it, see what was skipped"
-    shown, severity = range(len(tables[0].file_names)), "error" if is_refused else "warning"
+    shown, severity = (
+        range(len(tables[0].file_names)),
+        "error" if is_refused or requirements.needs_objects else "warning",
+    )
     yield file_fault(tables[0], OBJECTS_DROPPED, message, images=shown, severity=severity, fix=fix)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, did_you_mean, listed
-from d2_ddp_guard.data import MISSING, Fault, Table, faults_in, file_fault
+from d2_ddp_guard.data import MISSING, Fault, Table, columns, faults_in, file_fault
 
 DATASET_NOT_REGISTERED = Rule(
     "dataset-not-registered",
@@ -31,6 +31,14 @@ FIELD_INVALID = Rule(
     "numbers as text, no `id`, a non-zero `ignore`.",
     unguarded="`KeyError: 'bbox'`, `cannot reshape array`, `contains empty 'bbox' value`, or the object is misread.",
     remedy="Give the field the type that COCO specifies. `d2-guard fix` repairs ids and numbers stored as text.",
+)
+FIELD_UNREAD = Rule(
+    "field-unread",
+    "warning",
+    cause="Objects have a field that would change them, such as an angle or an ignore flag, and it is not read. A note "
+    "for Pascal VOC's `difficult`, which is honoured only in a split that is scored.",
+    unguarded="No error. A turned box is trained on upright, and an ignored object like any other.",
+    remedy="Store turned boxes as polygons, and remove the objects that are not meant.",
 )
 ID_DUPLICATE = Rule(
     "id-duplicate",
@@ -76,7 +84,8 @@ def check_fields(table: Table) -> Iterator[Fault]:
     yield from _unreadable(table)
     yield from _odd_images(table)
     what = 'an "iscrowd" that is not a number, which detectron2 takes for a crowd and skips'
-    fix = table.advice('write "iscrowd" as 0 or 1')
+    is_mended = any(columns.as_flag(each) is not None for each in table.odd.get("iscrowd", {}).values())
+    fix = table.advice('write "iscrowd" as 0 or 1', is_mended=is_mended)
     yield from faults_in(table, table.is_odd("iscrowd"), FIELD_INVALID, what, of="iscrowd", fix=fix)
     if table.is_coco:
         yield from (fault.before_the_mapper() for fault in _loader_fields(table))
@@ -99,8 +108,25 @@ def _odd_images(table: Table) -> Iterator[Fault]:
             message = f"{len(odd):,} of {len(table.file_names):,} images in {table.name} {have} {what}"
             shown = list(odd)[:MAX_EXAMPLES]
             examples = [table.image_example(row, **{f"stored {key}": repr(odd[row])[:80]}) for row in shown]
-            fix, images = table.advice(f"give every image {wanted}"), list(odd) if key == "size" else ()
-            yield file_fault(table, FIELD_INVALID, message, images=images, count=len(odd), examples=examples, fix=fix)
+            is_mended = any(_is_mended(table, key, value) for value in odd.values())
+            yield file_fault(
+                table,
+                FIELD_INVALID,
+                message,
+                images=list(odd) if key == "size" else (),
+                count=len(odd),
+                evidence=table.spelling_of(key),
+                examples=examples,
+                fix=table.advice(f"give every image {wanted}", is_mended=is_mended),
+            )
+
+
+def _is_mended(table: Table, key: str, value: Any) -> bool:
+    """True if `d2-guard fix` can repair this value of an image's field."""
+    if key == "size":
+        number = columns.to_float(value)
+        return number.is_integer() if number > 0 else table.image_folder is not None
+    return key == "id" and isinstance(value, (int, float, str))
 
 
 def _loader_fields(table: Table) -> Iterator[Fault]:
@@ -109,6 +135,9 @@ def _loader_fields(table: Table) -> Iterator[Fault]:
     what = 'an "ignore" that is not 0, so detectron2 refuses the file'
     fix = 'remove "ignore"; to have an object skipped in training, set "iscrowd" to 1'
     yield from faults_in(table, table.is_odd("ignore"), FIELD_INVALID, what, of="ignore", fix=fix)
+    what = 'a "rotation" among its "attributes", as CVAT writes it, and detectron2 takes the box unturned'
+    fix = 'export the task as "CVAT for images", whose turned boxes are read as polygons'
+    yield from faults_in(table, table.is_odd("rotation"), FIELD_UNREAD, what, of="rotation", fix=fix)
     empty = table.rows_at([row for row, box in table.odd["bbox"].items() if box is None or box == []])
     rows = empty & ~table.candidates  # the box rules report the rest
     yield from faults_in(table, rows, FIELD_INVALID, 'an empty "bbox"', fix='give these a "bbox" of four numbers')
@@ -150,6 +179,7 @@ def _strays(table: Table) -> Iterator[Fault]:
             FIELD_INVALID,
             unowned,
             'cannot be loaded, for want of an "image_id"',
+            evidence=table.spelling_of("image_id"),
             fix="give each annotation the id of its image",
         )
     if lost := [(identity, image) for identity, image in table.strays if image is not MISSING]:

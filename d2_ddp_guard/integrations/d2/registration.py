@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +12,12 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_lvis_json, register_coco_instances, register_coco_panoptic
 from detectron2.structures import BoxMode
 
-from d2_ddp_guard.core import UsageError, headline
+from d2_ddp_guard.core import Finding, UsageError, headline, printable
 from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.readers import jsonfile
+from d2_ddp_guard.data.readers.choices import Choices
 from d2_ddp_guard.data.readers.export import Export
-from d2_ddp_guard.data.readers.paths import Choices, read_dataset
+from d2_ddp_guard.data.readers.paths import read_dataset
 
 _logger = logging.getLogger("detectron2.guard")
 
@@ -29,14 +31,20 @@ class ExportedRecords:
     """Logged at the first call, when detectron2's logger has been set up."""
 
     def __call__(self) -> list[dict[str, Any]]:
-        while self.remarks:
-            _logger.info(self.remarks.pop(0))
-            for finding in () if self.remarks else self.export.account()[0]:
-                _logger.log(logging.INFO if finding.severity == "note" else logging.WARNING, headline(finding))
+        if self.remarks:
+            _log(self.remarks, self.export.account()[0])
+            self.remarks = []
         records = self.export.records()
         for annotation in (each for record in records for each in record["annotations"]):
             annotation["bbox_mode"] = BoxMode(annotation["bbox_mode"])
         return records
+
+
+def _log(remarks: Sequence[str], findings: Sequence[Finding]) -> None:
+    for remark in remarks:
+        _logger.info(printable(remark))
+    for finding in findings:
+        _logger.log(logging.INFO if finding.severity == "note" else logging.WARNING, headline(finding))
 
 
 def register_dataset(
@@ -46,6 +54,7 @@ def register_dataset(
     images: str | os.PathLike[str] | None = None,
     read_as: str | None = None,
     class_from: str | None = None,
+    image_from: str | None = None,
 ) -> list[str]:
     """Registers a dataset with detectron2, with its metadata. Call it on every rank.
 
@@ -54,7 +63,8 @@ def register_dataset(
         path: an annotation file, or the folder as it was exported.
         images: the folder of the images, if they are not near `path`. That of one split chooses this split.
         read_as: the format, for a folder that holds more than one.
-        class_from: the VIA attribute or the CSV column that holds the class.
+        class_from: the VIA attribute or the CSV column that holds the class; "none" gives all objects one class.
+        image_from: the CSV column, or the key of a Label Studio task, that names the image.
 
     Returns:
         The names that were registered, that of the training split first.
@@ -64,7 +74,7 @@ def register_dataset(
         ValueError: one of the names is registered already.
     """
     path, folder = os.fspath(path), None if images is None else os.fspath(images)
-    dataset = read_dataset(path, Choices(images=folder, read_as=read_as, class_from=class_from))
+    dataset = read_dataset(path, Choices(images=folder, read_as=read_as, class_from=class_from, image_from=image_from))
     parts = {f"{name}_{split}" if split else name: part for split, part in dataset.splits.items()}
     for each, part in parts.items():
         if each in DatasetCatalog:
@@ -73,9 +83,13 @@ def register_dataset(
         if part.image_folder is None and not is_placed:
             where = f"in {folder}" if folder else "near it; give their folder"
             jsonfile.refuse(part.name, f"none of its images was found {where}")
+    if isinstance(first := next(iter(parts.values())), Export):
+        first.findings += dataset.findings  # so that the pre-flight reports them
+    else:
+        _log(dataset.remarks(), dataset.findings)
     for each, part in parts.items():
         if isinstance(part, Export):
-            DatasetCatalog.register(each, ExportedRecords(part, list(dataset.taken_for)))
+            DatasetCatalog.register(each, ExportedRecords(part, dataset.remarks()))
             MetadataCatalog.get(each).set(thing_classes=list(part.classes.names), evaluator_type="coco")
         else:
             {"panoptic": _register_panoptic, "lvis": _register_lvis}.get(part.kind, _register_coco)(each, part)

@@ -147,7 +147,9 @@ _register_once = cache(register_dataset)  # the only rank of a machine is the pr
 def register_exports(args: argparse.Namespace) -> None:
     """Those of --data. Raises UsageError or GuardError."""
     for name, path, images in args.data:
-        _register_once(name, path, images=images, read_as=args.read_as, class_from=args.class_from)
+        _register_once(
+            name, path, images=images, read_as=args.read_as, class_from=args.class_from, image_from=args.image_from
+        )
 
 
 def register_on_this_rank(args: argparse.Namespace) -> None:

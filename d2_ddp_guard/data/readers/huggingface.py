@@ -1,0 +1,72 @@
+"""Reads the metadata.jsonl of a Hugging Face image folder, which has a line of JSON for each image."""
+
+import re
+from typing import Any
+
+from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY
+from d2_ddp_guard.data.readers import drawing, jsonfile
+from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers.fields import Fields
+from d2_ddp_guard.data.rules.exports import MALFORMED
+
+_TITLE = "Hugging Face metadata.jsonl"
+_BOX_KEYS = ("bbox", "bboxes", "boxes")
+_CLASS_KEYS = ("category", "categories", "label", "labels", "category_name", "category_id", "class", "classes")
+_BOXES = re.compile(rf'"({"|".join(_BOX_KEYS)})"\s*:\s*\[')
+
+
+def _read(path: str, hints: Hints) -> Labels:
+    pictures = []
+    class_keys = (hints.class_from, *_CLASS_KEYS) if hints.class_from else _CLASS_KEYS
+    for line, text in enumerate(jsonfile.read_utf8(path)[0].splitlines(), 1):
+        if not text.strip():
+            continue
+        row = jsonfile.decode(text, f"{path}, line {line:,}")
+        name = row.get(hints.image_from or "file_name") if isinstance(row, dict) else None
+        if not isinstance(name, str):
+            jsonfile.refuse(path, f'it is not laid out as {_TITLE} is: line {line:,} has no "file_name"')
+        try:
+            entries = _entries(row)
+        except ValueError as error:
+            shapes = [Shape(flaw=MALFORMED, detail=str(error), place=line)]
+        else:
+            shapes = [drawing.read_entry(line, lambda fields: _shape(fields, class_keys), each) for each in entries]
+        pictures.append(Picture(name, shapes, (row.get("width"), row.get("height"))))
+    return Labels(pictures, reading=AS_XYWH, rival=AS_XYXY, remarks=[f"boxes are read as {AS_XYWH.layout}, in pixels"])
+
+
+def _entries(row: Fields) -> list[Any]:
+    """Returns a dict for each object. The file holds such dicts, or more often a list for each of their fields."""
+    objects = row.get("objects", row) or []
+    if isinstance(objects, list):
+        return objects
+    boxes = next((objects[key] for key in _BOX_KEYS if key in objects), None) if isinstance(objects, dict) else None
+    if not isinstance(boxes, list):
+        raise ValueError('it has no list under "bbox"')
+    lists = {key: each for key, each in objects.items() if isinstance(each, list)}
+    if any(len(each) != len(boxes) for key, each in lists.items() if key in _CLASS_KEYS):
+        raise ValueError("its lists of boxes and of classes differ in length")
+    # A list of another length, or a single value, is about the image.
+    columns = {key: each for key, each in lists.items() if len(each) == len(boxes)}
+    shared = {key: each for key, each in objects.items() if key not in (*columns, "file_name", "width", "height")}
+    return [shared | {key: each[number] for key, each in columns.items()} for number in range(len(boxes))]
+
+
+def _shape(fields: Fields, class_keys: tuple[str, ...]) -> Shape:
+    box = fields.pop(next((key for key in _BOX_KEYS if key in fields), "bbox"))
+    if not isinstance(box, list) or len(box) != 4:
+        raise ValueError("its box is not a list of four numbers")
+    label = {key: drawing.name_of(fields.pop(key)) for key in class_keys if key in fields}
+    return Shape(drawing.numbers(*box), label=label)
+
+
+HUGGING_FACE = Format(
+    id="huggingface",
+    title=_TITLE,
+    suffixes=(".jsonl",),
+    sniff=lambda _: False,  # it is often added to a dataset in another format, for the Hub's viewer
+    sniff_loosely=lambda head: '"file_name"' in head and _BOXES.search(head),
+    read=_read,
+    layout='a line has a "file_name", and "objects" with a list under "bbox" and one under "category"',
+    place_word="line",
+)
