@@ -15,11 +15,12 @@ from d2_ddp_guard.data.readers.drawing import Format, Labels
 from d2_ddp_guard.data.readers.fields import is_blank
 from d2_ddp_guard.data.readers.folders import is_image, stem_of
 from d2_ddp_guard.data.readers.image_index import ImageIndex, key_of, key_of_name
-from d2_ddp_guard.data.readers.survey import SUFFIXES, Survey, format_of, title_of
+from d2_ddp_guard.data.readers.survey import COCO, FORMATS, SUFFIXES, Survey, format_of, title_of
+from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.rules import exports
 
 _CONTAINERS = (".parquet", ".tfrecord", ".record", ".mat", ".ndjson", ".geojson", ".xlsx", ".odgt")
-_BOX_WORDS = re.compile(r"box|x_?min|\bx1\b|points|polygon|rect|segmentation|geometry", re.IGNORECASE)
+_BOX_WORDS = re.compile(r"(?<![a-z])(b?box|bounding|bndbox|x_?min|x1|points|polygon|rect|segmentation)", re.IGNORECASE)
 _FOUR_NUMBERS = re.compile(r"(?<![\w.])-?\d[\d.]*([ \t,;]+-?\d[\d.]*){3}")
 _PREDICTIONS = re.compile(r'submission|predict|result|detections|"score"|confidence', re.IGNORECASE)
 _WORDS = re.compile(r"""[^\s"',;|/\\<>]+""")
@@ -76,7 +77,8 @@ def _add_fields(name: str, kind: Format, files: Mapping[str, Labels], account: A
     for key in [each for each in examples if _ALTERING.fullmatch(each.rpartition("/")[2])]:
         account.findings.append(exports.field_unread(name, key, counts.pop(key), examples[key]))
     if counts:
-        account.not_read.append(f"the fields {listed([f'{key} ({count:,})' for key, count in counts.items()], 12)}")
+        shown = [f'"{key}" ({count:,})' for key, count in counts.items()]
+        account.not_read.append(f"the {'field' if len(shown) == 1 else 'fields'} {listed(shown, 12)}")
 
 
 def _add_images(name: str, usage: Usage, account: Account, *, are_notes: bool) -> None:
@@ -103,6 +105,8 @@ def _add_files(name: str, found: Survey, usage: Usage, account: Account) -> None
     by_title, lost = defaultdict(list), defaultdict[str, dict[str, set[str]]](dict)
     for path in unread:
         known = format_of(path, loosely=True)
+        if known == YOLO.id and key_of(stem_of(path)) not in images:  # any text file may hold a row of numbers
+            known = None
         title = title_of(known) if known else foreign.format_of(path) or ""
         head = textfile.head_of(path)
         is_text = path.lower().endswith(".txt")
@@ -116,11 +120,12 @@ def _add_files(name: str, found: Survey, usage: Usage, account: Account) -> None
             lost[known or title][path] = unlabelled
     for key, files in lost.items():
         count = len(set().union(*files.values()))
-        is_read = format_of(next(iter(files)), loosely=True) is not None
-        title, fix = (title_of(key), f"read them with --read-as {key}") if is_read else (key, foreign.ADVICE)
+        title, fix = key, foreign.ADVICE
+        if key in (COCO, *FORMATS):
+            title, fix = title_of(key), f"to read those files instead, give their folder with --read-as {key}"
         account.findings.append(exports.files_unread(name, title, list(files), count, len(usage.labelled), fix))
     for title, paths in sorted(by_title.items(), reverse=True):
-        what = f"the {title} files" if title else "files that are not annotations of a known format:"
+        what = f"files in the {title} format:" if title else "files that are not annotations of a known format:"
         account.not_read.append(f"{what} {listed(paths, 3)}")
 
 

@@ -101,7 +101,7 @@ def _among_other_fields(name: str, images: Sequence[Sequence[_Row]]) -> tuple[st
 def _could_be_classes(key: str, values: Counter[str], total: int) -> bool:
     if _NOT_A_CLASS.search(key) or 2 * values.total() <= total or any(map(_DECIMAL.fullmatch, values)):
         return False
-    return bool(_CLASS_WORD.search(key)) or 1 < len(values) <= min(max(2, total // 2), _MOST_CLASSES)
+    return 1 < len(values) <= min(total if _CLASS_WORD.search(key) else max(2, total // 2), _MOST_CLASSES)
 
 
 def _shown(values: _Values, keys: Sequence[str]) -> dict[str, list[str]]:

@@ -21,8 +21,6 @@ SIZE = ("imagewidth imgwidth imgw width", "imageheight imgheight imgh height")
 _LEFT, _TOP = "xmin x1 x0 left minx xtl x bboxx bboxleft", "ymin y1 y0 top miny ytl y bboxy bboxtop"
 _WIDTH, _HEIGHT = "bboxwidth boxwidth bboxw boxw w width", "bboxheight boxheight bboxh boxh h height"
 _BOXES = (
-    (AS_XYXY, ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")),
-    (AS_XYXY, ("x0", "y0", "x1", "y1", "x2", "y2", "x3", "y3")),
     (AS_XYXY, ("x0", "y0", "x1", "y1")),
     (AS_XYXY, (_LEFT, _TOP, "xmax x2 right maxx xbr", "ymax y2 bottom maxy ybr")),
     (AS_CENTRED, ("xcenter xcentre centerx centrex cx xc", "ycenter ycentre centery centrey cy yc", _WIDTH, _HEIGHT)),
@@ -30,6 +28,7 @@ _BOXES = (
     (AS_XYWH, ("bbox box bboxes",)),
     (AS_XYXY, ("boxesstring boxes",)),
 )
+_BOX_PREFIX = re.compile(r"(?:bbox|bndbox|boundingbox|box|bb|rect|roi)(.+)")
 _RETINANET_NAMES = ["image", "xmin", "ymin", "xmax", "ymax", "class"]
 _NUMBER = re.compile(r"-?[\d.]+")
 
@@ -70,10 +69,21 @@ def find_columns(text: str) -> Columns | None:
 
 def _box_in(header: Header) -> Columns | None:
     keys = _keys(header)
-    for reading, choices in _BOXES if len(keys) > 1 else ():
-        if all(box := [_matching(keys, each) for each in choices]):
-            return Columns(header, [each[0] for each in box], reading)
+    prefixed = [match[1] if (match := _BOX_PREFIX.fullmatch(key)) else "" for key in keys]
+    for names in (keys, prefixed) if len(keys) > 1 else ():
+        for reading, choices in _BOXES:
+            if all(found := [_matching(names, each) for each in choices]):
+                return Columns(header, _with_all_corners(names, [each[0] for each in found]), reading)
     return None
+
+
+def _with_all_corners(keys: Sequence[str], box: list[int]) -> list[int]:
+    """Returns the eight columns of a quadrilateral, if `box` is only the first two of its corners."""
+    for first in (0, 1):
+        corners = _matching(keys, " ".join(f"x{number} y{number}" for number in range(first, first + 5)))
+        if len(corners) == 8 and corners[:4] == box:
+            return corners
+    return box
 
 
 def _keys(header: Header) -> list[str]:

@@ -45,8 +45,10 @@ def nested(fields: Fields, key: str) -> Fields:
 
 def discard(fields: Fields, *keys: str) -> None:
     """Takes out these fields and all that is nested in them, because the reader has dealt with them."""
-    for key in [each for each in fields if each.removeprefix("a second ").partition("/")[0] in keys]:
-        del fields[key]
+    for key in list(fields):
+        outermost = key.partition("/")[0]
+        if outermost in keys or outermost.removeprefix("a second ") in keys:
+            del fields[key]
 
 
 def left_in(fields: Mapping[str, Any]) -> dict[str, str]:

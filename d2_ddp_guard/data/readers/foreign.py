@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from d2_ddp_guard.data.readers import textfile
+from d2_ddp_guard.data.readers.folders import is_image, stem_of
 
 ADVICE = "export the dataset as COCO, YOLO or Pascal VOC, or convert it"
 
@@ -16,7 +17,9 @@ _FIRST_LINES = {
 }
 _LINES_SNIFFED = 20
 _LONGEST_LINE = 1 << 14
-_MASK_NAME = re.compile(r"mask|segmentation(class|object)|ground.?truth|(?<![a-z])(gt|labels?|annotations?)(?![a-z])")
+_MASK_NAME = re.compile(
+    r"mask|segmentation(class|object)|ground.?truth|(?<![a-z])(gt|labels?|annotations?)(?![a-z])", re.IGNORECASE
+)
 
 
 def format_of(path: str) -> str | None:
@@ -27,7 +30,16 @@ def format_of(path: str) -> str | None:
     return next((name for name, line in _FIRST_LINES.items() if any(re.fullmatch(line, each) for each in lines)), None)
 
 
-def masks_among(listing: Sequence[str], root: str) -> list[str]:
-    """Returns the PNG files whose names or folders say that they are masks."""
-    pngs = [path for path in listing if path.lower().endswith(".png")]
-    return [path for path in pngs if _MASK_NAME.search(os.path.relpath(path, root).lower())]
+def mask_among(listing: Sequence[str], root: str) -> str | None:
+    """Returns a PNG file whose name or folder says that it is a mask, and that is named after another image."""
+    images = list(filter(is_image, listing))
+    masks = {
+        each for each in images if each.lower().endswith(".png") and _MASK_NAME.search(os.path.relpath(each, root))
+    }
+    stems = {stem_of(each) for each in images if each not in masks}
+    for path in sorted(masks):
+        stem = stem_of(path)
+        starts = [stem[: cut.start()] for cut in re.finditer("[-_.]|$", stem)]
+        if not stems.isdisjoint([*starts, _MASK_NAME.sub("", stem).strip("-_")]):
+            return path
+    return None

@@ -11,7 +11,7 @@ from d2_ddp_guard.data.rules.exports import MALFORMED
 
 _TITLE = "Hugging Face metadata.jsonl"
 _BOX_KEYS = ("bbox", "bboxes", "boxes")
-_CLASS_KEYS = ("category", "categories", "label", "labels", "category_name", "category_id", "class", "classes")
+_CLASS_KEYS = ("category_name", "category", "categories", "label", "labels", "category_id", "class", "classes")
 _BOXES = re.compile(rf'"({"|".join(_BOX_KEYS)})"\s*:\s*\[')
 
 

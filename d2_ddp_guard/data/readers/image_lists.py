@@ -29,10 +29,9 @@ def lines_of(path: str) -> list[str]:
     return [line.strip().replace("\\", "/") for line in lines if parts_of(line.strip())]
 
 
-def folder_as_written(folder: str, bases: Iterable[str]) -> str | None:
-    """Returns the folder of a line, if it exists as it is written below one of `bases`."""
-    paths = (os.path.normpath(os.path.join(base, folder)) for base in bases)
-    return next(filter(os.path.isdir, paths), None) if folder else None
+def as_written(line: str, bases: Iterable[str]) -> str | None:
+    """Returns the file that a line names, if it exists as it is written below one of `bases`."""
+    return next(filter(os.path.isfile, (os.path.normpath(os.path.join(base, line)) for base in bases)), None)
 
 
 class ListMatcher:
@@ -47,12 +46,14 @@ class ListMatcher:
 
     def match(self, path: str, split: str, bases: Sequence[str], result: Listed) -> None:
         """Adds what the list at `path` names to `result`. Its lines may be relative to it or to one of `bases`."""
-        ending_of = cache(lambda folder: self._ending(folder, [os.path.dirname(path), *bases]))
+        endings: dict[str, Home] = {}
         rank = cache(lambda folder: self._rank(folder, split, path))
         for line in lines_of(path):
-            key, ending = key_of_name(line), ending_of(os.path.dirname(line))
+            if (folder := os.path.dirname(line)) not in endings:
+                endings[folder] = self._ending(line, [os.path.dirname(path), *bases])
+            key, ending = key_of_name(line), endings[folder]
             images, labels = (self._fitting(files, key, ending) for files in (self._images, self._labels))
-            labels_by_name = [] if labels else self._kept_apart(key)
+            labels_by_name = [] if labels else self._kept_apart(key, is_found=bool(images))
             for found, files in ((result.images, images), (result.labels if ending else result.labels_by_name, labels)):
                 best = max((rank(os.path.dirname(each)) for each in files), default=None)
                 found += [each for each in files if rank(os.path.dirname(each)) == best]
@@ -69,21 +70,21 @@ class ListMatcher:
                 index[key, last].append(path)
         return index
 
-    def _ending(self, folder: str, bases: Sequence[str]) -> Home:
-        written = folder_as_written(folder, bases)
-        home = self._home(written) if written else home_in(parts_of(folder))
+    def _ending(self, line: str, bases: Sequence[str]) -> Home:
+        written = as_written(line, bases)
+        home = self._home(os.path.dirname(written)) if written else home_in(parts_of(line)[:-1])
         return next((home[start:] for start in range(len(home)) if home[start:] in self._endings), ())
 
     def _fitting(self, files: dict[tuple[str, Home], list[str]], key: str, ending: Home) -> list[str]:
         named = files.get((key, ending[-1:]), [])
         return [each for each in named if not ending or self._home(os.path.dirname(each))[-len(ending) :] == ending]
 
-    def _kept_apart(self, key: str) -> list[str]:
-        """Returns the only label file of this name, if it lies in a folder that has no images of its own."""
+    def _kept_apart(self, key: str, *, is_found: bool) -> list[str]:
+        """Returns the only label file of this name, unless it may be that of another image than the line's."""
         labels, images = self._labels.get((key, ()), []), self._images.get((key, ()), [])
         if len(labels) != 1 or len({os.path.dirname(each) for each in images}) > 1:
             return []
-        return [] if self._home(os.path.dirname(labels[0])) in self._image_homes else labels
+        return labels if is_found or self._home(os.path.dirname(labels[0])) not in self._image_homes else []
 
     def _rank(self, folder: str, split: str, path: str) -> tuple[int, bool]:
         """Among files that fit equally, those nearest to the list win, and then those in a folder of its split."""

@@ -190,6 +190,7 @@ def _read_export(path: str, found: Survey, choices: Choices, is_for_a_check: boo
 
     result = Dataset(kind.id, {**_final_names(parts)}, _taken_for(path, found, files, list(parts.values())))
     result.findings = [*classes.findings, *(guess for labels in files.values() for guess in labels.guesses)]
+    result.findings += layout.findings if layout else []
     result.findings += [exports.unreadable_files(name, refusals, len(wanted))] if refusals else []
     result.not_checked = [*_unselected(groups, parts), *(layout.not_read if layout else ())]
     if found.description:
@@ -201,7 +202,8 @@ def _read_export(path: str, found: Survey, choices: Choices, is_for_a_check: boo
 
 def _split_in_own_name(path: str) -> str:
     """Returns the split that a path such as data/val or test.csv is, when it is given by itself."""
-    return folders.split_named_in([folders.telling_name(folders.parts_of(os.path.abspath(path)))])
+    name = folders.stem_of(folders.telling_name(folders.parts_of(os.path.abspath(path)))).lower()
+    return folders.split_named_in([name]) if name in ("val", "valid", "validation", "test") else ""
 
 
 def _account_for_entries(description: Description, names: Sequence[str], result: Dataset) -> None:

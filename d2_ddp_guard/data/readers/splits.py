@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core import counted
+from d2_ddp_guard.core import Finding, counted
 from d2_ddp_guard.data.readers import folders
 from d2_ddp_guard.data.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, parts_of, split_named_in
 from d2_ddp_guard.data.readers.image_index import ImageIndex
 from d2_ddp_guard.data.readers.image_lists import Listed, ListMatcher
 from d2_ddp_guard.data.readers.survey import Survey
+from d2_ddp_guard.data.readers.yolo_lists import Description
+from d2_ddp_guard.data.rules import exports
 
 OTHER = "other"
 """What is in no split, beside what is."""
@@ -26,6 +28,7 @@ class Splits:
     """The splits that a list defines, so that an image which it does not name is not of them."""
     not_read: list[str] = field(default_factory=list)
     """What the data.yaml or the lists leave out or name in vain, in words."""
+    findings: list[Finding] = field(default_factory=list)
 
 
 def in_order(names: Sequence[str]) -> list[str]:
@@ -46,14 +49,7 @@ def split_label_files(found: Survey, index: ImageIndex) -> Splits:
     for files in in_folder.values():
         named[split_of(files[0], found.root, by_its_name=False)] += files
     if found.description and (result := _by_entries(found.description.splits, found, in_folder, index)).files:
-        taken, unused = {path for files in result.files.values() for path in files}, []
-        for name, files in named.items():
-            rest = [path for path in files if path not in taken]
-            if rest and name and name not in result.files:
-                result.files[name] = rest
-            else:
-                unused += rest
-        result.not_read += [f"{counted(len(unused), 'label file')} in no split, such as {unused[0]}"] if unused else []
+        _add_the_rest(result, named, found.description)
         return result
     if set(named) != {""}:
         return Splits(dict(named))
@@ -62,6 +58,27 @@ def split_label_files(found: Survey, index: ImageIndex) -> Splits:
     taken = {path for files in result.files.values() for path in files}
     result.files |= {"": rest} if (rest := [path for path in found.files if path not in taken]) else {}
     return result
+
+
+def _add_the_rest(result: Splits, named: Mapping[str, list[str]], description: Description) -> None:
+    """A folder with the name of a split that the data.yaml lacks is that split. Other label files are reported."""
+    taken, unused = {path for files in result.files.values() for path in files}, []
+    for name, files in named.items():
+        rest = [path for path in files if path not in taken]
+        if rest and name and name not in result.files:
+            result.files[name] = rest
+        else:
+            unused += rest
+    if not unused:
+        return
+    result.not_read.append(f"{counted(len(unused), 'label file')} in no split, such as {unused[0]}")
+    # The lists of a dataset that was copied may still name the images of the original.
+    listed = (path for name in result.listed for path in result.files.get(name, ()))
+    outside = min((path for path in listed if not folders.is_within(path, description.folder)), default=None)
+    if outside and folders.is_within(unused[0], description.folder) and not description.guesses:
+        result.findings.append(
+            exports.own_files_passed_over(description.path, *map(os.path.dirname, (outside, unused[0])))
+        )
 
 
 def _lists_in(found: Survey) -> dict[str, list[str]]:

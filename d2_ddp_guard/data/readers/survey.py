@@ -136,7 +136,7 @@ def _of_folder(root: str, choices: Choices, prefers_voc: bool) -> Survey:
         if read_as is None and len(unknown) == 1:  # its own reader says best what is wrong with it
             return survey(unknown[0], choices)
         refuse(root, _what_it_holds(read_as, listing, list(_holdings(found).values()), unknown))
-    repeated = _take_copies(found) if read_as is None else {}
+    repeated = _take_copies(found, unknown) if read_as is None else {}
     chosen = read_as or max(found, key=lambda key: (len(found[key]), key == VOC.id))
     result = Survey(root, chosen, found[chosen], listing, copies=repeated)
     if read_as is None and len(found) > 1:
@@ -146,11 +146,12 @@ def _of_folder(root: str, choices: Choices, prefers_voc: bool) -> Survey:
     return result
 
 
-def _take_copies(found: dict[str, list[str]]) -> dict[str, list[str]]:
+def _take_copies(found: dict[str, list[str]], unknown: Sequence[str]) -> dict[str, list[str]]:
     """Takes out of `found` the tables and COCO files that only repeat its Pascal VOC files."""
-    if VOC.id not in found or not found.keys() & {CSV.id, COCO}:
+    if VOC.id not in found:
         return {}
-    repeated = copies.copies_of(found[VOC.id], found.get(CSV.id, []), found.get(COCO, []))
+    tables = [*found.get(CSV.id, []), *(path for path in unknown if format_of(path, loosely=True) == CSV.id)]
+    repeated = copies.copies_of(found[VOC.id], tables, found.get(COCO, [])) if tables or COCO in found else {}
     for key in found.keys() & {CSV.id, COCO}:
         found[key] = [path for path in found[key] if path not in repeated]
         if not found[key]:
@@ -188,8 +189,8 @@ def _refuse_foreign(name: str, listing: Sequence[str]) -> None:
             refuse(
                 name, f"its annotations, such as {path}, are in the {title} format, which is not read; {foreign.ADVICE}"
             )
-    if os.path.isdir(name) and (masks := foreign.masks_among(listing, name)):
-        refuse(name, f"its labels seem to be PNG masks, such as {masks[0]}, which are not read; {foreign.ADVICE}")
+    if os.path.isdir(name) and (mask := foreign.mask_among(listing, name)):
+        refuse(name, f"its labels seem to be PNG masks, such as {mask}, which are not read; {foreign.ADVICE}")
 
 
 def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:

@@ -167,9 +167,7 @@ def _readings(columns: Columns, rows: Sequence[Row], are_fractions: bool) -> tup
         return columns.reading, AS_CENTRED if are_fractions and name == "x" and columns.reading is AS_XYWH else None
     if any("{" in cells[first] for _, cells in rows):
         return AS_XYWH, None
-    if name == "boxesstring":  # the Global Wheat dataset defines it
-        return columns.reading, None
-    return columns.reading, AS_XYXY if columns.reading is AS_XYWH else AS_XYWH
+    return columns.reading, AS_XYXY if columns.reading is AS_XYWH else None
 
 
 CSV = Format(

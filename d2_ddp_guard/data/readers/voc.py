@@ -45,7 +45,7 @@ def _shape(fields: Fields) -> Shape:
     shape.label = fields.pop("name", "")
     if fields.get("type") in ("bndbox", "robndbox"):
         del fields["type"]
-    discard(fields, "part")
+    discard(fields, "part", "a second bndbox")  # `_read` counts these
     return shape
 
 

@@ -46,9 +46,9 @@ class Description:
                 places.append(entry)
                 continue
             bases = [os.path.dirname(entry) or os.curdir, self.folder]
-            named = dict.fromkeys(map(os.path.dirname, image_lists.lines_of(entry)))
-            found = filter(None, (image_lists.folder_as_written(each, bases) for each in named))
-            places += [bases[0], *(_beside(each, self.folder) for each in found)]
+            one_of_each = {os.path.dirname(line): line for line in reversed(image_lists.lines_of(entry))}
+            found = filter(None, (image_lists.as_written(line, bases) for line in one_of_each.values()))
+            places += [bases[0], *sorted(_beside(os.path.dirname(each) or os.curdir, self.folder) for each in found)]
         twins = (twin for place in places for twin in folders.twins_of(place, IMAGE_FOLDER, LABEL_FOLDER))
         return list(dict.fromkeys([*places, *twins]))
 
@@ -143,6 +143,9 @@ def _locate_entries(description: Description, entries: Sequence[tuple[str, str]]
             moved.append(f"{entry} as {found}")
         elif not is_within(found, description.folder):
             outside.append(f"{found} ({name})")
+            own = _by_its_end(entry, root, description.folder)
+            if own and is_within(own, description.folder) and own not in written.values():
+                description.guesses.append(exports.own_files_passed_over(description.path, found, own))
     if moved:
         description.remarks.append(f"Paths in {description.path} lead nowhere, and were read so: {listed(moved, 3)}.")
     if outside:

@@ -46,11 +46,12 @@ ANNOTATIONS_UNREAD = Rule(
     "annotations-unread",
     "warning",
     cause="A file that is not read labels images which have no other labels. An error if it is of a known format and "
-    "labels more images than the files that were read.",
+    "labels over 20 times as many images as the files that were read.",
     unguarded="A converter takes the files that it knows. The other objects are left out, or learned as background.",
     remedy="Export all of the dataset in one format. `--read-as` says that only one format is meant.",
 )
 
+_STRAYS_OUTNUMBERED = 20
 _REGISTER = "load the dataset with d2_ddp_guard.register_dataset, which takes it as it is"
 
 
@@ -140,7 +141,7 @@ def files_unread(name: str, title: str, files: Sequence[str], images: int, label
     where = f"they are in {what}" if title else f"they seem to be in {what}"
     return ANNOTATIONS_UNREAD.finding(
         f"the labels of {counted(images, 'image')} in {name} are not read: {where}",
-        severity="error" if title and images > labelled else "warning",
+        severity="error" if title and images > _STRAYS_OUTNUMBERED * labelled else "warning",
         count=images,
         evidence=[f"the files that were read label {counted(labelled, 'image')}"],
         examples=[{"file_name": each} for each in files[:MAX_EXAMPLES]],
@@ -182,6 +183,13 @@ def two_folders_fit(path: str, entry: str, taken: str, other: str) -> Finding:
     return DATASET_AMBIGUOUS.finding(
         f"{entry} in {path} was read as {taken}, as Roboflow means it, but Ultralytics would read {other}",
         fix=f"write {entry[3:]} for the first, or the absolute path for the second",
+    )
+
+
+def own_files_passed_over(path: str, taken: str, own: str) -> Finding:
+    return DATASET_AMBIGUOUS.finding(
+        f"{path} leads to {taken}, which was read as Ultralytics would read it, and not to {own} beside it",
+        fix="if the files beside it are meant, make its paths relative; if not, move those files away",
     )
 
 
