@@ -165,6 +165,24 @@ def table(folder, names, images):
     _write_rows(folder / "labels.csv", rows)
 
 
+def table_of_images(folder, names, images):
+    rows = [["image_name", "BoxesString", "labels"]]
+    for image in images:
+        boxes = ";".join(" ".join(map(str, box)) for _, box, _ in image["objects"])
+        classes = json.dumps([name for name, _, _ in image["objects"]], ensure_ascii=False)
+        rows.append([image["file_name"], boxes or "no_box", classes])
+    _write_rows(folder / "labels.csv", rows)
+
+
+def huggingface(folder, names, images):
+    lines = []
+    for image in images:
+        boxes = [[x0, y0, x1 - x0, y1 - y0] for _, (x0, y0, x1, y1), _ in image["objects"]]
+        objects = {"bbox": boxes, "category": [name for name, _, _ in image["objects"]]}
+        lines.append(json.dumps({"file_name": f"images/{image['file_name']}", "objects": objects}) + "\n")
+    _write(folder / "metadata.jsonl", "".join(lines))
+
+
 # With the format that each must be taken for, and by how many pixels it rounds.
 WRITERS = {
     yolo: ("yolo", 0.01),
@@ -178,7 +196,10 @@ WRITERS = {
     label_studio: ("label-studio", 1e-5),
     createml: ("createml", 1e-5),
     table: ("csv", 1e-5),
+    table_of_images: ("csv", 1e-5),
+    huggingface: ("huggingface", 1e-5),
 }
+WITHOUT_POLYGONS = (voc, createml, table, table_of_images, huggingface)
 
 
 def export(writer, annotations, folder):

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 
 import pytest
 from detectron2.data.datasets import load_coco_json
@@ -8,7 +9,9 @@ from pycocotools.cocoeval import COCOeval
 
 from d2_ddp_guard import check_dataset
 from d2_ddp_guard.cli.main import main
+from d2_ddp_guard.core import render
 from testing.records import edited, every, first, rules
+from tests.formats.helpers import coco, lay_out
 
 
 def corners(each):
@@ -134,3 +137,92 @@ def test_the_repairable_real_sets_pass_afterwards(real_data, tmp_path, name):
     assert fix(source, tmp_path / "fixed.json") == 0
     assert set(rules(tmp_path / "fixed.json", test_set=True, **options)) <= {"box-outside-image"}
     assert perfect_score(tmp_path / "fixed.json", "bbox") == pytest.approx(1)
+
+
+def damaged_rle(coco):
+    first(segmentation={"size": [160, 128], "counts": "/9d0l1Th7"})(coco)
+
+
+def in_camel_case(coco):
+    for entries, key, other in (("images", "file_name", "fileName"), ("annotations", "image_id", "imageId")):
+        for each in coco[entries]:
+            each[other] = each.pop(key)
+
+
+def add_background(coco):
+    coco["categories"].insert(0, {"id": 0, "name": "background"})
+
+
+@pytest.mark.parametrize(
+    ("edit", "is_offered"),
+    [
+        (first(bbox=["1", "2", "30", "40"], segmentation=[]), True),
+        (first(bbox=[1, 2, 3]), False),
+        (first(iscrowd="false"), True),
+        (first(iscrowd="maybe"), False),
+        (first(category_id="1"), True),
+        (first(category_id=77), False),
+        (first("images", width="128"), True),
+        (first("images", width=...), False),
+        (first("images", file_name=...), False),
+        (first(segmentation=[[[1, 1], [9, 1], [9, 9]]], bbox=[1, 1, 8, 8]), True),
+        (first(segmentation="none"), False),
+        (first(bbox=[0.1, 0.1, 0.2, 0.2], segmentation=[]), False),
+        (damaged_rle, False),
+        (in_camel_case, False),
+        (add_parent, True),
+        (add_background, False),
+    ],
+)
+def test_it_is_offered_exactly_where_it_helps(shapes, tmp_path, edit, is_offered):
+    source = edited(shapes, tmp_path, edit)
+    finding = check_dataset(source, num_classes=3).findings[0]
+    fix(source, tmp_path / "copy.json")
+    is_mended = finding.rule not in rules(tmp_path / "copy.json", num_classes=3)
+    assert ("d2-guard fix" in finding.fix) == is_mended == is_offered
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (in_camel_case, 'has "fileName" where'),
+        (in_camel_case, 'has "imageId" where'),
+        (damaged_rle, "cannot be decoded"),
+    ],
+)
+def test_where_it_cannot_help_the_cause_is_named(shapes, tmp_path, edit, said):
+    assert said in render(check_dataset(edited(shapes, tmp_path, edit)).findings)
+
+
+def roboflow(folder, parent_is_used_in=None):
+    for split in ("train", "valid"):
+        content = coco("cat", "dog")
+        add_parent(content)
+        content["annotations"][0] |= {"id": 0, "category_id": int(split != parent_is_used_in), "bbox": [1, 1, 9, 9]}
+        lay_out(folder / split, {"_annotations.coco.json": content, "a.jpg": ()})
+    return folder
+
+
+def classes_in(folder):
+    return [[each["name"] for each in json.loads(path.read_text())["categories"]] for path in folder.glob("*/*.json")]
+
+
+@pytest.mark.parametrize("given", [".", "valid/_annotations.coco.json"])
+def test_the_printed_command_repairs_all_splits_alike(tmp_path, monkeypatch, given):
+    monkeypatch.chdir(roboflow(tmp_path / "my set"))
+    (command,) = {each.fix.partition("or run: d2-guard ")[2] for each in check_dataset(given, test_set=True).findings}
+    assert main(shlex.split(command)) == 0 and classes_in(tmp_path / "my set.fixed") == [["cat", "dog"]] * 2
+    assert check_dataset(tmp_path / "my set.fixed", images=".", num_classes=2, test_set=True).findings == []
+    assert fix(".", "./", "--force") == 2 and classes_in(tmp_path / "my set") == [["shapes", "cat", "dog"]] * 2
+
+
+def test_a_parent_category_that_one_split_uses_stays_in_all(tmp_path):
+    assert fix(roboflow(tmp_path / "set", parent_is_used_in="train"), f"{tmp_path}/copy/") == 0
+    assert classes_in(tmp_path / "copy") == [["shapes", "cat", "dog"]] * 2
+
+
+def test_a_printed_command_keeps_the_flags_that_were_given(tmp_path):
+    rows = "photo,kind,xmin,ymin,xmax,ymax\n" + "".join(f"a,cat,{15 * n},50,12,20\n" for n in range(1, 12))
+    lay_out(tmp_path, {"set/t.csv": rows, "elsewhere/a.jpg": ()})
+    (finding,) = check_dataset(tmp_path / "set", images=tmp_path / "elsewhere", image_from="photo").findings
+    assert f"--images {tmp_path}/elsewhere --image-from photo --box-format" in finding.fix

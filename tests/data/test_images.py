@@ -15,6 +15,7 @@ from d2_ddp_guard.data.probing import Probing, has_seen_enough
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.rules.classes import Head
+from testing.records import edited, first
 
 NOISE = np.random.default_rng(0).integers(0, 255, (40, 60, 3), dtype=np.uint8)
 
@@ -147,3 +148,8 @@ def test_a_name_that_is_not_utf8_leads_to_its_file(folder):
     (finding,) = check_dataset(folder / "a.json", images=folder).findings
     assert (finding.rule, [each["image_id"] for each in finding.examples]) == ("image-missing", [1])
     assert map_it(folder, record(there))["image"].shape == (3, 40, 60)
+
+
+def test_a_missing_image_does_not_count_as_opened(shapes, tmp_path):
+    source = edited(shapes, tmp_path, first("images", file_name="gone.jpg"))
+    assert check_dataset(source, images=shapes.parent / "images").summary["images_probed"] == 11

@@ -1,4 +1,5 @@
 import json
+import os
 
 from PIL import Image
 
@@ -33,6 +34,16 @@ def labelme(*shapes, image="a.jpg"):
     return {"shapes": entries, "imagePath": image, "imageWidth": 200, "imageHeight": 100}
 
 
+def voc_with(*objects):
+    """Each object is a class and more XML. Its box is 20 pixels to the right of the one before."""
+    box = "<bndbox><xmin>{}</xmin><ymin>41</ymin><xmax>{}</xmax><ymax>60</ymax></bndbox>"
+    entries = (
+        f"<object><name>{name}</name>{box.format(41 + 20 * at, 100 + 20 * at)}{more}</object>"
+        for at, (name, more) in enumerate(objects)
+    )
+    return f"<annotation><size><width>200</width><height>100</height></size>{''.join(entries)}</annotation>"
+
+
 def coco(*names, image="a.jpg"):
     about = {"image_id": 1, "bbox": [10, 20, 40, 40], "area": 1600, "iscrowd": 0}
     return {
@@ -51,6 +62,19 @@ def objects_of(path, **choices):
     (export,) = splits_of(path, **choices).values()
     annotations = [each for record in export.records() for each in record["annotations"]]
     return [(export.classes.names[each["category_id"]], [round(n, 3) for n in each["bbox"]]) for each in annotations]
+
+
+def images_of(path, **choices):
+    """The images of each split, relative to the folder of `path` or to that folder itself, without extensions."""
+    top = path if path.is_dir() else path.parent
+    return {
+        name: sorted(os.path.splitext(os.path.relpath(each["file_name"], top))[0] for each in part.records())
+        for name, part in splits_of(path, **choices).items()
+    }
+
+
+def not_checked(path, **options):
+    return "\n".join(check_dataset(path, **options).not_checked)
 
 
 def verdict(path, **options):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from d2_ddp_guard import GuardError, check_dataset
 from d2_ddp_guard.cli.main import main
+from d2_ddp_guard.data.geometry import READING_OF_MODE
 from d2_ddp_guard.data.readers import textfile
 from testing import exports
 from testing.exports import WRITERS
@@ -49,8 +50,9 @@ def test_every_format_gives_the_same_boxes_within_its_rounding(tmp_path_factory,
             assert (record["width"], record["height"]) == (image["width"], image["height"])
             for (name, box, points), read in zip(image["objects"], record["annotations"], strict=True):
                 assert export.classes.names[read["category_id"]] == name
-                np.testing.assert_allclose(read["bbox"], box, atol=rounding + 1e-9, rtol=0, err_msg=writer.__name__)
-                if points and writer not in (exports.voc, exports.createml, exports.table):
+                corners = READING_OF_MODE[read["bbox_mode"]].to_corners(np.array([read["bbox"]]))[0]
+                np.testing.assert_allclose(corners, box, atol=rounding + 1e-9, rtol=0, err_msg=writer.__name__)
+                if points and writer not in exports.WITHOUT_POLYGONS:
                     np.testing.assert_allclose(read["segmentation"], [np.ravel(points)], atol=rounding + 1e-9, rtol=0)
 
 

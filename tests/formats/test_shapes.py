@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import tracemalloc
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +14,7 @@ from pycocotools import mask as coco_mask
 from d2_ddp_guard import GuardError, check_dataset
 from d2_ddp_guard.cli.main import main
 from d2_ddp_guard.core import render
-from tests.formats.helpers import BOX, labelme, lay_out, objects_of, splits_of, verdict
+from tests.formats.helpers import BOX, labelme, lay_out, not_checked, objects_of, splits_of, verdict, voc_with
 
 
 def yolo(folder, text, **more):
@@ -119,8 +120,8 @@ def test_labelme_shapes_are_all_accounted_for(tmp_path):
 def test_painted_masks_keep_their_pixels(tmp_path):
     patch, expected = np.array([[0, 1, 1], [1, 1, 0]], dtype=np.uint8), np.zeros((100, 200), dtype=np.uint8)
     expected[20:22, 10:13] = patch
-    Image.fromarray(patch * 255).save(png := io.BytesIO(), "PNG")
-    drawn = ("a", "mask", [[10, 20], [12, 21]], ("mask", base64.b64encode(png.getvalue()).decode()))
+    Image.fromarray(patch * 255).save(stored := io.BytesIO(), "PNG")
+    drawn = ("a", "mask", [[10, 20], [12, 21]], ("mask", base64.b64encode(stored.getvalue()).decode()))
     cvat = '<mask label="a" rle="1, 4, 1" left="10" top="20" width="3" height="2"/>'
 
     # Label Studio packs runs of RGBA bytes: here each has 16 bits of length and 8 of value.
@@ -232,3 +233,101 @@ def test_the_via_attribute_that_holds_the_class(tmp_path, attributes, classes, i
 def test_a_class_that_is_spelt_in_two_ways(tmp_path, other, is_reported):
     via(tmp_path, (rect(10), {"name": "cat"}), (rect(60), {"name": other}))
     assert verdict(tmp_path) == ["warning[category-invalid]"] * is_reported
+
+
+def png(mode, size, colour, box):
+    image = Image.new(mode, size)
+    image.paste(colour, box)
+    image.save(stored := io.BytesIO(), "PNG")
+    return base64.b64encode(stored.getvalue()).decode()
+
+
+def test_the_masks_and_polygons_of_a_labelme_group_are_one_object(tmp_path):
+    def part(x, group):
+        return (
+            "sofa",
+            "mask",
+            [[x, 10], [x + 10, 20]],
+            ("mask", png("L", (11, 11), 1, (0, 0, 11, 11))),
+            ("group_id", group),
+        )
+
+    square = ("sofa", "polygon", [[60, 10], [70, 10], [70, 20], [60, 20]], ("group_id", 1))
+    lay_out(tmp_path, {"a.json": labelme(part(5, 1), part(100, None), part(40, 1), square), "a.jpg": ()})
+    assert objects_of(tmp_path) == [("sofa", [5, 10, 70, 21]), ("sofa", [100, 10, 111, 21])]
+    assert first_mask(tmp_path).sum() == 2 * 121 + 100
+
+
+def test_turned_boxes_in_voc_files(tmp_path):
+    turn = "<attributes><attribute><name>rotation</name><value>{}</value></attribute></attributes>"
+    lay_out(tmp_path, {"a.xml": voc_with(("turned", turn.format(90.0)), ("upright", turn.format(0.0))), "a.jpg": ()})
+    assert objects_of(tmp_path) == [("turned", [61, 21, 80, 80]), ("upright", [60, 40, 120, 60])]
+
+    box = f"<robndbox><cx>50</cx><cy>50</cy><w>50</w><h>10</h><angle>{np.arctan2(3, 4)}</angle></robndbox>"
+    lay_out(tmp_path, {"a.xml": f"<annotation><object><type>robndbox</type><name>a</name>{box}</object></annotation>"})
+    (polygon,) = splits_of(tmp_path)[""].records()[0]["annotations"][0]["segmentation"]
+    assert polygon == pytest.approx([33, 31, 73, 61, 67, 69, 27, 39]) and verdict(tmp_path) == []
+
+
+def tasks_with(data, *results, **more):
+    return {"export.json": [{"data": data, "annotations": [{"result": list(results)}], **more}]}
+
+
+def test_no_result_of_label_studio_vanishes(tmp_path):
+    bitmask = "data:image/png;base64," + png("RGBA", (200, 100), (0, 0, 0, 255), (10, 20, 30, 50))
+    results = [
+        region("a", imageDataURL=bitmask, bitmasklabels=["car"]),
+        region("b", vertices=[], vectorlabels=["car"]),
+        region("c", spline=[1, 2]),
+        {"type": "choices", "from_name": "weather", "value": {"choices": ["rain"]}},
+        {"type": "relation", "from_id": "a", "to_id": "b"},
+    ]
+    lay_out(tmp_path, tasks_with({"image": "a.jpg"}, *results, predictions=[{}]) | {"a.jpg": ()})
+    assert objects_of(tmp_path) == [("car", [10, 20, 30, 50])] and first_mask(tmp_path).sum() == 600
+    assert check_dataset(tmp_path).summary["lost"] == {"are of a kind that is not read": 2}
+    assert 'the fields "predictions" (1), "weather" (1), "relation" (1)' in not_checked(tmp_path)
+
+
+def on(tag, x, **more):
+    return {**region(f"{tag}{x}", x=x, y=10, width=10, height=10, labels=["car"]), "to_name": tag, **more}
+
+
+def lefts(folder, **choices):
+    records = splits_of(folder, **choices)[""].records()
+    return {each["file_name"][-5]: [round(box["bbox"][0]) for box in each["annotations"]] for each in records}
+
+
+@pytest.mark.parametrize(
+    ("data", "results"),
+    [
+        ({"left": "a.jpg", "right": "b.jpg"}, [on("right", 30), on("left", 10)]),
+        ({"image1": "a.jpg", "image2": "b.jpg", "mask": "c.jpg"}, [on("img-2", 30), on("img-1", 10)]),
+        ({"pages": ["a.jpg", "b.jpg"]}, [on("image", 30, item_index=1), on("image", 10, item_index=0)]),
+    ],
+    ids=["by name", "by a like name", "by index"],
+)
+def test_a_region_goes_to_its_own_image(tmp_path, data, results):
+    lay_out(tmp_path, tasks_with(data, *results) | {"a.jpg": (), "b.jpg": ()})
+    assert lefts(tmp_path) == {"a": [20], "b": [60]} and verdict(tmp_path) == []
+
+
+def test_an_image_that_the_export_does_not_tell(tmp_path):
+    data = {"small": "a.jpg", "large": "b.jpg"}
+    lay_out(tmp_path, tasks_with(data, on("view", 10)) | {"a.jpg": (), "b.jpg": ()})
+    assert lefts(tmp_path) == {"a": [20]} and "--image-from" in check_dataset(tmp_path).findings[0].fix
+    assert lefts(tmp_path, image_from="large") == {"b": [20]}
+    assert verdict(tmp_path, image_from="large") == ["note[image-unlabelled]"]
+    lay_out(tmp_path, tasks_with(data, on("one", 10), on("two", 30)))
+    assert lefts(tmp_path) == {"a": []} and verdict(tmp_path)[0] == "error[dataset-ambiguous]"
+
+
+def test_a_large_cvat_file_is_read_without_its_tree(tmp_path):
+    note = f'<tag label="day"><attribute name="note">{"x" * 100_000}</attribute></tag>'
+    image = '<image name="{}.jpg" width="200" height="100"><box label="a" xtl="1" ytl="1" xbr="9" ybr="9"/>{}</image>'
+    lay_out(tmp_path, {"a.xml": f"<annotations>{''.join(image.format(at, note) for at in range(200))}</annotations>"})
+    tracemalloc.start()
+    try:
+        objects, (_, peak) = objects_of(tmp_path / "a.xml"), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(objects) == 200 and peak < (16 << 20) / 4 < (tmp_path / "a.xml").stat().st_size / 4

@@ -1,11 +1,18 @@
 """CSV tables as people and spreadsheets save them."""
 
+import csv
+import io
+import json
+
 import pytest
 
 from d2_ddp_guard import GuardError, check_dataset
+from d2_ddp_guard.cli.main import main
 from d2_ddp_guard.core import render
-from tests.formats.helpers import lay_out, objects_of, verdict
+from testing import exports
+from tests.formats.helpers import images_of, lay_out, not_checked, objects_of, splits_of, verdict
 
+SPLITS = ["train", "val", "test"]
 HEADER = "filename,class,xmin,ymin,xmax,ymax\n"
 TABLE = f"{HEADER}a.jpg,cat,10.5,20,1050,60\n"
 
@@ -85,3 +92,129 @@ def test_sizes_under_the_names_of_corners_are_found_out(tmp_path):
 def test_what_is_refused(tmp_path, content, said):
     with pytest.raises(GuardError, match=f"t.csv: .*{said}"):
         check_dataset(table(tmp_path, content))
+
+
+def test_quotes_in_the_header_shift_no_column(tmp_path):
+    table(tmp_path, 'filename,"notes, free\ntext",class,xmin,ymin,xmax,ymax,score\na.jpg,ok,cat,10,20,25,40,70\n')
+    assert objects_of(tmp_path) == [("cat", [10, 20, 25, 40])] and '"score" (1)' in not_checked(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "classes", "is_in_doubt"),
+    [
+        ("fruit_type", "pear pear plum plum", "pear pear plum plum", True),
+        ("fruit", "pear plum pear pear", "pear plum pear pear", True),
+        ("cls", "0 1 1 1", "0 1 1 1", True),
+        ("site", "north north south south", "object " * 4, True),
+        ("site", "north north north north", "object " * 4, False),
+        ("serial", "a b c d", "object " * 4, False),
+        ("occluded", "0 1 0 1", "object " * 4, False),
+    ],
+)
+def test_a_class_column_with_an_unknown_name(tmp_path, column, values, classes, is_in_doubt):
+    rows = (f"{'aabb'[at]}.jpg,{value},{at},1,30,30\n" for at, value in enumerate(values.split()))
+    lay_out(tmp_path, {"t.csv": f"filename,{column},xmin,ymin,xmax,ymax\n{''.join(rows)}"})
+    assert [name for name, _ in objects_of(tmp_path)] == classes.split()
+    assert verdict(tmp_path) == ["warning[dataset-ambiguous]"] * is_in_doubt
+    assert [name for name, _ in objects_of(tmp_path, class_from=column)] == values.split()
+    assert {name for name, _ in objects_of(tmp_path, class_from="none")} == {"object"}
+    assert verdict(tmp_path, class_from=column) == verdict(tmp_path, class_from="none") == []
+
+
+def test_the_image_column_is_found_by_its_content_or_named(tmp_path, capsys):
+    assert objects_of(table(tmp_path, "name,x1,y1,x2,y2\na.jpg,1,2,3,4")) == [("object", [1, 2, 3, 4])]
+    table(tmp_path, "x1,y1,x2,y2,class_name,image_index\n5,5,40,30,cell,a")
+    assert main(["check", str(tmp_path)]) == 2 and "image_index; name it with --image-from" in capsys.readouterr().err
+    assert main(["check", str(tmp_path), "--image-from", "image_index"]) == 0
+    assert "1 image file opened" in capsys.readouterr().out
+    with pytest.raises(GuardError, match='no column "photo"'):
+        check_dataset(tmp_path, image_from="photo")
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "labels"),
+    [
+        ("BoxesString", "50 5 70 30;60 45 90 70", "cat;dog"),
+        ("boxes", "[[50, 5, 70, 30], [60, 45, 90, 70]]", "['cat', 'dog']"),
+        ("bboxes", "[(50, 5, 20, 25), (60, 45, 30, 25)]", "cat|dog"),
+        (
+            "boxes",
+            "[{'y': 5, 'x': 50, 'width': 20, 'height': 25}, {'x': 60, 'y': 45, 'width': 30, 'height': 25}]",
+            "cat,dog",
+        ),
+    ],
+)
+def test_all_boxes_of_an_image_in_one_cell(tmp_path, column, cell, labels):
+    table(tmp_path, f'image,{column},labels\na,"{cell}","{labels}"\nb,no_box,\nc,[],[]\n')
+    lay_out(tmp_path, {"images/b.jpg": (), "images/c.jpg": ()})
+    assert exports.load(converted(tmp_path))[1][0]["objects"] == [
+        ("cat", (50, 5, 70, 30), []),
+        ("dog", (60, 45, 90, 70), []),
+    ]
+    assert verdict(tmp_path) == [] and check_dataset(tmp_path).summary["images"] == 3
+    table(tmp_path, f'image,{column},labels\na,"{cell}",cat;dog;cow\n')
+    assert "differ in length" in render(check_dataset(tmp_path).findings)
+
+
+def converted(folder, *flags):
+    output = folder.with_suffix(".json")
+    assert main(["fix", str(folder), "-o", str(output), *flags]) == 0
+    return output
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "box"),
+    [
+        ('image,bbox\na.jpg,"[10, 20, 30, 40]"', "xyxy", [10, 20, 20, 20]),
+        ("image,x,y,w,h\na.jpg,0.5,0.5,0.2,0.2", "cxcywh", [800, 40, 400, 20]),
+    ],
+)
+def test_four_numbers_that_fit_two_formats_are_a_guess(tmp_path, capsys, content, flag, box):
+    (finding,) = check_dataset(table(tmp_path, content)).findings
+    assert finding.rule == "dataset-ambiguous" and flag in finding.fix and "--box-format" in finding.fix
+    assert json.loads(converted(tmp_path, "--box-format", flag).read_text())["annotations"][0]["bbox"] == box
+    assert "warning" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "box"),
+    [
+        ("x1,y1,x2,y2,x3,y3,x4,y4", "20,10,30,20,20,30,10,20", [10, 10, 30, 30]),
+        ("xmin,ymin,xmax,ymax,x1,y1,x2,y2,x3,y3,x4,y4", "5,5,40,40,20,10,30,20,20,30,10,20", [5, 5, 40, 40]),
+        ("width,height,box_left,box_top,box_width,box_height", "2000,100,10,20,30,40", [10, 20, 30, 40]),
+    ],
+    ids=["quadrilateral", "landmarks", "prefixed"],
+)
+def test_other_columns_of_a_box(tmp_path, columns, cells, box):
+    assert objects_of(table(tmp_path, f"image,{columns}\na.jpg,{cells}")) == [("object", box)]
+
+
+def test_a_split_of_one_image_stays_a_split(tmp_path):
+    files = {f"{split}.csv": f"{HEADER}{name}.jpg,cat,1,2,3,4" for split, name in zip(SPLITS, "abc", strict=True)}
+    assert list(splits_of(lay_out(tmp_path / "splits", files))) == SPLITS
+    files = {f"{name}_1.csv": f"{HEADER}{name}_1.jpg,cat,1,2,3,4" for name in SPLITS}
+    assert list(splits_of(lay_out(tmp_path / "named after their images", files))) == [""]
+
+
+def test_a_hugging_face_folder(tmp_path):
+    rows = {
+        "train": {"file_name": "a.jpg", "objects": {"bbox": [[50, 20, 30, 40]], "categories": [3], "id": [1]}},
+        "validation": {"file_name": "a.jpg", "objects": [{"bbox": [60, 20, 30, 40], "label": 3}]},
+    }
+    for split, row in rows.items():
+        lay_out(tmp_path / split, {"metadata.jsonl": json.dumps(row) + "\n\n", "a.jpg": ()})
+    assert images_of(tmp_path) == {"train": ["train/a"], "val": ["validation/a"]} and verdict(tmp_path) == []
+    assert objects_of(tmp_path / "train") == [("3", [50, 20, 30, 40])]
+    lay_out(tmp_path, {"train/metadata.jsonl": json.dumps(rows["train"]) + '\n{"file_name": '})
+    assert "metadata.jsonl, line 2: it is not valid JSON" in render(check_dataset(tmp_path).findings)
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_the_table_of_via(tmp_path, delimiter):
+    rows = [["#filename", "file_size", "file_attributes", "region_shape_attributes", "region_attributes"]]
+    for x, label in enumerate(['"cat"'] * 9 + ["undefined"]):
+        rows.append(["a.jpg", 1, "{}", f'{{"name":"rect","x":{x},"y":5,"width":9,"height":9}}', f'{{"label":{label}}}'])
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
+    report = check_dataset(table(tmp_path, "My export\n" + text.getvalue()))
+    assert (report.summary["format"], report.summary["trained_on"]) == ("via", 9)
+    assert report.summary["lost"] == {"have no class": 1} and {each.severity for each in report.findings} == {"warning"}

@@ -17,7 +17,7 @@ from d2_ddp_guard.integrations.d2.loading import datasets
 from testing import exports
 from testing.commands import TINY, TRAIN_NET, Command
 from testing.jobs import headlines
-from tests.formats.helpers import BOX, coco, lay_out
+from tests.formats.helpers import BOX, coco, lay_out, voc_with
 from tests.formats.test_folders import ROBOFLOW
 
 
@@ -36,7 +36,7 @@ def test_what_the_stock_mapper_yields_scores_perfectly_in_the_stock_evaluator(sh
         "parts"
     ]
     assert sorted(MetadataCatalog.get("parts").thing_classes) == sorted(exports.load(shapes)[0])
-    has_masks = writer not in (exports.voc, exports.createml, exports.table)
+    has_masks = writer not in exports.WITHOUT_POLYGONS
     mapper = DatasetMapper(True, augmentations=[], image_format="BGR", use_instance_mask=has_masks)
     evaluator = COCOEvaluator("parts", ("bbox",), distributed=False, output_dir=str(tmp_path), use_fast_impl=False)
     evaluator.reset()
@@ -75,6 +75,29 @@ def test_what_is_left_out_is_logged_and_checks_name_the_line(tmp_path, caplog, m
     assert datasets.read_loaded("a", records).table.origin is not None
     records[0]["annotations"][0]["bbox"][0] += 1  # the records are the caller's, and are then checked as records
     assert datasets.read_loaded("a", records).table.origin is None and DatasetCatalog.get("a") != records
+
+
+def test_what_is_not_read_is_logged_and_reaches_the_preflight(tmp_path, caplog, monkeypatch):
+    files = {"a.txt": BOX, "a.jpg": (), "more/b.jpg": (), "more/list.txt": "b.jpg 5,5,40,30,0"}
+    register_dataset("a", lay_out(tmp_path, files))
+    monkeypatch.setattr(logging.getLogger("detectron2.guard"), "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, "detectron2.guard"):
+        DatasetCatalog.get("a")
+    assert "warning[annotations-unread]" in caplog.text and "Not read: 1 image" in caplog.text
+    assert [each.rule for each in check_dataset("a").findings] == ["annotations-unread"]
+
+
+def test_a_difficult_object_is_trained_on_and_not_scored(tmp_path):
+    files = {f"{split}/a.xml": voc_with(("cat", ""), ("cat", "<difficult>1</difficult>")) for split in ("train", "val")}
+    register_dataset("a", lay_out(tmp_path, files | {"train/a.jpg": (), "val/a.jpg": ()}))
+    mapper = DatasetMapper(True, augmentations=[], image_format="BGR")
+    assert len(mapper(DatasetCatalog.get("a_train")[0])["instances"]) == 2
+    easy = mapper(record := DatasetCatalog.get("a_val")[0])["instances"]
+    found = Instances(easy.image_size, pred_boxes=easy.gt_boxes, pred_classes=easy.gt_classes, scores=torch.ones(1))
+    evaluator = COCOEvaluator("a_val", ("bbox",), distributed=False, output_dir=str(tmp_path), use_fast_impl=False)
+    evaluator.reset()
+    evaluator.process([record], [{"instances": found}])
+    assert evaluator.evaluate()["bbox"]["AP50"] == pytest.approx(100)
 
 
 def test_the_metadata_of_keypoints_and_of_panoptic_files(tmp_path):

@@ -1,6 +1,7 @@
 """Reads the metadata.jsonl of a Hugging Face image folder, which has a line of JSON for each image."""
 
 import re
+from functools import partial
 from typing import Any
 
 from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY
@@ -17,7 +18,7 @@ _BOXES = re.compile(rf'"({"|".join(_BOX_KEYS)})"\s*:\s*\[')
 
 def _read(path: str, hints: Hints) -> Labels:
     pictures = []
-    class_keys = (hints.class_from, *_CLASS_KEYS) if hints.class_from else _CLASS_KEYS
+    read = partial(_shape, class_from=hints.class_from)
     for line, text in enumerate(jsonfile.read_utf8(path)[0].splitlines(), 1):
         if not text.strip():
             continue
@@ -30,7 +31,7 @@ def _read(path: str, hints: Hints) -> Labels:
         except ValueError as error:
             shapes = [Shape(flaw=MALFORMED, detail=str(error), place=line)]
         else:
-            shapes = [drawing.read_entry(line, lambda fields: _shape(fields, class_keys), each) for each in entries]
+            shapes = [drawing.read_entry(line, read, each) for each in entries]
         pictures.append(Picture(name, shapes, (row.get("width"), row.get("height"))))
     return Labels(pictures, reading=AS_XYWH, rival=AS_XYXY, remarks=[f"boxes are read as {AS_XYWH.layout}, in pixels"])
 
@@ -52,12 +53,12 @@ def _entries(row: Fields) -> list[Any]:
     return [shared | {key: each[number] for key, each in columns.items()} for number in range(len(boxes))]
 
 
-def _shape(fields: Fields, class_keys: tuple[str, ...]) -> Shape:
+def _shape(fields: Fields, class_from: str | None) -> Shape:
     box = fields.pop(next((key for key in _BOX_KEYS if key in fields), "bbox"))
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError("its box is not a list of four numbers")
-    label = {key: drawing.name_of(fields.pop(key)) for key in class_keys if key in fields}
-    return Shape(drawing.numbers(*box), label=label)
+    key = class_from or next((each for each in _CLASS_KEYS if each in fields), "")
+    return Shape(drawing.numbers(*box), label={class_from or "category": drawing.name_of(fields.pop(key, None))})
 
 
 HUGGING_FACE = Format(

@@ -17,6 +17,7 @@ _LARGEST_FRACTION = 1.05
 _NO_BOXES = ("[]", "no_box")
 _BETWEEN_BOXES = re.compile(r"[;|]|(?<=[\])}])\s*,?\s*(?=[\[({])")
 _KEY_AND_VALUE = re.compile(r"""["'](\w+)["']\s*:\s*([^,}]+)""")
+_QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""")
 _BOX_KEYS = ("x", "y", "width", "height")
 
 
@@ -140,7 +141,10 @@ def _one_for_each(cell: str, boxes: int) -> Sequence[str | None]:
     is_bracketed = cell.startswith("[") and cell.endswith("]")
     if boxes == 1 and not is_bracketed:
         return [cell]
-    parts = [each.strip(" '\"") for each in re.split("[,;|]", cell.strip("[]"))]
+    quoted = [single or double for single, double in _QUOTED.findall(cell)] if is_bracketed else []
+    parts = [each.replace('\\"', '"') for each in quoted] or [
+        each.strip() for each in re.split("[,;|]", cell.strip("[]"))
+    ]
     if len(parts) == 1 and len(words := parts[0].split()) == boxes and all(map(str.isdecimal, words)):
         parts = words
     if len(parts) == boxes:
