@@ -74,6 +74,7 @@ def check_and_observe(
     is_configured = cfg is not None and isinstance(source, str) and source in _datasets_of(cfg)
     choices, is_asked = replace(choices, images=folder), bool(images or decode)
     dataset = Dataset("", {}) if source is None or is_configured else _read(source, choices, seeks_images=is_asked)
+    dataset.hand_findings_to_an_export()
     splits = [_table_of(name, part) for name, part in dataset.splits.items()]
     tables = [_table_of("", dataset.whole)] if dataset.whole else splits
     are_found = bool(dataset.taken_for) and any(table.image_folder for table in tables)

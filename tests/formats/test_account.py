@@ -108,6 +108,8 @@ def test_it_is_an_error_if_only_strays_were_read(tmp_path):
         ("sample_submission.csv", "id,box\na.jpg,1 2 3 4"),
         ("out.json", [{"image": "a.jpg", "bbox": [1, 2, 3, 4], "score": 0.5}]),
         ("weather.csv", "file,a,b,c,d\na.jpg,1,2,3,4"),
+        ("counts.csv", "image,width,height,boxes\na.jpg,200,100,0"),
+        ("train.csv", "image_name,BoxesString\nx,80 30 120 70"),
         ("train.tfrecord", ""),
     ],
 )

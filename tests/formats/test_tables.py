@@ -186,7 +186,7 @@ def test_four_numbers_that_fit_two_formats_are_a_guess(tmp_path, capsys, content
     ids=["quadrilateral", "landmarks", "prefixed"],
 )
 def test_other_columns_of_a_box(tmp_path, columns, cells, box):
-    assert objects_of(table(tmp_path, f"image,{columns}\na.jpg,{cells}")) == [("object", box)]
+    assert objects_of(table(tmp_path, f"image,label,{columns}\na.jpg,[a;b],{cells}")) == [("[a;b]", box)]
 
 
 def test_a_split_of_one_image_stays_a_split(tmp_path):

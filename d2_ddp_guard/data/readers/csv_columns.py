@@ -28,6 +28,7 @@ _BOXES = (
     (AS_XYWH, ("bbox box bboxes",)),
     (AS_XYXY, ("boxesstring boxes",)),
 )
+_LISTS_OF_BOXES = ("bboxes", "boxes", "boxesstring")
 _BOX_PREFIX = re.compile(r"(?:bbox|bndbox|boundingbox|box|bb|rect|roi)(.+)")
 _RETINANET_NAMES = ["image", "xmin", "ymin", "xmax", "ymax", "class"]
 _NUMBER = re.compile(r"-?[\d.]+")
@@ -39,6 +40,8 @@ class Columns:
     box: Sequence[int]
     """There are four for a box, eight for a quadrilateral, or one that holds all the numbers."""
     reading: Reading
+    is_usual: bool = True
+    """False for names that tables of other kinds have too, such as "boxes" for a count."""
 
     def named(self, choices: str) -> list[int]:
         """Returns the columns, other than those of the box, that have one of these names."""
@@ -73,7 +76,8 @@ def _box_in(header: Header) -> Columns | None:
     for names in (keys, prefixed) if len(keys) > 1 else ():
         for reading, choices in _BOXES:
             if all(found := [_matching(names, each) for each in choices]):
-                return Columns(header, _with_all_corners(names, [each[0] for each in found]), reading)
+                box = _with_all_corners(names, [each[0] for each in found])
+                return Columns(header, box, reading, names is keys and keys[box[0]] not in _LISTS_OF_BOXES)
     return None
 
 

@@ -42,6 +42,13 @@ class Dataset:
     """Those about the dataset as a whole."""
     not_checked: list[str] = field(default_factory=list)
 
+    def hand_findings_to_an_export(self) -> None:
+        """Moves `findings` to the export that is checked first, if there is one, so that a run's settings judge them."""
+        if isinstance(first := next(iter(self.splits.values()), None), Export):
+            for export in filter(None, (first, self.whole)):
+                export.findings += self.findings
+            self.findings = []
+
     def remarks(self) -> list[str]:
         """Returns what was read and what was not, in sentences."""
         return [*self.taken_for, *(f"Not read: {each}." for each in self.not_checked)]

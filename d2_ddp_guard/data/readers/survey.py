@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from d2_ddp_guard.core import Finding, GuardError, counted, listed
 from d2_ddp_guard.data.readers import copies, folders, foreign, textfile, yolo_lists
@@ -75,7 +76,7 @@ def survey(path: str, choices: Choices, *, prefers_voc: bool = False) -> Survey:
     found = choices.read_as or format_of(path, loosely=True) or by_suffix
     head = textfile.head_of(path) if suffix == ".txt" else ""
     if found == COCO and head and not head.startswith(("{", "[")):
-        if not CSV.sniff_loosely(head):
+        if not (CSV.sniff(head) or CSV.sniff_loosely(head)):
             refuse(path, f"it is not a YOLO label file, where {YOLO.layout}; give the dataset's folder")
         found = CSV.id
     return Survey(root, found, [path])
@@ -108,11 +109,9 @@ def _of_description(description: Description) -> Survey:
 
 def _files_in(places: Sequence[str]) -> list[str]:
     """Walks each folder once, also where one of `places` lies inside another."""
-    outermost: list[str] = []
-    for place in sorted(places, key=lambda each: len(os.path.abspath(each))):
-        if not any(folders.is_within(place, each) for each in outermost):
-            outermost.append(place)
-    return [path for place in sorted(outermost, key=places.index) for path in folders.walk(place)]
+    by_path = {Path(os.path.abspath(place)): place for place in places}
+    outermost = (place for path, place in by_path.items() if by_path.keys().isdisjoint(path.parents))
+    return [path for place in outermost for path in folders.walk(place)]
 
 
 def _yolo_files_in(listing: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from d2_ddp_guard.core import listed
+from d2_ddp_guard.core import GuardError, listed
 from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
 from d2_ddp_guard.data.readers import csv_columns, csvfile, drawing, jsonfile, textfile
 from d2_ddp_guard.data.readers.csv_columns import Columns
@@ -23,7 +23,18 @@ _BOX_KEYS = ("x", "y", "width", "height")
 
 def _sniff(head: str) -> bool:
     columns = csv_columns.find_columns(head)
-    return bool(columns and columns.named(csv_columns.IMAGE))
+    return bool(columns and columns.is_usual and columns.named(csv_columns.IMAGE))
+
+
+def _sniff_loosely(head: str) -> bool:
+    columns = csv_columns.find_columns(head)
+    if columns is None or len(columns.box) > 1:
+        return columns is not None
+    try:
+        rows = csvfile.rows_under(columns.header, head, "")
+    except GuardError:
+        return False
+    return any(len(box) == 4 for _, cells in rows for box in _boxes_in(cells[columns.box[0]]))
 
 
 def _read(path: str, hints: Hints) -> Labels:
@@ -62,7 +73,10 @@ class _RowReader:
         if box[0] in _NO_BOXES or not (any(box) or any(cells[each] for each in self.classes.values())):
             return []
         boxes = [box] if len(box) > 1 else _boxes_in(box[0])
-        labels = {name: _one_for_each(cells[each], len(boxes)) for name, each in self.classes.items()}
+        labels = {
+            name: [cells[each]] if len(box) > 1 else _one_for_each(cells[each], len(boxes))
+            for name, each in self.classes.items()
+        }
         others = {name: cells[each] for name, each in self.others.items()}
 
         def read(number: int) -> Shape:
@@ -179,7 +193,7 @@ CSV = Format(
     title="CSV",
     suffixes=(".csv", ".tsv"),
     sniff=_sniff,
-    sniff_loosely=csv_columns.find_columns,
+    sniff_loosely=_sniff_loosely,
     read=_read,
     layout="a row has an image's name and four plain numbers, such as 1234.5",
     place_word="line",

@@ -18,6 +18,7 @@ from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.choices import Choices
 from d2_ddp_guard.data.readers.export import Export
 from d2_ddp_guard.data.readers.paths import read_dataset
+from d2_ddp_guard.data.readers.survey import COCO
 
 _logger = logging.getLogger("detectron2.guard")
 
@@ -83,9 +84,8 @@ def register_dataset(
         if part.image_folder is None and not is_placed:
             where = f"in {folder}" if folder else "near it; give their folder"
             jsonfile.refuse(part.name, f"none of its images was found {where}")
-    if isinstance(first := next(iter(parts.values())), Export):
-        first.findings += dataset.findings  # so that the pre-flight reports them
-    else:
+    dataset.hand_findings_to_an_export()
+    if dataset.format == COCO:
         _log(dataset.remarks(), dataset.findings)
     for each, part in parts.items():
         if isinstance(part, Export):
