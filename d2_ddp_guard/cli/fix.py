@@ -99,9 +99,6 @@ def _tell(output: str, job: Any, of_the_source: Sequence[Finding], *, is_the_inp
         say(f"Wrote {output}: {size}{folder}{', with these changes:' if changes else '.'}")
     say(*changes, *(f"Left as it is: {doubt}." for doubt in job.doubts))
     findings = [*of_the_source, *(each for each in report.findings if each.severity != "note")]
-    show(
-        findings,
-        "\nWhat remains needs a person:\n\n" if any(each.severity != "note" for each in findings) else "\n",
-        "",
-    )
+    needs_a_person = any(each.severity != "note" for each in findings)
+    show(findings, "\nWhat remains needs a person:\n\n" if needs_a_person else "\n", "")
     return int(bool(errors_in(findings)))

@@ -221,7 +221,8 @@ POOL = {f"annotations/{name}.xml": VOC.format(f"{name}.jpg", "cat") for name in 
 
 def test_a_copy_of_voc_files_is_the_same_dataset_and_may_give_its_splits(tmp_path):
     lay_out(tmp_path, POOL | {"all.json": coco("cat"), "train_labels.csv": f"{HEADER}a.jpg,cat,11,21,50,60"})
-    lay_out(tmp_path, {"test_labels.csv": "picture,xmin,ymin,xmax,ymax\nb.jpg,10,20,50,60"})
+    rows = "{},xmin,ymin,xmax,ymax\nb.jpg,10,20,50,60"
+    lay_out(tmp_path, {"test_labels.csv": rows.format("image"), "val.csv": rows.format("picture")})
     report = check_dataset(tmp_path)
     assert report.findings == [] and (report.summary["format"], report.summary["trained_on"]) == ("voc", 2)
     assert "the same labels stand again in" in report.summary["taken_for"][0]

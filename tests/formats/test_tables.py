@@ -156,6 +156,13 @@ def test_all_boxes_of_an_image_in_one_cell(tmp_path, column, cell, labels):
     assert "differ in length" in render(check_dataset(tmp_path).findings)
 
 
+def test_no_column_and_no_key_inside_a_cell_is_lost(tmp_path):
+    boxes = [{"x": x, "y": 5, "width": 9, "height": 9, "label": name} for x, name in ((50, "cat"), (70, "dog"))]
+    table(tmp_path, f',image,boxes,,note,note\n7,a.jpg,"{boxes}",x,y,z\n')
+    assert [name for name, _ in objects_of(tmp_path)] == ["cat", "dog"]
+    assert 'the fields "column 4" (2), "note" (2), "column 6" (2)' in not_checked(tmp_path)
+
+
 def converted(folder, *flags):
     output = folder.with_suffix(".json")
     assert main(["fix", str(folder), "-o", str(output), *flags]) == 0

@@ -54,8 +54,9 @@ def test_roboflow_means_its_own_folder_and_a_rival_is_named(tmp_path):
     assert "write train/images" in finding.fix and verdict(lay_out(folder, described("train: train/images"))) == []
 
 
-def test_an_entry_that_leads_nowhere_is_not_taken_for_another(tmp_path):
-    lay_out(tmp_path, labelled("train/images/a") | described("train: [train/images, ../gone/train/images]"))
+@pytest.mark.parametrize("first", ["train/images", "/another/machine/train/images"])
+def test_an_entry_that_leads_nowhere_is_not_taken_for_another(tmp_path, first):
+    lay_out(tmp_path, labelled("train/images/a") | described(f"train: [{first}, ../gone/train/images]"))
     (finding,) = check_dataset(tmp_path).findings
     assert (finding.rule, finding.evidence) == ("image-missing", ("train: ../gone/train/images",))
 
@@ -108,6 +109,12 @@ def test_each_year_of_voc_has_its_own_lists(tmp_path):
         files |= {"JPEGImages/a.jpg": (), "JPEGImages/b.jpg": ()}
         lay_out(tmp_path / year, files | {"ImageSets/Main/train.txt": train, "ImageSets/Main/val.txt": val})
     assert images_of(tmp_path)["train"] == ["2007/JPEGImages/a", "2012/JPEGImages/b"]
+
+
+def test_the_lists_of_folds_are_not_merged(tmp_path):
+    lists = {"1/train.txt": "a.jpg", "1/val.txt": "b.jpg", "2/train.txt": "b.jpg", "2/val.txt": "a.jpg"}
+    lay_out(tmp_path, labelled("images/a", "images/b") | lists)
+    assert images_of(tmp_path) == {"train": ["images/b"], "val": ["images/a"]} and "1/val.txt" in not_checked(tmp_path)
 
 
 @pytest.mark.parametrize("names", [{"data.yaml": "names:\n  0: cat\n  1:\n  2: dog"}, {"classes.txt": "cat\n\ndog"}])

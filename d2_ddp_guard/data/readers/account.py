@@ -16,9 +16,11 @@ from d2_ddp_guard.data.readers.fields import is_blank
 from d2_ddp_guard.data.readers.folders import is_image, stem_of
 from d2_ddp_guard.data.readers.image_index import ImageIndex, key_of, key_of_name
 from d2_ddp_guard.data.readers.survey import COCO, FORMATS, SUFFIXES, Survey, format_of, title_of
+from d2_ddp_guard.data.readers.tabular import CSV
 from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.rules import exports
 
+_READ = (COCO, *FORMATS)
 _CONTAINERS = (".parquet", ".tfrecord", ".record", ".mat", ".ndjson", ".geojson", ".xlsx", ".odgt")
 _BOX_WORDS = re.compile(r"(?<![a-z])(b?box|bounding|bndbox|x_?min|x1|points|polygon|rect|segmentation)", re.IGNORECASE)
 _FOUR_NUMBERS = re.compile(r"(?<![\w.])-?\d[\d.]*([ \t,;]+-?\d[\d.]*){3}")
@@ -102,31 +104,45 @@ def _add_files(name: str, found: Survey, usage: Usage, account: Account) -> None
     used = {*found.files, *found.copies}
     unread = [path for path in found.listing if path not in used and path.lower().endswith((*SUFFIXES, *_CONTAINERS))]
     images = {key_of(stem_of(path)) for path in usage.index.files} if unread and usage.index else set()
-    by_title, lost = defaultdict(list), defaultdict[str, dict[str, set[str]]](dict)
+    by_format: dict[str, list[str]] = defaultdict(list)
+    lost: dict[str, dict[str, set[str]]] = defaultdict(dict)
     for path in unread:
-        known = format_of(path, loosely=True)
-        if known == YOLO.id and key_of(stem_of(path)) not in images:  # any text file may hold a row of numbers
-            known = None
-        title = title_of(known) if known else foreign.format_of(path) or ""
-        head = textfile.head_of(path)
-        is_text = path.lower().endswith(".txt")
-        if is_text and not title and not _FOUR_NUMBERS.search(head):  # prose, or a list of classes or images
-            continue
-        by_title[title].append(path)
-        may_hold_shapes = title or is_text or _BOX_WORDS.search(head)
+        key, head = _format_of(path, images), textfile.head_of(path)
+        if not key and path.lower().endswith(".txt") and not _FOUR_NUMBERS.search(head):
+            continue  # it is prose, or a list of classes or of images
+        by_format[key].append(path)
         is_of_a_model = _PREDICTIONS.search(f"{os.path.relpath(path, found.root)} {head[:2000]}")
-        is_news = may_hold_shapes and not is_of_a_model and not usage.is_a_choice and path not in found.rivals
-        if is_news and (unlabelled := set(_images_named_by(path, images)) - usage.labelled):
-            lost[known or title][path] = unlabelled
+        if usage.is_a_choice or path in found.rivals or is_of_a_model or not (key or _seems_to_hold_shapes(path, head)):
+            continue
+        if unlabelled := set(_images_named_by(path, images)) - usage.labelled:
+            lost[key][path] = unlabelled
     for key, files in lost.items():
+        fix = f"to read those files instead, give their folder with --read-as {key}"
+        fix = fix if key in _READ else foreign.ADVICE
         count = len(set().union(*files.values()))
-        title, fix = key, foreign.ADVICE
-        if key in (COCO, *FORMATS):
-            title, fix = title_of(key), f"to read those files instead, give their folder with --read-as {key}"
-        account.findings.append(exports.files_unread(name, title, list(files), count, len(usage.labelled), fix))
-    for title, paths in sorted(by_title.items(), reverse=True):
-        what = f"files in the {title} format:" if title else "files that are not annotations of a known format:"
-        account.not_read.append(f"{what} {listed(paths, 3)}")
+        account.findings.append(exports.files_unread(name, _title(key), list(files), count, len(usage.labelled), fix))
+    for key, paths in sorted(by_format.items(), reverse=True):
+        what = f"files in the {_title(key)} format" if key else "files that are not annotations of a known format"
+        account.not_read.append(f"{what}: {listed(paths, 3)}")
+
+
+def _format_of(path: str, images: Collection[str]) -> str:
+    """Returns the id of a format that is read, the name of one that is refused, or nothing."""
+    key = format_of(path, loosely=True)
+    if key == YOLO.id and key_of(stem_of(path)) not in images:  # any text file may hold a row of numbers
+        return ""
+    return key or foreign.format_of(path) or ""
+
+
+def _title(key: str) -> str:
+    return title_of(key) if key in _READ else key
+
+
+def _seems_to_hold_shapes(path: str, head: str) -> bool:
+    if path.lower().endswith(".txt"):
+        return bool(_FOUR_NUMBERS.search(head))
+    is_table = path.lower().endswith(CSV.suffixes)
+    return bool(_BOX_WORDS.search(head) and (not is_table or _FOUR_NUMBERS.search(head)))
 
 
 def _images_named_by(path: str, images: Collection[str]) -> Iterator[str]:

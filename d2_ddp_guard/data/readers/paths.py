@@ -43,7 +43,7 @@ class Dataset:
     not_checked: list[str] = field(default_factory=list)
 
     def hand_findings_to_an_export(self) -> None:
-        """Moves `findings` to the export that is checked first, if there is one, so that a run's settings judge them."""
+        """Moves `findings` to the first split, if that is an export, so that the pre-flight's settings judge them."""
         if isinstance(first := next(iter(self.splits.values()), None), Export):
             for export in filter(None, (first, self.whole)):
                 export.findings += self.findings

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core import Finding, counted
+from d2_ddp_guard.core import Finding, counted, listed
 from d2_ddp_guard.data.readers import folders
 from d2_ddp_guard.data.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, parts_of, split_named_in
 from d2_ddp_guard.data.readers.image_index import ImageIndex
@@ -53,8 +53,10 @@ def split_label_files(found: Survey, index: ImageIndex) -> Splits:
         return result
     if set(named) != {""}:
         return Splits(dict(named))
-    result = _by_entries(_lists_in(found), found, in_folder, index)
+    lists, rivals = _lists_in(found, index)
+    result = _by_entries(lists, found, in_folder, index)
     result = result if result.files else _by_copies(found)
+    result.not_read += [f"lists that name the same images as another: {listed(rivals, 3)}"] if rivals else []
     taken = {path for files in result.files.values() for path in files}
     result.files |= {"": rest} if (rest := [path for path in found.files if path not in taken]) else {}
     return result
@@ -73,16 +75,16 @@ def _add_the_rest(result: Splits, named: Mapping[str, list[str]], description: D
         return
     result.not_read.append(f"{counted(len(unused), 'label file')} in no split, such as {unused[0]}")
     # The lists of a dataset that was copied may still name the images of the original.
-    listed = (path for name in result.listed for path in result.files.get(name, ()))
-    outside = min((path for path in listed if not folders.is_within(path, description.folder)), default=None)
+    in_lists = (path for name in result.listed for path in result.files.get(name, ()))
+    outside = min((path for path in in_lists if not folders.is_within(path, description.folder)), default=None)
     if outside and folders.is_within(unused[0], description.folder) and not description.guesses:
         result.findings.append(
             exports.own_files_passed_over(description.path, *map(os.path.dirname, (outside, unused[0])))
         )
 
 
-def _lists_in(found: Survey) -> dict[str, list[str]]:
-    """Returns Darknet's train.txt and its like, and those of Pascal VOC's ImageSets/Main."""
+def _lists_in(found: Survey, index: ImageIndex) -> tuple[dict[str, list[str]], list[str]]:
+    """Returns Darknet's train.txt and its like, or those of Pascal VOC's ImageSets/Main, and the lists left over."""
     lists, labels = defaultdict(list), set(found.files)
     for path in found.listing:
         outer, inner, name = ["", "", *parts_of(path.lower())][-3:]
@@ -90,7 +92,22 @@ def _lists_in(found: Survey) -> dict[str, list[str]]:
         is_list = name in ("train.txt", "trainval.txt", "val.txt", "valid.txt", "test.txt")
         if is_list and not is_of_another_task and path not in labels:
             lists[split_named_in([name])].append(path)
-    return {name: paths for name, paths in lists.items() if name != "trainval" or "train" not in lists}
+    if "train" in lists:
+        lists.pop("trainval", None)
+    if any(len(paths) > 1 for paths in lists.values()) and not _are_of_separate_parts(lists, found, index):
+        rivals = [path for paths in lists.values() for path in paths[:-1]]
+        return {name: paths[-1:] for name, paths in lists.items()}, rivals
+    return dict(lists), []
+
+
+def _are_of_separate_parts(lists: Mapping[str, Sequence[str]], found: Survey, index: ImageIndex) -> bool:
+    """True if the lists in each folder name files of their own, as VOC2007's and VOC2012's do. Folds do not."""
+    matcher, by_folder = ListMatcher(found.files, index.files), defaultdict[str, Listed](Listed)
+    for name, paths in lists.items():
+        for path in paths:
+            matcher.match(path, name, [found.root], by_folder[os.path.dirname(path)])
+    parts = [{*each.labels, *each.labels_by_name} for each in by_folder.values()]
+    return sum(map(len, parts)) == len(set().union(*parts))
 
 
 def _by_copies(found: Survey) -> Splits:

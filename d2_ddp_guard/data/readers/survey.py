@@ -151,6 +151,8 @@ def _take_copies(found: dict[str, list[str]], unknown: Sequence[str]) -> dict[st
         return {}
     tables = [*found.get(CSV.id, []), *(path for path in unknown if format_of(path, loosely=True) == CSV.id)]
     repeated = copies.copies_of(found[VOC.id], tables, found.get(COCO, [])) if tables or COCO in found else {}
+    # As a table with unusual names gives way to the VOC files, it does not divide them into splits either.
+    repeated = {path: [] if path in unknown else originals for path, originals in repeated.items()}
     for key in found.keys() & {CSV.id, COCO}:
         found[key] = [path for path in found[key] if path not in repeated]
         if not found[key]:

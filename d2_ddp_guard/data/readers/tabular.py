@@ -34,7 +34,7 @@ def _sniff_loosely(head: str) -> bool:
         rows = csvfile.rows_under(columns.header, head, "")
     except GuardError:
         return False
-    return any(len(box) == 4 for _, cells in rows for box in _boxes_in(cells[columns.box[0]]))
+    return any(len(box) == 4 for _, cells in rows for box, _ in _boxes_in(cells[columns.box[0]]))
 
 
 def _read(path: str, hints: Hints) -> Labels:
@@ -72,7 +72,7 @@ class _RowReader:
         # A row with neither a box nor a class stands for an image without objects.
         if box[0] in _NO_BOXES or not (any(box) or any(cells[each] for each in self.classes.values())):
             return []
-        boxes = [box] if len(box) > 1 else _boxes_in(box[0])
+        boxes = [(box, {})] if len(box) > 1 else _boxes_in(box[0])
         labels = {
             name: [cells[each]] if len(box) > 1 else _one_for_each(cells[each], len(boxes))
             for name, each in self.classes.items()
@@ -80,8 +80,9 @@ class _RowReader:
         others = {name: cells[each] for name, each in self.others.items()}
 
         def read(number: int) -> Shape:
-            label = {name: values[number] for name, values in labels.items()}
-            return drawing.read_entry(line, lambda _: self._shape(cells, boxes[number], label), others)
+            label = {name: each[number] for name, each in labels.items()}
+            values, own_fields = boxes[number]
+            return drawing.read_entry(line, lambda _: self._shape(cells, values, label), others | own_fields)
 
         return [read(number) for number in range(len(boxes))]
 
@@ -118,8 +119,10 @@ def _row_reader(path: str, columns: Columns, rows: Sequence[Row], hints: Hints) 
     size = size if len(size) == 2 else []
     splits = [each for each in columns.named(csv_columns.SPLIT) if split_named_in({cells[each] for _, cells in rows})]
     used = {image, *columns.box, *size, *splits[:1], *classes.values()}
-    # pandas writes its index under an empty name.
-    others = {name: at for at, name in enumerate(names) if at not in used and name and not name.startswith("Unnamed:")}
+    if not names[0] or names[0].startswith("Unnamed:"):  # pandas writes its index so
+        used.add(0)
+    distinct = [name if name and names.index(name) == at else f"column {at + 1}" for at, name in enumerate(names)]
+    others = {name: at for at, name in enumerate(distinct) if at not in used}
     is_one_cell = len(columns.box) == 1
     numeric = size if is_one_cell else [*columns.box, *size]
     is_clear = csvfile.write_numbers_plainly(rows, numeric, columns.header.delimiter) or is_one_cell
@@ -139,14 +142,16 @@ def _image_column(path: str, columns: Columns, rows: Sequence[Row]) -> int:
     return holding[0]
 
 
-def _boxes_in(cell: str) -> list[list[str]]:
-    """Returns the numbers of each box in "1 2 3 4;5 6 7 8", a list of lists, or a list of dicts in Python or JSON."""
+def _boxes_in(cell: str) -> list[tuple[list[str], dict[str, str]]]:
+    """Returns the numbers and any other fields of each box.
+
+    The cell is such as "1 2 3 4;5 6 7 8", or is a list of lists or of dicts, as Python or JSON writes it.
+    """
     boxes = []
     for part in [each for each in _BETWEEN_BOXES.split(cell) if each.strip()] or [""]:
-        if keyed := dict(_KEY_AND_VALUE.findall(part)):
-            boxes.append([keyed.get(key, "") for key in _BOX_KEYS])
-        else:
-            boxes.append(part.strip("[]() ").replace(",", " ").split())
+        fields = {key: value.strip(" '\"") for key, value in _KEY_AND_VALUE.findall(part)}
+        values = [fields.pop(key, "") for key in _BOX_KEYS] if fields else part.strip("[]() ").replace(",", " ").split()
+        boxes.append((values, fields))
     return boxes
 
 
@@ -156,9 +161,8 @@ def _one_for_each(cell: str, boxes: int) -> Sequence[str | None]:
     if boxes == 1 and not is_bracketed:
         return [cell]
     quoted = [single or double for single, double in _QUOTED.findall(cell)] if is_bracketed else []
-    parts = [each.replace('\\"', '"') for each in quoted] or [
-        each.strip() for each in re.split("[,;|]", cell.strip("[]"))
-    ]
+    parts = [each.replace('\\"', '"') for each in quoted]
+    parts = parts or [each.strip() for each in re.split("[,;|]", cell.strip("[]"))]
     if len(parts) == 1 and len(words := parts[0].split()) == boxes and all(map(str.isdecimal, words)):
         parts = words
     if len(parts) == boxes:

@@ -132,10 +132,13 @@ def _locate_entries(description: Description, entries: Sequence[tuple[str, str]]
     One that leads nowhere is often from another machine, and stands for the longest end of it that exists here.
     """
     written = {entry: _as_written(description, entry.replace("\\", "/"), root) for _, entry in entries}
+    owners = {found: entry for entry, found in written.items() if found}
     moved, outside = [], []
     for name, entry in entries:
         found = written[entry] or _by_its_end(entry, root, description.folder)
-        if not found or (not written[entry] and found in written.values()):  # that is another entry's folder
+        if not found or (
+            not written[entry] and owners.setdefault(found, entry) != entry
+        ):  # that is another entry's folder
             description.not_found.setdefault(name, []).append(entry)
             continue
         description.splits.setdefault(name, []).append(found)
@@ -144,7 +147,7 @@ def _locate_entries(description: Description, entries: Sequence[tuple[str, str]]
         elif not is_within(found, description.folder):
             outside.append(f"{found} ({name})")
             own = _by_its_end(entry, root, description.folder)
-            if own and is_within(own, description.folder) and own not in written.values():
+            if own and is_within(own, description.folder) and own not in owners:
                 description.guesses.append(exports.own_files_passed_over(description.path, found, own))
     if moved:
         description.remarks.append(f"Paths in {description.path} lead nowhere, and were read so: {listed(moved, 3)}.")
@@ -156,9 +159,8 @@ def _as_written(description: Description, entry: str, root: str) -> str | None:
     folder = description.folder
     path = os.path.normpath(os.path.join(folder, root, entry))
     # Roboflow writes "../train/images" for the folder beside the file, and Ultralytics drops the "../" if it must.
-    if _ROBOFLOW_ENTRY.fullmatch(entry) and os.path.exists(
-        own := os.path.normpath(os.path.join(folder, root, entry[3:]))
-    ):
+    own = os.path.normpath(os.path.join(folder, root, entry.removeprefix("../")))
+    if _ROBOFLOW_ENTRY.fullmatch(entry) and os.path.exists(own):
         if os.path.exists(path) and not os.path.samefile(path, own):
             description.guesses.append(exports.two_folders_fit(description.path, entry, own, path))
         path = own
