@@ -136,9 +136,8 @@ def _locate_entries(description: Description, entries: Sequence[tuple[str, str]]
     moved, outside = [], []
     for name, entry in entries:
         found = written[entry] or _by_its_end(entry, root, description.folder)
-        if not found or (
-            not written[entry] and owners.setdefault(found, entry) != entry
-        ):  # that is another entry's folder
+        is_of_another_entry = found and not written[entry] and owners.setdefault(found, entry) != entry
+        if not found or is_of_another_entry:
             description.not_found.setdefault(name, []).append(entry)
             continue
         description.splits.setdefault(name, []).append(found)
