@@ -1,6 +1,5 @@
 """Runs a command so that signals reach it as they would if this process were not in between."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -31,7 +30,7 @@ try:
     if child:
         os.kill(child, signal.SIGKILL)
 finally:
-    shutil.rmtree(os.environ["SCRATCH"], ignore_errors=True)
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
 
 
@@ -68,11 +67,10 @@ def _start_forwarder(numbers: Sequence[int], words: Sequence[str], scratch: str)
     try:
         # It carries the command's words, so that a `pkill -f` which matches the command matches it too.
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _FORWARDER, *words],
+            [sys.executable, "-I", "-S", "-c", _FORWARDER, scratch, *words],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env={**os.environ, "SCRATCH": scratch},
             bufsize=0,
         )
     finally:

@@ -84,6 +84,7 @@ class Job:
             tally, long_tally = self._exchange([stopper.stop.is_certain, *self._sums.ballot(), *ballot], long_ballot)
         self.progress.votes += 1
         if tally[0]:
+            self.has_stopped_in_a_vote = True
             process.wait_until(stopper.look_for_the_dead, GRACE)
             self.life.obey()
         if tally[1] != -tally[2]:
@@ -139,3 +140,4 @@ class Job:
         diagnoser, on_end = lambda: self._diagnoser(), lambda how: self.on_end(how)
         stopper = Stopper(self.settings, self.comm, next(self._stores), self.reporter, self.progress, on_end)
         self.life = Lifecycle(stopper, diagnoser)
+        self.has_stopped_in_a_vote = False

@@ -87,7 +87,6 @@ class Progress:
         following = 0 if self.iteration is None else self.iteration + 1
         self.steps, self.iteration = self.steps + 1, following if iteration is None else iteration
         self.in_model = self.ran_out = self.has_finished = self.awaits_backward = False
-        self.exception = None
         blackbox.own.write_step(self.steps, self.iteration)
         self.enter(Phase.DATA)
         return self.iteration

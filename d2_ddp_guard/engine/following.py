@@ -156,10 +156,10 @@ def _next_batch(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
     return batch
 
 
-def _before_update(optimizer: torch.optim.Optimizer) -> None:
+def _before_update(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
     for driver in _listening():
         if driver.guard.is_updated_by(optimizer):
-            driver.before_update(optimizer)
+            driver.before_update(optimizer, has_closure=has_closure)
 
 
 @torch_private.never_compiled

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -23,7 +23,7 @@ from d2_ddp_guard.dist.progress import Phase
 from d2_ddp_guard.dist.replicas import check_replicas
 from d2_ddp_guard.dist.rules.failures import is_device_fault, raised
 from d2_ddp_guard.engine.installation import installation
-from d2_ddp_guard.engine.loop import Steps
+from d2_ddp_guard.engine.loop import SizedSteps, Steps
 from d2_ddp_guard.engine.preflight import Preflight
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.saving import refuse_save
@@ -108,7 +108,7 @@ class Guard:
 
         Iterations count on from the last pass, or from `start`. A pass that begins after a stop is a new training.
         """
-        return Steps(self, batches, start)
+        return (SizedSteps if isinstance(batches, Sized) else Steps)(self, batches, start)
 
     def after_backward(
         self, losses: Any = None, *, logged_as: Iterable[str] = (), total: Any = None, loop_raises: bool = False
@@ -222,14 +222,16 @@ class Guard:
     def start_afresh_if_stopped(self) -> bool:
         """Begins a new training of the same model if the script has caught a stop, as a sweep does between trials.
 
-        Several ranks do so only after a value that is not finite, since they all raise that stop in one vote. Any
-        other stop may have left them out of step, and is raised again. Returns whether a new training has begun.
+        Several ranks do so only after a value that is not finite, and only if they all raised that stop in one
+        vote. Any other stop may have left them out of step, and is raised again. Returns whether a new training
+        has begun.
         """
         job, attached, setup = self._job, self._attached, self._run.setup
         cause = job.life.stopper.stop.cause
         if not (self.is_stopped and cause and cause.findings):
             return False
-        if job.comm.size > 1 and (cause.absent or Tag.NOT_FINITE not in tags_of(cause.findings[0].rule)):
+        is_in_step = job.has_stopped_in_a_vote and not cause.absent
+        if job.comm.size > 1 and not (is_in_step and Tag.NOT_FINITE in tags_of(cause.findings[0].rule)):
             return False
         self._step.state.undo.close()
         self._step.optimizers.unhook()

@@ -87,10 +87,12 @@ class InferredDriver:
             return False
         return True
 
-    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_update(self, optimizer: torch.optim.Optimizer, *, has_closure: bool) -> None:
         """Makes a step of an update whose forward pass was not seen, so that its gradients are still checked."""
+        if has_closure:  # a new trial may begin here, before its first forward pass
+            self._start_afresh_if_stopped()
         is_unseen, self._has_unclaimed_backward = self._has_unclaimed_backward and not self._is_open, False
-        if is_unseen and self.wrapper is None and gradients_of(optimizer):
+        if is_unseen and gradients_of(optimizer):
             self._start_afresh_if_stopped()
             self._begin()
             self._had_backward = True

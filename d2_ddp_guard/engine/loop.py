@@ -19,7 +19,7 @@ class Stepping(Protocol):
 
 
 class Steps(Generic[T]):
-    """Stands in for a loader: each `for` is a new pass over it, and its length and attributes are the loader's.
+    """Stands in for a loader: each `for` is a new pass over it, and its attributes are the loader's.
 
     Each `for` gets a generator of its own, so `break` ends the step even if a progress bar keeps this object. A `for`
     that follows calls of `next` on this object goes on from where they stopped.
@@ -38,9 +38,6 @@ class Steps(Generic[T]):
         if self._taken_by_next is None:
             self._taken_by_next = self._begin_pass()
         return self._next_step(self._taken_by_next)
-
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
 
     def __bool__(self) -> bool:
         return bool(self._batches)
@@ -84,3 +81,10 @@ class Steps(Generic[T]):
         self._guard.after_loading()
         self._guard.check_dataset(self._batches)
         return batch
+
+
+class SizedSteps(Steps[T]):
+    """Stands in for a loader that has a length. Scripts test for one with `hasattr`."""
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]

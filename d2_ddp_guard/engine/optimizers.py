@@ -17,8 +17,11 @@ from d2_ddp_guard.pytorch.torch_private import has_step_pre_hooks, is_capturing,
 from d2_ddp_guard.step.model import GuardedModel
 
 _hooked: "WeakRoster[Optimizers]" = WeakRoster()
-before_each_update: list[Callable[[Optimizer], None]] = []
-"""Called before any guard sees the update, for drivers that may have to begin a step for it."""
+before_each_update: list[Callable[[Optimizer, bool], None]] = []
+"""Called before any guard sees the update, for drivers that may have to begin a step for it.
+
+The second argument is true if the update has a closure, so that its forward pass is still to come.
+"""
 
 
 class Optimizers:
@@ -64,7 +67,7 @@ class Optimizers:
             return arguments, keywords
         self._known.add(optimizer)
         before_update(optimizer)
-        closure = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
+        closure = _closure_in(arguments, keywords)
         if not callable(closure):
             return arguments, keywords
 
@@ -87,10 +90,14 @@ def hook_torch() -> None:
 @never_compiled
 def _before_any_update(optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     for callback in before_each_update:
-        callback(optimizer)
+        callback(optimizer, callable(_closure_in(arguments, keywords)))
     for each in _hooked:
         arguments, keywords = each.intercept(optimizer, arguments, keywords)
     return arguments, keywords
+
+
+def _closure_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
 
 
 def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -111,6 +111,7 @@ class StepOrder:
         if is_the_models and step.number:
             self._runner.run("before_update", step, optimizer)
             step.updated, self._voted_since_update = True, False
+            self._progress.exception = None  # the script has trained on after it
         elif step.number:
             self._runner.run("before_other_update", step, optimizer)
         self._gate.before_update(step, optimizer, is_the_models=is_the_models)

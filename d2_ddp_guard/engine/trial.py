@@ -6,27 +6,28 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from d2_ddp_guard.pytorch.finite import overflowed
+from d2_ddp_guard.pytorch.finite import not_finite, overflowed
 from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt, tensors_in
 
 
 class UpdateTrial:
-    """Built just before the update. With `can_undo`, it keeps the weights and the optimizer's state on the host."""
+    """Built just before the update. It keeps the weights and the optimizer's state on the host."""
 
-    def __init__(self, optimizer: Optimizer, *, can_undo: bool) -> None:
-        self.optimizer, self._can_undo = optimizer, can_undo
-        self._spoilt_before = set(overflowed(self._tensors()))
-        self._values = [(each, each.detach().to("cpu", copy=True)) for _, each in self._tensors() if can_undo]
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._spoilt_before = [(find, set(find(self._tensors()))) for find in (not_finite, overflowed)]
+        self._values = [(each, each.detach().to("cpu", copy=True)) for _, each in self._tensors()]
         self._state = {key: rebuilt(state, _same_leaves) for key, state in optimizer.state.items()}
         self._options = [{**group} for group in optimizer.param_groups]
 
     def has_spoilt_anything(self) -> bool:
-        """True if the update has overflowed a weight, or state that a later update would apply."""
-        return not self._spoilt_before.issuperset(overflowed(self._tensors()))
+        """True if the update has put NaN or an infinity into a weight, or into state that a later update would apply.
+
+        A tensor that held -inf already, as a mask does, is spoilt only by NaN or +inf.
+        """
+        return any(not before.issuperset(find(self._tensors())) for find, before in self._spoilt_before)
 
     def undo(self) -> None:
-        if not self._can_undo:
-            return
         for tensor, before in self._values:
             tensor.data.copy_(before)
         self.optimizer.state.clear()

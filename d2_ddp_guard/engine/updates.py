@@ -13,15 +13,14 @@ from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of, hold_back, may_mend_gradients
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.trial import UpdateTrial
-from d2_ddp_guard.pytorch.finite import is_finite, not_finite, overflowed
+from d2_ddp_guard.pytorch.finite import is_finite, norm_of, not_finite, overflowed
 from d2_ddp_guard.pytorch.torch_private import never_compiled, register_first_step_post_hook
 from d2_ddp_guard.step.policy import SkipBudget
 from d2_ddp_guard.step.rules import losses as rules
 from d2_ddp_guard.step.state import Gradients, StepState
 
 _MOST_BAD_LOSSES_IN_A_ROW = 25
-_MOST_TRIALS_WITH_A_COPY = 10
-"""An optimizer that has mended this many updates does so routinely, and a copy of the weights would slow each step."""
+_GROWTH_OF_DIVERGED_WEIGHTS = 2.0
 _RULES = {each.id for each in (rules.LOSS_NOT_FINITE, rules.GRADIENT_NOT_FINITE, rules.TRAINING_DIVERGED)}
 
 
@@ -47,7 +46,7 @@ class UpdateGate:
         self._budget = SkipBudget()
         self._suspect: _Suspect | None = None
         self._any_suspect = self._wants_skip = False
-        self._bad_losses_in_a_row = self._trials_passed = 0
+        self._bad_losses_in_a_row = 0
         self._trial: UpdateTrial | None = None
         self._has_noted_range_test = False
 
@@ -128,7 +127,7 @@ class UpdateGate:
 
     def _lets_diverge(self, step: StepState) -> bool:
         """True in a range test, which the first call notes. It means to diverge, and restores the weights itself."""
-        if not (step.run.in_range_test and _is_left_to_the_guard(step.run.settings)):
+        if not (step.run.in_range_test and _is_left_to_the_guard(step.run.settings) and _weights_have_grown(step)):
             return False
         if not self._has_noted_range_test:
             self._has_noted_range_test = True
@@ -161,7 +160,7 @@ class UpdateGate:
         names = not_finite((name, each.grad) for name, each in named if id(each) in updated)
         trial = None
         if _is_left_to_the_guard(step.run.settings) and not step.run.model.is_sharded and may_mend_gradients(optimizer):
-            build = partial(UpdateTrial, optimizer, can_undo=self._trials_passed < _MOST_TRIALS_WITH_A_COPY)
+            build = partial(UpdateTrial, optimizer)
             trial = self._runner.call(UpdateTrial, build, label="gradients that an optimizer mends")
         if trial is None:
             return self._rule_on_suspicion(step, names, has_gradients=bool(updated))
@@ -169,9 +168,7 @@ class UpdateGate:
         @never_compiled
         def after_update(*_: object) -> None:
             if self._trial is trial and self._any_suspect:
-                is_spoilt = trial.has_spoilt_anything()
-                self._trials_passed += bool(names) and not is_spoilt
-                self._rule_on_suspicion(step, names if is_spoilt else [], has_gradients=bool(updated))
+                self._rule_on_suspicion(step, names if trial.has_spoilt_anything() else [], has_gradients=bool(updated))
             self._trial = None
 
         self._trial = trial
@@ -233,6 +230,12 @@ class UpdateGate:
 def _is_left_to_the_guard(settings: Settings) -> bool:
     """True if the user has not said what to do about values that are not finite."""
     return settings.on_bad_step == "stop" and _RULES.isdisjoint((*settings.stop, *settings.warn, *settings.ignore))
+
+
+def _weights_have_grown(step: StepState) -> bool:
+    """Tells divergence from a bad batch in an exponential warm-up. Unlike the loss, it is the same on every rank."""
+    first = step.run.history.first_weight_norm or 0.0
+    return not norm_of(step.run.model.parameters) < _GROWTH_OF_DIVERGED_WEIGHTS * first
 
 
 def _spoils_nothing(step: StepState, findings: Sequence[Finding]) -> bool:

@@ -39,6 +39,10 @@ class History:
         self.first_iteration = self.first_iteration if self.steps else iteration
         self.steps.append(Step(iteration))
 
+    def forget_earlier_steps(self) -> None:
+        while len(self.steps) > 1:
+            self.steps.popleft()
+
     def add_first_weights(self, norms: list[float]) -> list[Finding]:
         self.first_weight_norm = self.first_weight_norm or math.hypot(*norms)
         return []

@@ -70,7 +70,7 @@ LOOP = {
     "micro_batches": Feature(0.15, "", "closure critic accumulate"),
     "no_sync": Feature(0.6, "ddp"),
     "two_optimizers": Feature(0.2, "", "closure"),
-    "adam": Feature(0.3, "", "lbfgs"),
+    "adam": Feature(0.3, "", "lbfgs complex_weight"),
     "clip": Feature(0.25, "", "closure complex_weight"),
     "scheduler": Feature(0.25),
     "scaler": Feature(0.2, "", "closure critic complex_weight"),

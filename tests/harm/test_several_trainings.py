@@ -152,6 +152,56 @@ def test_a_rank_that_swallows_its_crash_is_named_to_the_rank_that_it_leaves_wait
     assert job.codes[0] == 1 and "cannot be multiplied" in job.errors()[0].message, job.outputs
 
 
+def sweep_with_closures(rank, way):
+    guard_of, model = ways.prepare(way), ways.wrapped(ways.Net())
+    guard, start = guard_of(model), copy.deepcopy(model.state_dict())
+    trials = [ways.batches(4, nan_at=2), ways.batches(4)]
+    for batches in trials:
+        model.load_state_dict(start)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        with contextlib.suppress(GuardError):
+            for x in guard.steps(batches):
+                optimizer.zero_grad()
+                optimizer.step(lambda x=x: ways.loss_of(model, x).backward())
+    return [each.tolist() for each in model.parameters()]
+
+
+def test_a_trial_that_begins_with_a_closure_is_a_new_training(as_stock):
+    assert as_stock(sweep_with_closures).codes == [0, 0]
+
+
+def crash_in_the_first_trial(rank):
+    catch_a_crash(1, ways.INSTALLED, "model")
+    ways.fit(ways.wrapped(ways.Net()), ways.batches(5))
+
+
+@pytest.mark.shuts_down
+def test_the_next_trial_does_not_hide_that_one_has_crashed(ranks):
+    job = ranks(crash_in_the_first_trial)
+    assert job.codes == [0, 0] and "cannot be multiplied" in job.output() and job.output().count("finished") == 1
+
+
+def train_on_through_functional_call(rank):
+    ways.prepare(ways.INSTALLED)
+    net = ways.Net()
+    optimizer, model = torch.optim.SGD(net.parameters(), 0.05), ways.wrapped(net)
+    ways.fit(model, ways.batches(3), optimizer)
+    for index, x in enumerate(ways.batches(4)):
+        optimizer.zero_grad()
+        weights = {name: each * 1 for name, each in net.named_parameters()}
+        torch.func.functional_call(net, weights, (x * torch.nan if index == 2 else x,)).sum().backward()
+        optimizer.step()
+
+
+def test_updates_that_pass_by_the_wrapper_and_the_model_are_checked(ranks):
+    assert ranks(train_on_through_functional_call).stopped_by("gradient-not-finite")
+
+
+def test_steps_have_a_length_only_if_the_batches_do():
+    with Guard(ways.Net()) as guard:
+        assert len(guard.steps([1, 2])) == 2 and not hasattr(guard.steps(iter([1, 2])), "__len__")
+
+
 def crash_in_the_loss(rank):
     ways.prepare(ways.INSTALLED)
     torch.nn.functional.cross_entropy(ways.wrapped(ways.Net())(ways.batches(1)[0]), torch.full((6,), rank)).backward()

@@ -109,7 +109,7 @@ def test_one_that_it_does_not_mend_stops_the_run_with_everything_as_before(ranks
 GEOMETRIC = [1e-5 * 1e8 ** (step / 59) for step in range(60)]
 
 
-def find_the_rate(rank, way, rates, restores=True, breaks=False, **settings):
+def find_the_rate(rank, way, rates, restores=True, breaks=False, nan_at=None, **settings):
     guard_of, net = ways.prepare(way, **settings), ways.Net()
     net.layers.insert(1, torch.nn.BatchNorm1d(8))
     model = ways.wrapped(net)
@@ -124,7 +124,12 @@ def find_the_rate(rank, way, rates, restores=True, breaks=False, **settings):
     assert not loss.isfinite()
     if restores:
         net.load_state_dict(start)
-    return ways.fit(model, guard.steps(ways.batches(8)))
+    return ways.fit(model, guard.steps(ways.batches(8, nan_at=nan_at)))
+
+
+def test_a_bad_batch_after_a_range_test_is_not_put_down_to_the_rate(ranks, way):
+    [finding] = ranks(find_the_rate, way, GEOMETRIC, nan_at=2, size=1).errors()
+    assert "the batch itself holds NaN or infinite values" in finding.evidence and "rate" not in finding.message
 
 
 @pytest.mark.parametrize(("options", "size"), [({}, 2), ({"breaks": True}, 1), ({"on_bad_step": "skip"}, 1)])
@@ -137,6 +142,45 @@ def test_a_range_test_needs_no_setting(as_stock, options, size):
 def test_a_range_test_that_leaves_its_weights_spoilt_is_stopped_at_the_next_update(ranks, way):
     job = ranks(find_the_rate, way, GEOMETRIC, restores=False, size=1)
     assert job.codes == [1] and job.errors()[0].iteration == len(GEOMETRIC)
+
+
+def warm_up_exponentially(rank, way):
+    guard_of, model = ways.prepare(way), ways.wrapped(ways.Net())
+    optimizer, guard = torch.optim.SGD(model.parameters(), 1), guard_of(model)
+    for index, x in enumerate(guard.steps(ways.batches(20))):
+        optimizer.param_groups[0]["lr"] = 1e-5 * 1000 ** (index / 19)
+        optimizer.zero_grad()
+        ways.loss_of(model, x * torch.nan if (index, rank) == (15, 1) else x).backward()
+        optimizer.step()
+
+
+def test_a_bad_batch_in_an_exponential_warm_up_is_no_range_test(ranks, way):
+    job = ranks(warm_up_exponentially, way)
+    assert job.codes == [1, 1] and (job.errors()[0].rank, job.errors()[0].iteration) == (1, 15)
+
+
+class MendsTheFirst(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["params"][0].grad.nan_to_num_(0, 0, 0)
+        super().step()
+
+
+def overflow_after_many_mended_updates(rank, way, sign):
+    guard_of, net = ways.prepare(way), ways.Net()
+    optimizer, guard = MendsTheFirst(net.parameters(), 0.01), guard_of(net)
+    first, *_, last = net.parameters()
+    with pytest.raises(GuardError):
+        for index, x in enumerate(guard.steps(ways.batches(15))):
+            optimizer.zero_grad()
+            steep = [(each - each.detach()).sqrt().sum() for each in ([first, last] if index == 13 else [first])]
+            (ways.loss_of(net, x) + sign * sum(steep)).backward()
+            optimizer.step()
+    assert index == 13 and all(each.isfinite().all() for each in net.parameters())
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_infinity_of_either_sign_is_taken_back_however_many_updates_were_mended(ranks, way, sign):
+    assert ranks(overflow_after_many_mended_updates, way, sign, size=1).codes == [0]
 
 
 def test_a_warm_up_that_diverges_is_no_range_test(ranks, way):

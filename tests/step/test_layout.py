@@ -17,7 +17,7 @@ class Detector(torch.nn.Conv2d):
         images, owners, boxes = self.unpack(*arguments, **keywords)
         predicted = super().forward(images).flatten(1)
         matched = predicted.mean(0) if owners is None else predicted[owners.long()]
-        return {"loss": predicted.square().mean() + (matched - boxes).abs().sum()}
+        return {"loss": predicted.square().mean() + (matched - boxes).square().sum()}
 
 
 def failure_of(unpack, *arguments, **keywords):

@@ -32,4 +32,6 @@ class TrendRecord(Check):
         rate, record = next((group.get("lr") for group in optimizer.param_groups), None), step.run.history.current
         if isinstance(rate, (int, float)) and record.learning_rate is None:
             record.learning_rate = float(rate)
+            if step.run.in_range_test and rate < step.run.ramp.span[1]:
+                step.run.history.forget_earlier_steps()  # the test's losses would explain the next fault as divergence
             step.run.ramp.note(record.learning_rate, step.run.rounds)
