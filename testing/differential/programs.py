@@ -65,7 +65,7 @@ LOOP = {
     "caught_on_one": Feature(0.15),
     # The update
     "closure": Feature(0.12, "", "critic caught_in_forward"),
-    "lbfgs": Feature(0.4, "closure", "second_model skipped_branch"),
+    "lbfgs": Feature(0.4, "closure", "second_model skipped_branch complex_weight"),
     "accumulate": Feature(0.25, "", "closure critic"),
     "micro_batches": Feature(0.15, "", "closure critic accumulate"),
     "no_sync": Feature(0.6, "ddp"),
@@ -100,7 +100,7 @@ LOOP = {
     "range_test": Feature(0.15, "", f"{_NOT_ALONE} no_steps"),
     "failed_trial": Feature(0.18, "", f"{_NOT_ALONE} no_steps"),
     "failed_trial_of_another_model": Feature(0.5, "failed_trial"),
-    "later_phase": Feature(0.15, "", "local_sgd"),
+    "later_phase": Feature(0.15, "", "local_sgd validation_with_grad"),
     "resume": Feature(0.15),
     "second_guard": Feature(0.12, "", "resume"),
     "second_fold": Feature(0.12, "", "resume second_guard"),
