@@ -65,7 +65,8 @@ class StepOrder:
     def after_forward(self, _inputs: Any, output: Any) -> None:
         self._progress.in_model = False
         self._progress.enter(Phase.BACKWARD)
-        self._progress.awaits_backward |= self._run.model.module.training and torch.is_grad_enabled()
+        if not self.state.updated:  # under Lightning's manual optimization, the update is part of the forward pass
+            self._progress.awaits_backward |= self._run.model.module.training and torch.is_grad_enabled()
         self._keep_losses_in(output)
         if not self.state.losses:  # so a criterion will make them
             self.route.search(self.state)
@@ -75,6 +76,8 @@ class StepOrder:
         passed_over = bool(step.losses) and not (is_asked or step.had_backward or step.run.setup.names_its_losses)
         self._progress.enter(Phase.VOTE)
         self._progress.awaits_backward = False
+        if step.had_backward and step.forwards:  # the script has trained on, perhaps with no torch optimizer
+            self._progress.exception = None
         if self._reducer and self._reducer.is_joining:
             self.follow(self._reducer)
         findings = step.locate(self._runner.collect("probe", step)) + self._runner.read_probes(step)
