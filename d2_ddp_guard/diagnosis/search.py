@@ -10,7 +10,7 @@ from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.layout import Layout
 from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host
 from d2_ddp_guard.diagnosis.tracing import Origin, Tracer
-from d2_ddp_guard.pytorch.finite import norm_of, overflowed
+from d2_ddp_guard.pytorch.finite import norm_of, with_nan_or_plus_inf
 from d2_ddp_guard.step.calls import Forward
 
 _NOT_REPRODUCED = "it did not reproduce: run again with the same batch, weights and random state, the step is finite"
@@ -56,7 +56,7 @@ def diagnose(rerunner: Rerunner, forwards: Sequence[Forward]) -> Diagnosis:
     found = Diagnosis()
     try:
         with gradients_on_the_host(rerunner.model):
-            found.spoilt_weights = overflowed(rerunner.model.named_parameters())
+            found.spoilt_weights = with_nan_or_plus_inf(rerunner.model.named_parameters())
             found.weight_norm = 0.0 if found.spoilt_weights else norm_of(rerunner.model.parameters())
             for found.forward, forward in enumerate(forwards):
                 whole = _trace(rerunner, forward, found)

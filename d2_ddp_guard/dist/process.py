@@ -136,8 +136,8 @@ _lock = threading.RLock()
 _signals: _Signals | None = None
 _outermost: FrameType | None = None
 _explain_crash: Callable[[BaseException], None] | None = None
-_has_raised_outside_a_job = False
-"""No job follows such a `GuardError`, so only the way in which the process ends shows whether it was caught."""
+_has_pending_guard_error = False
+"""True from a call of `guard_error` until an uncaught exception ends a job. At exit it shows a caught error."""
 _last_tick = _last_pause_ended = _last_pause = 0.0
 
 
@@ -259,9 +259,9 @@ def after_crash(explain: Callable[[BaseException], None]) -> None:
 
 def guard_error(findings: Sequence[Finding]) -> GuardError:
     """One that ends the process with its findings in place of a traceback."""
-    global _has_raised_outside_a_job
+    global _has_pending_guard_error
     _install(os.getpid())
-    _has_raised_outside_a_job = True
+    _has_pending_guard_error = True
     return GuardError(findings)
 
 
@@ -279,9 +279,9 @@ def end_job_with(error: BaseException) -> bool:
 
 def tell_of_uncaught(error: BaseException) -> bool:
     """False if the guard has nothing to say."""
-    global _has_raised_outside_a_job
+    global _has_pending_guard_error
     if end_job_with(error):
-        _has_raised_outside_a_job = False
+        _has_pending_guard_error = False
         return True
     if isinstance(error, GuardError) and error.findings:
         terminal.show(error.findings)
@@ -413,7 +413,7 @@ def _at_exit() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     in_launcher = [each for each in chain_of(sys.exc_info()[1]) if reached_launcher(each)]
     uncaught = uncaught or next((each for each in in_launcher if not isinstance(each, SystemExit)), None)
-    if _has_raised_outside_a_job and not any(isinstance(each, GuardError) for each in chain_of(uncaught)):
+    if _has_pending_guard_error and not any(isinstance(each, GuardError) for each in chain_of(uncaught)):
         relay.note(relay.Kind.CAUGHT)
     if uncaught and _explain_crash:
         _explain_crash(uncaught)

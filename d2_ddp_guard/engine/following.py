@@ -27,7 +27,7 @@ _followed: "WeakRoster[FollowedModel]" = WeakRoster()
 _last = threading.local()
 after_each_backward: list[Callable[[], None]] = []
 after_each_stray_update: list[Callable[[torch.optim.Optimizer], None]] = []
-"""Called for an update that no driver on its thread follows."""
+"""Called for an update that has gradients, and that no driver on its thread follows."""
 
 
 class FollowedModel:
@@ -167,5 +167,6 @@ def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     updated = [each for each in drivers_of_this_thread() if each.guard.is_updated_by(optimizer)]
     for driver in updated if _listening() else ():
         driver.after_update()
-    for callback in () if updated else after_each_stray_update:
-        callback(optimizer)
+    if not updated and optimizers.gradients_of(optimizer):
+        for callback in after_each_stray_update:
+            callback(optimizer)

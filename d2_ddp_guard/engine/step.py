@@ -193,7 +193,10 @@ class StepOrder:
             self.after_backward(is_asked=False, may_vote=is_the_models or self._run.comm.size == 1)
         is_unreduced = is_the_models and self._reducer and not (step.voted or self._voted_since_update)
         if is_unreduced and gradients_of(optimizer):
-            self.vote(step, []) if self._run.settings.on_bad_step == "skip" else self._settle_alone(step, optimizer)
+            if self._run.settings.on_bad_step == "skip":  # the ranks need a vote to skip together
+                self.vote(step, [])
+            else:
+                self._settle_alone(step, optimizer)
 
     def _settle_alone(self, step: StepState, optimizer: torch.optim.Optimizer) -> None:
         """For an update that follows no all-reduce. The other ranks may never come to it, so there is no vote."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from d2_ddp_guard.pytorch.finite import not_finite, overflowed
+from d2_ddp_guard.pytorch.finite import not_finite, with_nan_or_plus_inf
 from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt, tensors_in
 
 
@@ -15,7 +15,7 @@ class UpdateTrial:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self._spoilt_before = [(find, set(find(self._tensors()))) for find in (not_finite, overflowed)]
+        self._spoilt_before = [(find, set(find(self._tensors()))) for find in (not_finite, with_nan_or_plus_inf)]
         self._values = [(each, each.detach().to("cpu", copy=True)) for _, each in self._tensors()]
         self._state = {key: rebuilt(state, _same_leaves) for key, state in optimizer.state.items()}
         self._options = [{**group} for group in optimizer.param_groups]

@@ -13,7 +13,7 @@ from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of, hold_back, may_mend_gradients
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.trial import UpdateTrial
-from d2_ddp_guard.pytorch.finite import is_finite, norm_of, not_finite, overflowed
+from d2_ddp_guard.pytorch.finite import is_finite, norm_of, not_finite, with_nan_or_plus_inf
 from d2_ddp_guard.pytorch.torch_private import never_compiled, register_first_step_post_hook
 from d2_ddp_guard.step.policy import SkipBudget
 from d2_ddp_guard.step.rules import losses as rules
@@ -147,7 +147,9 @@ class UpdateGate:
         """Returns an error if the weights are lost, although the loop seemed to deal with its bad losses."""
         model, in_a_row = step.run.model, self._bad_losses_in_a_row
         is_due = in_a_row > 0 and in_a_row % _MOST_BAD_LOSSES_IN_A_ROW == 0
-        if (is_due or not self._optimizers.of(model)) and (names := overflowed(model.module.named_parameters())):
+        if (is_due or not self._optimizers.of(model)) and (
+            names := with_nan_or_plus_inf(model.module.named_parameters())
+        ):
             return [rules.with_spoilt_weights(bad_loss, names)]
         if in_a_row == _MOST_BAD_LOSSES_IN_A_ROW:
             self._job.report([rules.persisting(bad_loss, in_a_row)])

@@ -36,7 +36,7 @@ def not_finite(named: Iterable[tuple[str, Any]]) -> list[str]:
     return [name for name, extremes in _extremes(named).items() if not all(map(math.isfinite, extremes))]
 
 
-def overflowed(named: Iterable[tuple[str, Any]]) -> list[str]:
+def with_nan_or_plus_inf(named: Iterable[tuple[str, Any]]) -> list[str]:
     """Returns the names of the tensors that hold NaN or +inf. In weights, -inf alone is how a mask is written."""
     return [name for name, (_, highest) in _extremes(named).items() if not highest < math.inf]
 

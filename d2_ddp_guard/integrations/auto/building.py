@@ -123,8 +123,7 @@ def _after_backward() -> None:
 
 def _after_stray_update(optimizer: torch.optim.Optimizer) -> None:
     """Searches again for the model of an optimizer that no guard covers, or else says that it is not guarded."""
-    has_gradients = any(each.grad is not None for group in optimizer.param_groups for each in group["params"])
-    if not (installation.is_in_force and has_gradients) or installation.is_taken_care_of(optimizer):
+    if not installation.is_in_force or installation.is_taken_care_of(optimizer):
         return
     if not installation.may_infer:
         _say_stray(type(optimizer).__name__, "the script has a Guard of its own that is off, or for another model")

@@ -101,7 +101,7 @@ class OrderCheck(Check):
                 if following := next((new for new in again if new.taken < each.taken), None):
                     following.has_advanced = True
                     self._passes[at] = following
-                    self._repeated_passes += not _is_range_test(step)
+                    self._repeated_passes += not _rate_climbs_steeply(step)
                     if self._repeated_passes == _FEWEST_RETURNS:
                         return rules.epoch_not_set(sampler.epoch)
         return None
@@ -118,7 +118,7 @@ class OrderCheck(Check):
         if self._recent != self._opening or len(self._epoch_starts) > _MOST_RETURNS:
             return None
         start = self._batches - len(self._opening)
-        self._epoch_starts = [start] if _is_range_test(step) else [*self._epoch_starts, start]
+        self._epoch_starts = [start] if _rate_climbs_steeply(step) else [*self._epoch_starts, start]
         periods = [end - begin for begin, end in pairwise(self._epoch_starts)]
         if not periods:
             return None
@@ -134,7 +134,7 @@ class OrderCheck(Check):
         return None
 
 
-def _is_range_test(step: StepState) -> bool:
+def _rate_climbs_steeply(step: StepState) -> bool:
     """Returns whether the rate climbs as in a learning-rate range test, which may go over one epoch many times."""
     rates = (each.learning_rate for each in islice(reversed(step.run.history.steps), _STEPS_OF_TWO_UPDATES))
     latest = list(islice(filter(None, rates), 2))

@@ -8,7 +8,7 @@ import torch
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.pytorch.finite import is_finite, overflowed, values_of
+from d2_ddp_guard.pytorch.finite import is_finite, values_of, with_nan_or_plus_inf
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.model import is_time_to_refresh, next_refresh
@@ -109,7 +109,7 @@ class SavedWeightsCheck(Check):
     def on_start(self, run: RunState) -> None:
         module = run.model.module
         named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
-        self._began_so = set(overflowed(named))
+        self._spoilt_at_start = set(with_nan_or_plus_inf(named))
 
     def before_saving(self, step: StepState) -> Findings:
         state = step.run.model.module.state_dict(keep_vars=True)
@@ -117,9 +117,9 @@ class SavedWeightsCheck(Check):
         def is_spoilt(name: str) -> bool:
             """A buffer such as a quantisation observer's may be given an infinity on purpose."""
             is_learnt = state[name].requires_grad or "running_" in name
-            return name not in self._began_so and (is_learnt or bool(values_of(state[name]).isnan().any()))
+            return name not in self._spoilt_at_start and (is_learnt or bool(values_of(state[name]).isnan().any()))
 
-        spoilt = list(filter(is_spoilt, overflowed(state.items())))
+        spoilt = list(filter(is_spoilt, with_nan_or_plus_inf(state.items())))
         return [weights_not_finite(spoilt, list(state))] if spoilt else None
 
 
