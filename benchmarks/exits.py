@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from subprocess import Popen
 
-from d2_ddp_guard.dist.launch import run_on_ranks
-from d2_ddp_guard.dist.link_test import TIMEOUT, test_links
+from d2_ddp_guard.distributed.launch import run_on_ranks
+from d2_ddp_guard.distributed.link_test import TIMEOUT, test_links
 from testing.jobs import Zygote
 from testing.scripts import Loop
 

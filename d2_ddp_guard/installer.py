@@ -12,9 +12,9 @@ from typing import Any
 from wrapt import register_post_import_hook
 
 from d2_ddp_guard.core import Settings, relay
-from d2_ddp_guard.core.intercepting import intercept
 from d2_ddp_guard.core.settings import by_keyword
 from d2_ddp_guard.engine.installation import installation
+from d2_ddp_guard.runtime.intercepting import intercept
 
 _VARIABLE = "D2_GUARD_INSTALL"
 _SITE = str(Path(__file__).parent / "_site")

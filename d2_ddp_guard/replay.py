@@ -20,7 +20,7 @@ from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.incident.reading import read_batch, restore_model
 from d2_ddp_guard.diagnosis.rerun import losses_in
 from d2_ddp_guard.diagnosis.tracing import Tracer, is_users
-from d2_ddp_guard.dist.rules.failures import RANK_FAILED
+from d2_ddp_guard.distributed.rules.failures import RANK_FAILED
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.pytorch.finite import is_finite
 from d2_ddp_guard.pytorch.walk import tensors_in

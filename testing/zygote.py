@@ -108,7 +108,7 @@ def become(job, rank):
         dist.destroy_process_group()
 
 
-for name in ("core", "stored", "data", "dist", "ddp", "step", "diagnosis", "engine", "integrations.auto", "cli"):
+for name in ("core", "stored", "data", "distributed", "ddp", "step", "diagnosis", "engine", "integrations.auto", "cli"):
     import_all(f"d2_ddp_guard.{name}")
 if HAS_DETECTRON2:
     import_all("d2_ddp_guard.integrations.d2")

@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from benchmarks.overhead import runs
 from benchmarks.spread import ratio
 from d2_ddp_guard import GuardHook, install
-from d2_ddp_guard.ddp import bracket
+from d2_ddp_guard.ddp import forward_guard
 from testing.stepping import stepping
 
 _WARM_UP, _PAIRS = 3, 300
@@ -51,7 +51,7 @@ def _measure(data: str, title: str, model: runs.Model, pairs: int, way: str, unu
         ours = undo.enter_context(stepping(trainer))
         are_guarded = [any(isinstance(hook, GuardHook) for hook in each._hooks) for each in (plain, trainer)]
         # Where two wrappers share a group the guard orders their buckets, at a cost that one trainer does not have.
-        bracket._wrappers.discard(plain.model)
+        forward_guard._wrappers.discard(plain.model)
         assert are_guarded == [False, way != "stock"]
         for pair in range(_WARM_UP + pairs):
             for which in (0, 1) if pair % 2 else (1, 0):

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from d2_ddp_guard.data.checks import counts_in_words
-    from d2_ddp_guard.data.cores import all_cores
+    from d2_ddp_guard.runtime.cores import all_cores
 
     if args.report is not None:
         inputs = [

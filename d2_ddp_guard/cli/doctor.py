@@ -8,7 +8,7 @@ import sys
 from importlib import import_module, metadata
 
 from d2_ddp_guard.core import GuardError, hint_if_missing, lines_for
-from d2_ddp_guard.dist import process
+from d2_ddp_guard.runtime import process
 
 HELP = "print versions and devices, try detectron2's compiled ops, and test the links between ranks"
 _PACKAGES = ("torch", "torchvision", "detectron2", "numpy", "cv2", "PIL")
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     with hint_if_missing("the self-test"):
         import torch
 
-        from d2_ddp_guard.dist import launch, link_test
+        from d2_ddp_guard.distributed import launch, link_test
 
     on_gpus = torch.cuda.is_available() and args.backend != "gloo"
     ranks = args.ranks or (torch.cuda.device_count() if on_gpus else 2)

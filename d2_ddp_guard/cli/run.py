@@ -10,9 +10,9 @@ from typing import Any
 from d2_ddp_guard.cli import run_summary
 from d2_ddp_guard.core import Settings, UsageError, relay, terminal
 from d2_ddp_guard.core.settings import by_keyword
-from d2_ddp_guard.dist import process
-from d2_ddp_guard.dist.command import run_command
 from d2_ddp_guard.installer import environment_for
+from d2_ddp_guard.runtime import signals
+from d2_ddp_guard.runtime.command import run_command
 
 HELP = "run a training command under the guard, with no edit"
 
@@ -53,12 +53,12 @@ def run(args: argparse.Namespace) -> int:
         events = relay.read(folder) if folder else []
     if not folder:
         terminal.say(f"{run_summary.ending_of(status)}; with no temporary folder there is no summary, so see above")
-        return process.die_like(status)
+        return signals.die_like(status)
     run_summary.print_summary(status, events)
     if args.strict and not status and run_summary.has_warnings_or_errors(events):
         terminal.say("--strict makes the exit status 1")
         return 1
-    return process.die_like(status)
+    return signals.die_like(status)
 
 
 def _setting(word: str) -> tuple[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from d2_ddp_guard.core import log, relay, terminal
 from d2_ddp_guard.core.finding import Finding, errors_in
-from d2_ddp_guard.core.terms import PLAIN_LOOP
 from d2_ddp_guard.core.unchecked import not_checked
+from d2_ddp_guard.core.vocabulary import PLAIN_LOOP
 
 
 @dataclass

@@ -21,8 +21,8 @@ from d2_ddp_guard.ddp import graph
 from d2_ddp_guard.ddp.arrivals import Arrivals
 from d2_ddp_guard.ddp.hooks import remove_all, weak
 from d2_ddp_guard.ddp.rules import parameters as rules
-from d2_ddp_guard.dist import ledger
-from d2_ddp_guard.dist.rules.collectives import GRADIENTS
+from d2_ddp_guard.distributed.collectives import collective_log
+from d2_ddp_guard.distributed.rules.collectives import GRADIENTS
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.walk import tensors_in
 
@@ -172,7 +172,7 @@ class BackwardWatch:
         bare = {index for index, each in enumerate(watched) if each.grad is None}
         current = self._pass = Pass(torch_private.current_backward(), set(absent), bare)
         _in_a_pass.add(self)
-        ledger.begin_run(*self.channel, GRADIENTS)
+        collective_log.begin_run(*self.channel, GRADIENTS)
         # Queued before the reducer queues its own callback, so `_end` sees this rank's own gradients.
         torch_private.after_backward(partial(self._end_all, current.backward))
         self._armed = False

@@ -18,11 +18,12 @@ from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in, not_checke
 from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.ddp.usage import Usage
-from d2_ddp_guard.dist import ledger, process
-from d2_ddp_guard.dist.comm import Comm
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.rules.agreement import compare, trainable_on_some_ranks
+from d2_ddp_guard.distributed.collectives import collective_log
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.rules.agreement import compare, trainable_on_some_ranks
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.runtime import process
 
 STEPS_BEFORE_MOSTLY_UNUSED = 3
 
@@ -129,7 +130,7 @@ class ReducerController:
             self.on_reduction(is_done=False)
 
     def _on_pass_end(self, finished: Pass) -> None:
-        ledger.end_run(*self.watch.channel)
+        collective_log.end_run(*self.watch.channel)
         self.usage.add(finished)
         if self.on_reduction:
             self.on_reduction(is_done=True)

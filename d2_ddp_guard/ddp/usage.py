@@ -5,8 +5,8 @@ import torch
 from numpy.typing import NDArray
 
 from d2_ddp_guard.ddp.backward import Pass
-from d2_ddp_guard.dist import wire
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport import wire
+from d2_ddp_guard.distributed.transport.comm import Comm
 
 _SKIPPED, _USED, _HAS_GRADIENT = range(3)
 

@@ -8,12 +8,12 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core import Finding, Settings, errors_in
-from d2_ddp_guard.ddp import bracket
-from d2_ddp_guard.ddp.bracket import Bracket
+from d2_ddp_guard.ddp import forward_guard
 from d2_ddp_guard.ddp.controller import ReducerController
-from d2_ddp_guard.dist import process
-from d2_ddp_guard.dist.replicas import check_replicas
+from d2_ddp_guard.ddp.forward_guard import Bracket
+from d2_ddp_guard.distributed.replicas import check_replicas
 from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.runtime import process
 
 
 class GuardedDDP(DistributedDataParallel):
@@ -42,7 +42,7 @@ class GuardedDDP(DistributedDataParallel):
         """Collective. Turn a live wrapper into a guarded one, in place: every reference to it stays good,
         and its weights, buckets and comm hooks stay as they are."""
         if not isinstance(ddp, GuardedDDP):
-            if not bracket.controller_of(ddp):
+            if not forward_guard.controller_of(ddp):
                 Bracket(ddp, "auto")
             ddp.__class__ = _guarded_subclass(type(ddp))
             assert isinstance(ddp, GuardedDDP)
@@ -50,7 +50,7 @@ class GuardedDDP(DistributedDataParallel):
 
     @property
     def keeper(self) -> ReducerController:
-        return getattr(self, bracket.ATTRIBUTE).controller  # type: ignore[no-any-return]
+        return getattr(self, forward_guard.ATTRIBUTE).controller  # type: ignore[no-any-return]
 
     @property
     def findings(self) -> list[Finding]:
@@ -60,7 +60,7 @@ class GuardedDDP(DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return super().forward(*inputs, **kwargs)
-        return bracket.around_forward(GuardedDDP._stock_forward, self, *inputs, **kwargs)
+        return forward_guard.around_forward(GuardedDDP._stock_forward, self, *inputs, **kwargs)
 
     def _stock_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         return super().forward(*inputs, **kwargs)
@@ -70,7 +70,7 @@ class GuardedDDP(DistributedDataParallel):
         torch_private.remember_comm_hook(self, state, hook)
 
     def join_hook(self, **kwargs: Any) -> Any:
-        return bracket.join_hook(inspect.unwrap(DistributedDataParallel.join_hook), self, **kwargs)
+        return forward_guard.join_hook(inspect.unwrap(DistributedDataParallel.join_hook), self, **kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         reduced = super().__reduce_ex__(protocol)
@@ -81,17 +81,17 @@ class GuardedDDP(DistributedDataParallel):
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         state["keeper"] = state.pop("_of_copy")[0] if "_of_copy" in state else self.keeper.mode
-        state.pop(bracket.ATTRIBUTE, None)
+        state.pop(forward_guard.ATTRIBUTE, None)
         torch_private.forget_comm_hooks(state)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy, such as an EMA model, may be made on one rank only: it gets a controller when it first trains.
         super().__setstate__(state)
-        self._of_copy = self.__dict__.pop("keeper"), next(bracket.turns)
+        self._of_copy = self.__dict__.pop("keeper"), next(forward_guard.turns)
 
     def __getattr__(self, name: str) -> Any:
-        if name == bracket.ATTRIBUTE and "_of_copy" in self.__dict__:
+        if name == forward_guard.ATTRIBUTE and "_of_copy" in self.__dict__:
             return Bracket(self, *self.__dict__.pop("_of_copy"))
         return super().__getattr__(name)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from d2_ddp_guard.core import NOT_CHECKED, Finding, counted, relay, terminal
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import StepState

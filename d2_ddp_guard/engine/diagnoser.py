@@ -15,11 +15,11 @@ from d2_ddp_guard.diagnosis.explain import explain
 from d2_ddp_guard.diagnosis.incident.writing import write_incident
 from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.diagnosis.search import Diagnosis
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.process import is_raised_by_hand
-from d2_ddp_guard.dist.progress import Phase
-from d2_ddp_guard.dist.rules.failures import device_fault, is_device_fault
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.rules.failures import device_fault, is_device_fault
+from d2_ddp_guard.distributed.stopping.progress import Phase
 from d2_ddp_guard.engine.runner import Runner
+from d2_ddp_guard.runtime.exceptions import is_raised_by_hand
 from d2_ddp_guard.step.state import StepState
 
 

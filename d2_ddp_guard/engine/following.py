@@ -14,12 +14,13 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from d2_ddp_guard.core import say_unguarded
-from d2_ddp_guard.core.intercepting import intercept
 from d2_ddp_guard.core.roster import WeakRoster
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine import optimizers
 from d2_ddp_guard.engine.inferred import InferredDriver
-from d2_ddp_guard.pytorch import calling, torch_private
+from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.runtime import module_calls
+from d2_ddp_guard.runtime.intercepting import intercept
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.model import unwrap
 
@@ -41,13 +42,13 @@ class FollowedModel:
         _followed.add(self)
         self.enter_at(model)
         if driver.wrapper is not None and driver.wrapper.module is not model:
-            self._undo.callback(calling.stand_in_for(driver.wrapper.module, self._call_past_the_wrapper))
-        self._stop_looking = calling.watch_all_calls(partial(_look_for_compiled, weakref.ref(self)))
+            self._undo.callback(module_calls.stand_in_for(driver.wrapper.module, self._call_past_the_wrapper))
+        self._stop_looking = module_calls.watch_all_calls(partial(_look_for_compiled, weakref.ref(self)))
         self._undo.callback(self._stop_looking)
         follow_torch()
 
     def enter_at(self, module: torch.nn.Module) -> None:
-        self._undo.callback(calling.stand_in_for(module, self._call))
+        self._undo.callback(module_calls.stand_in_for(module, self._call))
 
     def take_if_compiled(self, module: torch.nn.Module) -> bool:
         """A trainer may compile the model after it is wrapped, and call only the result."""

@@ -14,14 +14,14 @@ import torch.distributed as dist
 
 from d2_ddp_guard.core import Finding, GuardError, Settings, Tag, Terms, not_checked, tags_of
 from d2_ddp_guard.data.score_watch import ScoreWatch
-from d2_ddp_guard.ddp.bracket import guard_in_place
 from d2_ddp_guard.ddp.controller import ReducerController
+from d2_ddp_guard.ddp.forward_guard import guard_in_place
 from d2_ddp_guard.ddp.wrapper import GuardedDDP
-from d2_ddp_guard.dist.comm import Comm
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.progress import Phase
-from d2_ddp_guard.dist.replicas import check_replicas
-from d2_ddp_guard.dist.rules.failures import is_device_fault, raised
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.replicas import check_replicas
+from d2_ddp_guard.distributed.rules.failures import is_device_fault, raised
+from d2_ddp_guard.distributed.stopping.progress import Phase
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.engine.loop import SizedSteps, Steps
 from d2_ddp_guard.engine.preflight import Preflight

@@ -10,10 +10,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.core.roster import WeakRoster
 from d2_ddp_guard.pytorch.live import instances_of
 from d2_ddp_guard.pytorch.torch_private import has_step_pre_hooks, is_capturing, never_compiled
+from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.model import GuardedModel
 
 _hooked: "WeakRoster[Optimizers]" = WeakRoster()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from d2_ddp_guard.core import Finding, GuardError, plain
-from d2_ddp_guard.dist.comm import Comm, grouped
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.rules import agreement
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.rules import agreement
+from d2_ddp_guard.distributed.transport.comm import Comm, grouped
 from d2_ddp_guard.engine.runner import Runner
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from d2_ddp_guard.core import NOT_CHECKED, Finding, GuardError, NotChecked, check_broke, not_checked
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.rules.failures import is_device_fault, is_symptom
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.rules.failures import is_device_fault, is_symptom
 from d2_ddp_guard.pytorch.finite import read_back
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Call

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from d2_ddp_guard.core import Finding, first_line, near, write_atomically
-from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.distributed.job import Job
 
 
 def refuse_save(job: Job, model: torch.nn.Module, errors: list[Finding]) -> None:

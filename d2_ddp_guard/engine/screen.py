@@ -10,7 +10,7 @@ from d2_ddp_guard.core import Finding, errors_in
 from d2_ddp_guard.data import Fault
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
-from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.step.adapter import SampleFindings, TargetRules
 from d2_ddp_guard.step.calls import Call

@@ -7,8 +7,8 @@ from pathlib import Path
 from msgspec.structs import astuple, replace
 
 from d2_ddp_guard.core import command, counted, listed, terminal
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.rules.failures import caught_by_the_script
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.rules.failures import caught_by_the_script
 from d2_ddp_guard.engine.coverage import Coverage
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.checks.balance import BalanceCheck

@@ -10,9 +10,9 @@ import torch
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.ddp.controller import ReducerController
-from d2_ddp_guard.dist.comm import Comm
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.progress import Phase
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.stopping.progress import Phase
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of
 from d2_ddp_guard.engine.runner import Runner

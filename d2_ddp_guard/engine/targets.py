@@ -8,7 +8,7 @@ from weakref import WeakMethod
 import torch
 
 from d2_ddp_guard.engine.runner import Runner
-from d2_ddp_guard.pytorch.calling import watch_all_calls
+from d2_ddp_guard.runtime.module_calls import watch_all_calls
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.model import ModuleHook
 from d2_ddp_guard.step.state import StepState

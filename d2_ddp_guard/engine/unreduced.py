@@ -4,8 +4,8 @@ import math
 
 from torch.optim import Optimizer
 
-from d2_ddp_guard.dist.job import Job
-from d2_ddp_guard.dist.rules.agreement import updates_not_averaged
+from d2_ddp_guard.distributed.job import Job
+from d2_ddp_guard.distributed.rules.agreement import updates_not_averaged
 from d2_ddp_guard.engine.optimizers import gradients_of
 from d2_ddp_guard.pytorch.finite import norm_of
 from d2_ddp_guard.step.state import StepState

@@ -8,7 +8,7 @@ from functools import partial
 from torch.optim import Optimizer
 
 from d2_ddp_guard.core import Finding, Settings, Tag, errors_in
-from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of, hold_back, may_mend_gradients
 from d2_ddp_guard.engine.runner import Runner

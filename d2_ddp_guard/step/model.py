@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.ddp.bracket import own_step_methods
+from d2_ddp_guard.ddp.forward_guard import own_step_methods
 from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.pytorch.calling import is_compiled_in_place
+from d2_ddp_guard.runtime.module_calls import is_compiled_in_place
 
 # Walking a model's modules takes as long as all the rest, so new parameters and buffers are looked for only so often.
 _REFRESH_PERIOD = 50

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from d2_ddp_guard.core import Finding, Settings
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.pytorch.walk import tensors_in
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Forward

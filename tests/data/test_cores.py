@@ -5,7 +5,7 @@ import os
 import pytest
 
 from d2_ddp_guard import GuardError, check_dataset
-from d2_ddp_guard.data import cores
+from d2_ddp_guard.runtime import cores
 from testing.records import edited
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux gets workers")

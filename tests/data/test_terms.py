@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from d2_ddp_guard.core.terminal import render
-from d2_ddp_guard.core.terms import PLAIN_LOOP, YACS
+from d2_ddp_guard.core.vocabulary import PLAIN_LOOP, YACS
 from d2_ddp_guard.data.checks import examine_training_data, find_faults
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.requirements import Requirements

@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import Guard, GuardedDDP
-from d2_ddp_guard.dist import replicas
+from d2_ddp_guard.distributed import replicas
 from testing import pairs, toys
 
 CASES = [

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import Guard, GuardedDDP
-from d2_ddp_guard.dist import replicas
+from d2_ddp_guard.distributed import replicas
 from testing import toys
 
 HEALTHY = [

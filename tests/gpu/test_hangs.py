@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.dist import deadlocks
+from d2_ddp_guard.distributed.stopping import deadlocks
 from testing import gpus
 from testing.gpu_loop import Loop
 from tests.gpu.outcomes import assert_quiet, the_cause

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.stored.runs import read_run, run_path
 from testing.jobs import logged
 from testing.scripts import Loop

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.dist import comm
+from d2_ddp_guard.distributed.transport import comm
 from testing.scripts import Loop
 
 

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from d2_ddp_guard.dist import deadlocks
+from d2_ddp_guard.distributed.stopping import deadlocks
 from tests.mm import NEEDS_MMDET
 
 pytestmark = NEEDS_MMDET

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from d2_ddp_guard.core import MAX_EXAMPLES, Finding, counted, listed
 from d2_ddp_guard.data.readers import foreign, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Labels
+from d2_ddp_guard.data.readers.detect_format import COCO, FORMATS, SUFFIXES, Survey, format_of, title_of
 from d2_ddp_guard.data.readers.fields import is_blank
 from d2_ddp_guard.data.readers.folders import is_image, stem_of
 from d2_ddp_guard.data.readers.image_index import ImageIndex, key_of, key_of_name
-from d2_ddp_guard.data.readers.survey import COCO, FORMATS, SUFFIXES, Survey, format_of, title_of
+from d2_ddp_guard.data.readers.shapes import Format, Labels
 from d2_ddp_guard.data.readers.tabular import CSV
 from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.rules import exports

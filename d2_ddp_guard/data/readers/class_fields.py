@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from d2_ddp_guard.core import Finding, listed
-from d2_ddp_guard.data.readers.drawing import NO_CLASSES, Picture
 from d2_ddp_guard.data.readers.jsonfile import refuse
+from d2_ddp_guard.data.readers.shapes import NO_CLASSES, Picture
 from d2_ddp_guard.data.rules import exports
 
 ONLY_CLASS = "object"

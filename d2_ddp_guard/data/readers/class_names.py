@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from d2_ddp_guard.core import Finding, listed
 from d2_ddp_guard.data.readers import class_fields, folders, yolo_lists
 from d2_ddp_guard.data.readers.class_fields import tidy
-from d2_ddp_guard.data.readers.drawing import Labels, Shape
+from d2_ddp_guard.data.readers.detect_format import Survey
 from d2_ddp_guard.data.readers.jsonfile import refuse
-from d2_ddp_guard.data.readers.survey import Survey
+from d2_ddp_guard.data.readers.shapes import Labels, Shape
 from d2_ddp_guard.data.readers.yolo_lists import Description
 from d2_ddp_guard.data.rules import exports
 

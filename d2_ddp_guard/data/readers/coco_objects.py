@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 
 from d2_ddp_guard.core import GuardError
-from d2_ddp_guard.data import MISSING, Ints, Masks, columns, cores
+from d2_ddp_guard.data import MISSING, Ints, Masks, columns
 from d2_ddp_guard.data.columns import Odd
 from d2_ddp_guard.data.geometry import MODE_MISSING
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.masks import describe_json_masks, describe_masks
 from d2_ddp_guard.data.readers.stretches import Text, find
+from d2_ddp_guard.runtime import cores
 
 _BYTES_AT_A_TIME = 1 << 19
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*\{")

@@ -8,9 +8,9 @@ import numpy as np
 
 from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.data.readers.coco import read_coco
-from d2_ddp_guard.data.readers.drawing import Hints
 from d2_ddp_guard.data.readers.folders import stem_of
 from d2_ddp_guard.data.readers.image_index import key_of_name
+from d2_ddp_guard.data.readers.shapes import Hints
 from d2_ddp_guard.data.readers.tabular import CSV
 from d2_ddp_guard.data.readers.voc import VOC
 

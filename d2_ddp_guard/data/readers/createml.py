@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from d2_ddp_guard.data.geometry import AS_CENTRED
-from d2_ddp_guard.data.readers import drawing, jsonfile, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers import jsonfile, shapes, textfile
 from d2_ddp_guard.data.readers.fields import Fields, nested
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape
 
 _TITLE = "Create ML JSON"
 _IMAGE_KEYS = ("image", "imagefilename", "imageFilename", "imageURL")
@@ -25,15 +25,15 @@ def _read(path: str, _: Hints) -> Labels:
         ]
         if not isinstance(name, str) or not isinstance(objects, list):
             jsonfile.refuse(path, f'it is {_TITLE}, but entry {number} lacks an "image" or a list of "annotations"')
-        pictures.append(Picture(name, drawing.shapes_of(objects, _shape)))
+        pictures.append(Picture(name, shapes.shapes_of(objects, _shape)))
     return Labels(pictures, reading=AS_CENTRED, unused=unused)
 
 
 def _shape(fields: Fields) -> Shape:
-    box = drawing.numbers(*map(nested(fields, "coordinates").pop, ("x", "y", "width", "height")))
+    box = shapes.numbers(*map(nested(fields, "coordinates").pop, ("x", "y", "width", "height")))
     if fields.get("type") == "rectangle":
         del fields["type"]
-    return Shape(box, label=drawing.name_of(fields.pop("label", None)))
+    return Shape(box, label=shapes.name_of(fields.pop("label", None)))
 
 
 CREATEML = Format(

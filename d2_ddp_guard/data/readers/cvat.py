@@ -7,9 +7,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from d2_ddp_guard.data.readers import drawing, jsonfile, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape, numbers
+from d2_ddp_guard.data.readers import jsonfile, shapes, textfile
 from d2_ddp_guard.data.readers.fields import Fields
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape, numbers
 from d2_ddp_guard.data.rules.exports import NO_AREA, OTHER_KIND
 
 _TITLE = "CVAT XML"
@@ -40,9 +40,9 @@ def _declared_classes(meta: Element) -> list[str]:
 
 def _picture(image: Element) -> Picture:
     size, entries = (image.get("width"), image.get("height")), [each for each in image if each.tag != "tag"]
-    shapes = [drawing.read_entry(at, partial(_shape, each.tag, size), each) for at, each in enumerate(entries, 1)]
+    read = [shapes.read_entry(at, partial(_shape, each.tag, size), each) for at, each in enumerate(entries, 1)]
     groups = [None if each.get("group_id") == "0" else each.get("group_id") for each in entries]
-    return Picture(image.get("name", ""), drawing.join_groups(shapes, groups), size, image.get("subset", ""))
+    return Picture(image.get("name", ""), shapes.join_groups(read, groups), size, image.get("subset", ""))
 
 
 def _shape(kind: str, size: tuple[Any, Any], fields: Fields) -> Shape:
@@ -50,18 +50,18 @@ def _shape(kind: str, size: tuple[Any, Any], fields: Fields) -> Shape:
         return numbers(*map(fields.pop, keys))
 
     if kind == "box":
-        shape = drawing.rectangle(values("xtl", "ytl", "xbr", "ybr"), numbers(fields.pop("rotation", 0))[0])
+        shape = shapes.rectangle(values("xtl", "ytl", "xbr", "ybr"), numbers(fields.pop("rotation", 0))[0])
     elif kind == "polygon":
-        shape = drawing.polygon(drawing.flat([point.split(",") for point in fields.pop("points").split(";")]))
+        shape = shapes.polygon(shapes.flat([point.split(",") for point in fields.pop("points").split(";")]))
     elif kind == "ellipse":
-        shape = drawing.ellipse(*values("cx", "cy", "rx", "ry"), *numbers(fields.pop("rotation", 0)))
+        shape = shapes.ellipse(*values("cx", "cy", "rx", "ry"), *numbers(fields.pop("rotation", 0)))
     elif kind == "mask":
-        mask, (left, top, width, height) = drawing.canvas(size), map(int, values("left", "top", "width", "height"))
+        mask, (left, top, width, height) = shapes.canvas(size), map(int, values("left", "top", "width", "height"))
         runs = [int(run) for run in numbers(*fields.pop("rle").split(","))]
         if min(runs) < 0 or not sum(runs) == width * height <= 2 * mask.size:
             raise ValueError("its rle does not add up to its width and height")
         patch = np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(height, width)
-        shape = drawing.painted(mask, left, top, patch)
+        shape = shapes.painted(mask, left, top, patch)
     else:
         shape = Shape(flaw=NO_AREA if kind in _WITHOUT_AREA else OTHER_KIND, detail=f"it is a <{kind:.40}>")
     if shape.polygons or shape.rle:

@@ -14,8 +14,8 @@ from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY, Reading
 from d2_ddp_guard.data.origin import Origin
 from d2_ddp_guard.data.probing import Probe
 from d2_ddp_guard.data.readers.class_names import Classes
-from d2_ddp_guard.data.readers.drawing import Format, Labels, Picture, Shape
 from d2_ddp_guard.data.readers.records import table_from_records
+from d2_ddp_guard.data.readers.shapes import Format, Labels, Picture, Shape
 from d2_ddp_guard.data.readers.voc import VOC
 from d2_ddp_guard.data.rules.exports import Flaw
 

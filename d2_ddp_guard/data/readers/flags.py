@@ -2,8 +2,8 @@
 
 import re
 
-from d2_ddp_guard.data.readers.drawing import Shape
 from d2_ddp_guard.data.readers.export import Export
+from d2_ddp_guard.data.readers.shapes import Shape
 from d2_ddp_guard.data.rules import exports
 
 _CROWD = re.compile(r"(.*/)?is_?crowd", re.IGNORECASE)

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY
-from d2_ddp_guard.data.readers import drawing, jsonfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers import jsonfile, shapes
 from d2_ddp_guard.data.readers.fields import Fields
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape
 from d2_ddp_guard.data.rules.exports import MALFORMED
 
 _TITLE = "Hugging Face metadata.jsonl"
@@ -29,10 +29,10 @@ def _read(path: str, hints: Hints) -> Labels:
         try:
             entries = _entries(row)
         except ValueError as error:
-            shapes = [Shape(flaw=MALFORMED, detail=str(error), place=line)]
+            objects = [Shape(flaw=MALFORMED, detail=str(error), place=line)]
         else:
-            shapes = [drawing.read_entry(line, read, each) for each in entries]
-        pictures.append(Picture(name, shapes, (row.get("width"), row.get("height"))))
+            objects = [shapes.read_entry(line, read, each) for each in entries]
+        pictures.append(Picture(name, objects, (row.get("width"), row.get("height"))))
     return Labels(pictures, reading=AS_XYWH, rival=AS_XYXY, remarks=[f"boxes are read as {AS_XYWH.layout}, in pixels"])
 
 
@@ -58,7 +58,7 @@ def _shape(fields: Fields, class_from: str | None) -> Shape:
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError("its box is not a list of four numbers")
     key = class_from or next((each for each in _CLASS_KEYS if each in fields), "")
-    return Shape(drawing.numbers(*box), label={class_from or "category": drawing.name_of(fields.pop(key, None))})
+    return Shape(shapes.numbers(*box), label={class_from or "category": shapes.name_of(fields.pop(key, None))})
 
 
 HUGGING_FACE = Format(

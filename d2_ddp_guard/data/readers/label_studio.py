@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from d2_ddp_guard.core import listed
-from d2_ddp_guard.data.readers import drawing, jsonfile, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape, numbers
+from d2_ddp_guard.data.readers import jsonfile, shapes, textfile
 from d2_ddp_guard.data.readers.fields import Fields, discard
 from d2_ddp_guard.data.readers.folders import parts_of
 from d2_ddp_guard.data.readers.label_studio_images import ImageChooser
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape, numbers
 from d2_ddp_guard.data.rules.exports import DATASET_AMBIGUOUS, NO_AREA, OTHER_KIND, SET_ASIDE, Flaw
 
 _TITLE = "Label Studio JSON"
@@ -97,7 +97,7 @@ def _regions(results: list[Fields], unused: list[str]) -> list[Fields]:
     for number, result in enumerate(results):
         value = result.get("value") or {}
         if value.keys() <= _ANSWER_KEYS:  # a relation, or an answer about the whole image
-            unused.append(drawing.name_of(result.get("from_name") or result.get("type")) or "answers")
+            unused.append(shapes.name_of(result.get("from_name") or result.get("type")) or "answers")
             continue
         # Results that were imported may share an id.
         key = str(result.get("id", number)), str([value.get(each) for each in _OUTLINE_KEYS])
@@ -109,16 +109,16 @@ def _pictures(task: _Task, chooser: ImageChooser) -> list[Picture]:
     regions = task.regions or []
     names, chosen = chooser.choose(task.data, regions)
     sizes: dict[str, tuple[Any, Any]] = {}
-    shapes = defaultdict(list)
-    for region, name, shape in zip(regions, chosen, drawing.shapes_of(regions, _shape), strict=True):
+    by_image = defaultdict(list)
+    for region, name, shape in zip(regions, chosen, shapes.shapes_of(regions, _shape), strict=True):
         if name is None:
             shape.flaw, shape.detail = _OF_AN_UNKNOWN_IMAGE, f'its "to_name" is {region["to_name"]!r:.40}'
         else:
             sizes.setdefault(name, (region["original_width"], region["original_height"]))
-        shapes[name].append(shape)
-    pictures = [Picture(name, shapes[name], sizes.get(name, (None, None)), other_name=_plain(name)) for name in names]
+        by_image[name].append(shape)
+    pictures = [Picture(name, by_image[name], sizes.get(name, (None, None)), other_name=_plain(name)) for name in names]
     for first in pictures[:1]:
-        first.shapes += shapes[None] + [Shape(flaw=_EARLIER, place=at + 1) for at in range(len(task.earlier))]
+        first.shapes += by_image[None] + [Shape(flaw=_EARLIER, place=at + 1) for at in range(len(task.earlier))]
     return pictures
 
 
@@ -129,15 +129,15 @@ def _plain(name: str) -> str:
 def _shape(region: Fields) -> Shape:
     size = region.pop("original_width"), region.pop("original_height")
     if "rle" in region:
-        mask = drawing.canvas(size)
-        shape = drawing.painted(mask, 0, 0, _brushed(region.pop("rle"), 4 * mask.size)[3::4].reshape(mask.shape))
+        mask = shapes.canvas(size)
+        shape = shapes.painted(mask, 0, 0, _brushed(region.pop("rle"), 4 * mask.size)[3::4].reshape(mask.shape))
     elif "imageDataURL" in region:  # a bitmask is opaque on a transparent ground
-        mask, opaque = drawing.canvas(size), drawing.png_channel(region.pop("imageDataURL").partition(",")[2], "RGBA")
+        mask, opaque = shapes.canvas(size), shapes.png_channel(region.pop("imageDataURL").partition(",")[2], "RGBA")
         if opaque.shape != mask.shape:
             raise ValueError("its bitmask is not of its image's size")
-        shape = drawing.painted(mask, 0, 0, opaque)
+        shape = shapes.painted(mask, 0, 0, opaque)
     elif "points" in region:
-        shape = drawing.polygon(drawing.flat(region.pop("points")))
+        shape = shapes.polygon(shapes.flat(region.pop("points")))
     elif "radiusX" in region or "height" in region:
         shape = _turnable(region, size)
     elif "x" in region:
@@ -145,7 +145,7 @@ def _shape(region: Fields) -> Shape:
     else:
         shape = Shape(flaw=OTHER_KIND, detail=f"it has {listed([key for key in region if key not in _RESULT_KEYS])}")
     labels: Any = next((region.pop(key) for key in _LABEL_KEYS if region.get(key)), [])
-    shape.label = "+".join(map(drawing.name_of, labels if isinstance(labels, list) else [labels]))
+    shape.label = "+".join(map(shapes.name_of, labels if isinstance(labels, list) else [labels]))
     discard(region, *_RESULT_KEYS, "format", "closed", "image_rotation")
     return shape
 
@@ -182,11 +182,11 @@ def _turnable(region: Fields, size: tuple[Any, Any]) -> Shape:
         raise ValueError("it is turned, and its image has no size")
     y, height = y * down / across, height * down / across
     if "radiusX" in sides:
-        shape = drawing.ellipse(x, y, width, height, degrees)
+        shape = shapes.ellipse(x, y, width, height, degrees)
     else:
-        shape = drawing.rectangle([x, y, x + width, y + height], degrees, (x, y))
+        shape = shapes.rectangle([x, y, x + width, y + height], degrees, (x, y))
     if degrees and shape.polygons:
-        return drawing.polygon([each * (across / down if at % 2 else 1) for at, each in enumerate(shape.polygons[0])])
+        return shapes.polygon([each * (across / down if at % 2 else 1) for at, each in enumerate(shape.polygons[0])])
     return shape
 
 

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 
 from d2_ddp_guard.core import Finding, listed
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.drawing import name_of
 from d2_ddp_guard.data.readers.fields import Fields
 from d2_ddp_guard.data.readers.folders import is_image
+from d2_ddp_guard.data.readers.shapes import name_of
 from d2_ddp_guard.data.rules import exports
 
 _USUAL_WORDS = re.compile(r"image|img|url|[\W_]")

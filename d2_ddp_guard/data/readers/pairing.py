@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from d2_ddp_guard.core import listed
 from d2_ddp_guard.data.probing import Probing, probe_all, probe_image
-from d2_ddp_guard.data.readers.drawing import Format, Labels, Picture
 from d2_ddp_guard.data.readers.export import Export, Item
 from d2_ddp_guard.data.readers.folders import is_image, parts_of, stem_of
 from d2_ddp_guard.data.readers.image_index import ImageIndex
 from d2_ddp_guard.data.readers.jsonfile import refuse
+from d2_ddp_guard.data.readers.shapes import Format, Labels, Picture
 from d2_ddp_guard.data.readers.splits import Splits
 from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.rules import exports

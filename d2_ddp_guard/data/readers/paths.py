@@ -12,11 +12,11 @@ from d2_ddp_guard.data.readers import class_names, flags, folders, guesses, pair
 from d2_ddp_guard.data.readers.account import Usage, account_for
 from d2_ddp_guard.data.readers.choices import Choices
 from d2_ddp_guard.data.readers.coco import read_coco
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels
+from d2_ddp_guard.data.readers.detect_format import COCO, FORMATS, Survey, survey
 from d2_ddp_guard.data.readers.export import NOMINAL_SIDE, Export, Item
 from d2_ddp_guard.data.readers.image_index import ImageIndex, images_near, key_of, key_of_name
 from d2_ddp_guard.data.readers.jsonfile import refuse
-from d2_ddp_guard.data.readers.survey import COCO, FORMATS, Survey, survey
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels
 from d2_ddp_guard.data.readers.voc import VOC
 from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.readers.yolo_lists import Description, description_for

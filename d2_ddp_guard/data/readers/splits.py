@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from d2_ddp_guard.core import Finding, counted, listed
 from d2_ddp_guard.data.readers import folders
+from d2_ddp_guard.data.readers.detect_format import Survey
 from d2_ddp_guard.data.readers.folders import IMAGE_FOLDER, LABEL_FOLDER, parts_of, split_named_in
 from d2_ddp_guard.data.readers.image_index import ImageIndex
 from d2_ddp_guard.data.readers.image_lists import Listed, ListMatcher
-from d2_ddp_guard.data.readers.survey import Survey
 from d2_ddp_guard.data.readers.yolo_lists import Description
 from d2_ddp_guard.data.rules import exports
 

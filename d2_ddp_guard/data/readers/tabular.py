@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from d2_ddp_guard.core import GuardError, listed
 from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
-from d2_ddp_guard.data.readers import csv_columns, csvfile, drawing, jsonfile, textfile
+from d2_ddp_guard.data.readers import csv_columns, csvfile, jsonfile, shapes, textfile
 from d2_ddp_guard.data.readers.csv_columns import Columns
 from d2_ddp_guard.data.readers.csvfile import Row
-from d2_ddp_guard.data.readers.drawing import NO_CLASSES, Format, Hints, Labels, Picture, Shape
 from d2_ddp_guard.data.readers.fields import Fields
 from d2_ddp_guard.data.readers.folders import is_image, split_named_in
+from d2_ddp_guard.data.readers.shapes import NO_CLASSES, Format, Hints, Labels, Picture, Shape
 
 _LARGEST_FRACTION = 1.05
 _NO_BOXES = ("[]", "no_box")
@@ -82,7 +82,7 @@ class _RowReader:
         def read(number: int) -> Shape:
             label = {name: each[number] for name, each in labels.items()}
             values, own_fields = boxes[number]
-            return drawing.read_entry(line, lambda _: self._shape(cells, values, label), others | own_fields)
+            return shapes.read_entry(line, lambda _: self._shape(cells, values, label), others | own_fields)
 
         return [read(number) for number in range(len(boxes))]
 
@@ -98,8 +98,8 @@ class _RowReader:
             raise ValueError("its lists of boxes and of classes differ in length")
         if not self.has_clear_numbers and (doubtful := next(filter(csvfile.DOUBTFUL.fullmatch, values), None)):
             raise ValueError(f"{doubtful} may have decimals or thousands, and no other number shows which")
-        numbers = drawing.numbers(*values)
-        shape = Shape(numbers) if len(numbers) == 4 else drawing.polygon(numbers)
+        numbers = shapes.numbers(*values)
+        shape = Shape(numbers) if len(numbers) == 4 else shapes.polygon(numbers)
         shape.label = label
         return shape
 

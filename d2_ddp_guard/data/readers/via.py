@@ -5,9 +5,9 @@ import math
 import re
 from typing import Any
 
-from d2_ddp_guard.data.readers import csvfile, drawing, jsonfile, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape, numbers
+from d2_ddp_guard.data.readers import csvfile, jsonfile, shapes, textfile
 from d2_ddp_guard.data.readers.fields import Fields, discard, left_in, nested
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape, numbers
 from d2_ddp_guard.data.rules.exports import NO_AREA, OTHER_KIND
 
 _KEYS = re.compile(r'"(regions|_via_\w+|base64_img_data)"\s*:')
@@ -35,7 +35,7 @@ def _read(path: str, _: Hints) -> Labels:
     for key, entry in entries.items() if isinstance(entries, dict) else enumerate(_regions(entries), 1):
         if not isinstance(entry, dict) or not isinstance(entry.get("filename"), str):
             jsonfile.refuse(path, f'it is not laid out as VIA is: its entry {key!r:.80} has no "filename"')
-        pictures.append(Picture(entry["filename"], drawing.shapes_of(_regions(entry.get("regions")), _shape)))
+        pictures.append(Picture(entry["filename"], shapes.shapes_of(_regions(entry.get("regions")), _shape)))
         unused += left_in({"file_attributes": entry.get("file_attributes")})
     return Labels(pictures, unused=unused)
 
@@ -63,7 +63,7 @@ def _read_csv(path: str) -> Labels:
         if row.pop("file_attributes", "") not in ("", "{}"):
             described.add(name)
         regions.setdefault(name, []).extend([] if row[_CSV_COLUMN] == "{}" else [row])
-    pictures = [Picture(name, drawing.shapes_of(rows, _shape_in_row)) for name, rows in regions.items()]
+    pictures = [Picture(name, shapes.shapes_of(rows, _shape_in_row)) for name, rows in regions.items()]
     return Labels(pictures, unused=["file_attributes"] * len(described))
 
 
@@ -83,20 +83,20 @@ def _shape(region: Fields) -> Shape:
     kind = outline.pop("name", "polygon")
     if kind == "rect":
         x, y, width, height = numbers(*map(outline.pop, ("x", "y", "width", "height")))
-        shape = drawing.rectangle([x, y, x + width, y + height])
+        shape = shapes.rectangle([x, y, x + width, y + height])
     elif kind in ("circle", "ellipse"):
         radii = (outline.pop("r"),) * 2 if kind == "circle" else (outline.pop("rx"), outline.pop("ry"))
         x, y, x_radius, y_radius, angle = numbers(outline.pop("cx"), outline.pop("cy"), *radii, outline.pop("theta", 0))
-        shape = drawing.ellipse(x, y, x_radius, y_radius, math.degrees(angle))
+        shape = shapes.ellipse(x, y, x_radius, y_radius, math.degrees(angle))
     elif kind in ("polygon", "polyline"):
         xs, ys = outline.pop("all_points_x"), outline.pop("all_points_y")
         if len(xs) != len(ys):
             raise ValueError("its all_points_x and all_points_y differ in length")
-        points = drawing.flat(list(zip(xs, ys, strict=True)))
+        points = shapes.flat(list(zip(xs, ys, strict=True)))
         is_outline = kind == "polygon" or _is_closed(points)
-        shape = drawing.polygon(points) if is_outline else Shape(flaw=NO_AREA, detail="it is an open polyline")
+        shape = shapes.polygon(points) if is_outline else Shape(flaw=NO_AREA, detail="it is an open polyline")
     else:
-        shape = Shape(flaw=NO_AREA if kind == "point" else OTHER_KIND, detail=f"it is a {drawing.name_of(kind):.40}")
+        shape = Shape(flaw=NO_AREA if kind == "point" else OTHER_KIND, detail=f"it is a {shapes.name_of(kind):.40}")
     shape.label = {key: _text(value) for key, value in (region.pop("region_attributes", None) or {}).items()}
     return shape
 
@@ -105,7 +105,7 @@ def _is_closed(points: list[float]) -> bool:
     """People outline objects with the polyline tool too, and end near where they began."""
     if len(points) < 8:
         return False
-    x0, y0, x1, y1 = drawing.extent(points)
+    x0, y0, x1, y1 = shapes.extent(points)
     return math.dist(points[:2], points[-2:]) <= math.hypot(x1 - x0, y1 - y0) / 4
 
 
@@ -113,7 +113,7 @@ def _text(value: Any) -> str:
     """A checkbox attribute is a dict of its ticked options."""
     if isinstance(value, dict):
         return "+".join(sorted(option for option, is_ticked in value.items() if is_ticked))
-    return drawing.name_of(value)
+    return shapes.name_of(value)
 
 
 VIA = Format(

@@ -5,9 +5,9 @@ import re
 from xml.etree.ElementTree import Element
 
 from d2_ddp_guard.data.geometry import AS_XYXY
-from d2_ddp_guard.data.readers import drawing, textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape
+from d2_ddp_guard.data.readers import shapes, textfile
 from d2_ddp_guard.data.readers.fields import Fields, discard
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape
 from d2_ddp_guard.data.rules.exports import FURTHER_BOX
 
 _SIDES = ("bndbox/xmin", "bndbox/ymin", "bndbox/xmax", "bndbox/ymax")
@@ -20,12 +20,12 @@ def _read(path: str, _: Hints) -> Labels:
     root = textfile.read_xml(path, "annotation", _TITLE)
     size = root.findtext("size/width"), root.findtext("size/height")
     objects = list(root.iter("object"))
-    shapes = drawing.shapes_of(objects, _shape)
+    read = shapes.shapes_of(objects, _shape)
     for place, entry in enumerate(objects, 1):
-        shapes += [Shape(flaw=FURTHER_BOX, place=place) for _ in entry.findall("bndbox")[1:]]
+        read += [Shape(flaw=FURTHER_BOX, place=place) for _ in entry.findall("bndbox")[1:]]
     unused = [f"<{each.tag}>" for each in root if _is_unknown(each)]
     unused += ["<part>" for entry in objects for part in entry.findall("part") if len(part)]
-    return Labels([Picture(root.findtext("filename", "").strip(), shapes, size)], reading=AS_XYXY, unused=unused)
+    return Labels([Picture(root.findtext("filename", "").strip(), read, size)], reading=AS_XYXY, unused=unused)
 
 
 def _is_unknown(element: Element) -> bool:
@@ -34,14 +34,14 @@ def _is_unknown(element: Element) -> bool:
 
 def _shape(fields: Fields) -> Shape:
     if _TURNED[0] in fields:  # roLabelImg's angle is in radians, clockwise
-        x, y, width, height, angle = drawing.numbers(*(fields.pop(key, None) for key in _TURNED))
-        shape = drawing.rectangle([x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(angle))
+        x, y, width, height, angle = shapes.numbers(*(fields.pop(key, None) for key in _TURNED))
+        shape = shapes.rectangle([x - width / 2, y - height / 2, x + width / 2, y + height / 2], math.degrees(angle))
     elif fields.keys().isdisjoint(_SIDES):
         raise KeyError("bndbox")
     else:
-        box = drawing.numbers(*(fields.pop(key, None) for key in _SIDES))
-        (degrees,) = drawing.numbers(fields.pop("attributes/rotation", None) or 0)
-        shape = drawing.rectangle(box, degrees) if degrees % 360 else Shape(box)
+        box = shapes.numbers(*(fields.pop(key, None) for key in _SIDES))
+        (degrees,) = shapes.numbers(fields.pop("attributes/rotation", None) or 0)
+        shape = shapes.rectangle(box, degrees) if degrees % 360 else Shape(box)
     shape.label = fields.pop("name", "")
     if fields.get("type") in ("bndbox", "robndbox"):
         del fields["type"]

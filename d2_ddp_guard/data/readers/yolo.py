@@ -5,7 +5,7 @@ from functools import partial
 
 from d2_ddp_guard.data.geometry import AS_CENTRED
 from d2_ddp_guard.data.readers import textfile
-from d2_ddp_guard.data.readers.drawing import Format, Hints, Labels, Picture, Shape, attempt, numbers, polygon
+from d2_ddp_guard.data.readers.shapes import Format, Hints, Labels, Picture, Shape, attempt, numbers, polygon
 from d2_ddp_guard.data.rules.exports import Flaw
 from d2_ddp_guard.data.rules.sources import FIELD_INVALID
 

@@ -19,7 +19,7 @@ from d2_ddp_guard.core import Finding, Tag, command, first_line, listed, near, p
 from d2_ddp_guard.diagnosis.incident.packing import Packer
 from d2_ddp_guard.diagnosis.incident.pictures import write_samples
 from d2_ddp_guard.diagnosis.search import Diagnosis
-from d2_ddp_guard.dist.job import Job
+from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.step.adapter import ReplayInfo
 from d2_ddp_guard.step.state import StepState
 from d2_ddp_guard.stored import incidents

@@ -11,18 +11,17 @@ import torch
 
 from d2_ddp_guard.core import GuardError, Reporter, check_broke, errors_in, say_unguarded, terminal
 from d2_ddp_guard.core.roster import WeakRoster
-from d2_ddp_guard.ddp import bracket
+from d2_ddp_guard.ddp import forward_guard
 from d2_ddp_guard.ddp.controller import TrialWrapper
 from d2_ddp_guard.ddp.hooks import weak
 from d2_ddp_guard.ddp.wrapper import GuardedDDP, check_arguments
-from d2_ddp_guard.dist import process
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine import following
 from d2_ddp_guard.engine.following import FollowedModel
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.engine.installation import installation
-from d2_ddp_guard.pytorch import calling
+from d2_ddp_guard.runtime import module_calls, process
 from d2_ddp_guard.step.model import unwrap
 
 _BACKWARDS_SEARCHED = 3
@@ -57,7 +56,7 @@ def build_guarded_wrapper(build: Callable[..., None], wrapper: Any, /, *argument
         if list(_inferred):
             gc.collect()  # an earlier wrapper and its driver hold each other, and may have been dropped
         try:
-            bracket.check_support(wrapper)
+            forward_guard.check_support(wrapper)
         except GuardError as refusal:
             say_unguarded(type(wrapper.module).__name__, refusal.findings[0].message)
         else:
@@ -149,7 +148,9 @@ class _Search:
         self._seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._found: WeakRoster[FollowedModel] = WeakRoster()
         self._backwards = 0
-        self._stop_watching = weakref.finalize(self, calling.watch_all_calls(weak(self._look)))  # its thread may end
+        self._stop_watching = weakref.finalize(
+            self, module_calls.watch_all_calls(weak(self._look))
+        )  # its thread may end
 
     def end(self) -> None:
         _thread.search = None

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from d2_ddp_guard.core import GuardError, Reporter, errors_in, first_line, relay, terminal
-from d2_ddp_guard.dist import process
-from d2_ddp_guard.dist.rules.failures import is_symptom, raised
+from d2_ddp_guard.distributed.rules.failures import is_symptom, raised
 from d2_ddp_guard.engine.installation import installation
+from d2_ddp_guard.runtime import process
 
 _RAISED_FOR_A_CHILD = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
 _rank: int | None = None

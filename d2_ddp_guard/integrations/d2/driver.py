@@ -12,13 +12,13 @@ from detectron2.engine.hooks import EvalHook
 from msgspec.structs import asdict, replace
 
 from d2_ddp_guard.core import GuardError
-from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import terms_of, value_at
 from d2_ddp_guard.integrations.d2.preflight import agreement
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages, check_before_training
 from d2_ddp_guard.integrations.d2.step.adapter import Detectron2Adapter
+from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.state import Setup
 from d2_ddp_guard.stored.runs import Counts
 

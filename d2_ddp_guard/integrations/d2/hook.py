@@ -10,14 +10,14 @@ from detectron2.config import CfgNode
 from detectron2.engine import HookBase
 
 from d2_ddp_guard.core import Settings
-from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.dist.comm import Comm
+from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.integrations.d2.driver import Driver
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
+from d2_ddp_guard.runtime.patching import wrap_method
 
 
 class GuardHook(HookBase):

@@ -7,7 +7,7 @@ from typing import Any
 
 from detectron2.utils import comm
 
-from d2_ddp_guard.dist.launch import ranks_on_this_machine, run_on_ranks
+from d2_ddp_guard.distributed.launch import ranks_on_this_machine, run_on_ranks
 from d2_ddp_guard.integrations.d2 import private
 
 

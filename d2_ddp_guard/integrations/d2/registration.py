@@ -16,9 +16,9 @@ from d2_ddp_guard.core import Finding, UsageError, headline, printable
 from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.choices import Choices
+from d2_ddp_guard.data.readers.detect_format import COCO
 from d2_ddp_guard.data.readers.export import Export
 from d2_ddp_guard.data.readers.paths import read_dataset
-from d2_ddp_guard.data.readers.survey import COCO
 
 _logger = logging.getLogger("detectron2.guard")
 

@@ -8,9 +8,9 @@ import torch
 from detectron2.utils import comm
 
 from d2_ddp_guard.core import Reporter, errors_in
-from d2_ddp_guard.dist import process
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.integrations.d2.config import terms_of, value_at
+from d2_ddp_guard.runtime import process
 from d2_ddp_guard.step.rules.learning import scored_as_built
 
 

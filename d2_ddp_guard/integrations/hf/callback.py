@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from d2_ddp_guard.core import Settings, say_unguarded
-from d2_ddp_guard.ddp.bracket import wrapper_around
+from d2_ddp_guard.ddp.forward_guard import wrapper_around
 from d2_ddp_guard.engine.following import FollowedModel, say_unseen
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.inferred import InferredDriver

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core import Settings, not_checked
-from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.inferred import InferredDriver
+from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.plain.adapter import PlainAdapter, UsersHints
 

@@ -11,11 +11,11 @@ from mmengine.runner import IterBasedTrainLoop, ValLoop
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core import not_checked
-from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm.adapter import MMDetectionAdapter
 from d2_ddp_guard.integrations.mm.preflight import check_before_training
 from d2_ddp_guard.pytorch.torch_private import never_compiled
+from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.plain.mm_heads import heads_of
 from d2_ddp_guard.step.state import Setup
 

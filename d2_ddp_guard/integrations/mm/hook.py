@@ -9,12 +9,12 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
 from d2_ddp_guard.core import Reporter, Settings, errors_in
-from d2_ddp_guard.core.patching import wrap_method
-from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm import private
 from d2_ddp_guard.integrations.mm.driver import Driver
 from d2_ddp_guard.integrations.mm.preflight import explain_building
+from d2_ddp_guard.runtime.patching import wrap_method
+from d2_ddp_guard.runtime.process import guard_error
 
 
 @HOOKS.register_module()

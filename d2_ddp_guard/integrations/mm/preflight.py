@@ -9,7 +9,7 @@ from d2_ddp_guard.data import Fault, Table
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, check_lost_objects
-from d2_ddp_guard.dist.rules.agreement import compare_classes
+from d2_ddp_guard.distributed.rules.agreement import compare_classes
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
 from d2_ddp_guard.integrations.mm import datasets, private

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core import PLAIN_LOOP, Finding, Terms
-from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import check_classes
@@ -18,6 +17,7 @@ from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.engine.preflight import Inspected
+from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.plain.adapter import PlainAdapter, UsersHints
 from d2_ddp_guard.step.plain.mm_heads import is_openmmlabs
 

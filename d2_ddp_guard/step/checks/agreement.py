@@ -1,8 +1,8 @@
 """What the ranks must have alike: the names of their losses, the iteration at which they start, and their news."""
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.rules.agreement import compare, compare_leniently, first_of_each_rule, loss_keys_differ
+from d2_ddp_guard.distributed.rules.agreement import compare, compare_leniently, first_of_each_rule, loss_keys_differ
+from d2_ddp_guard.distributed.transport.comm import digest
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.state import StepState
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.dist.rules.balance import Load, check_memory, check_speed
+from d2_ddp_guard.distributed.rules.balance import Load, check_memory, check_speed
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import RunState, StepState
 

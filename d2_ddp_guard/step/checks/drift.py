@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.ddp.bracket import controller_of
-from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.rules.agreement import Groups, replicas_drifted
+from d2_ddp_guard.ddp.forward_guard import controller_of
+from d2_ddp_guard.distributed.rules.agreement import Groups, replicas_drifted
+from d2_ddp_guard.distributed.transport.comm import digest
 from d2_ddp_guard.pytorch.finite import values_of
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import RunState, StepState

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from d2_ddp_guard.dist.blackbox import memory_in_use
+from d2_ddp_guard.distributed.collectives.crash_record import memory_in_use
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.rules import memory as rules

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core import Finding, Terms
-from d2_ddp_guard.dist.comm import digest
+from d2_ddp_guard.distributed.transport.comm import digest
 from d2_ddp_guard.pytorch.finite import values_of
 from d2_ddp_guard.pytorch.live import LoaderPass, running_passes
 from d2_ddp_guard.pytorch.walk import tensors_in

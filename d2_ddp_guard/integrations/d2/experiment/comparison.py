@@ -17,9 +17,9 @@ from d2_ddp_guard.core import Finding, first_line, not_checked
 from d2_ddp_guard.data.rules import pipelines
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import is_lazy, needs, value_at
-from d2_ddp_guard.integrations.d2.experiment.isolation import isolated
 from d2_ddp_guard.integrations.d2.experiment.painting import pixels_of
 from d2_ddp_guard.integrations.d2.experiment.trial import Trial
+from d2_ddp_guard.runtime.isolation import isolated
 
 WHAT = "the test mapper against the training one"
 

@@ -28,12 +28,12 @@ from d2_ddp_guard.engine.preflight import Inspected, Preflight
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import is_lazy, lazy, terms_of, value_at
 from d2_ddp_guard.integrations.d2.experiment.comparison import WHAT, Comparison, format_key
-from d2_ddp_guard.integrations.d2.experiment.isolation import isolated
 from d2_ddp_guard.integrations.d2.experiment.painting import Canvas, pixels_of
 from d2_ddp_guard.integrations.d2.experiment.trial import FEWEST_LOOKS, Trial
 from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.integrations.d2.loading.mapper import unwrapped
 from d2_ddp_guard.pytorch.randomness import random_state_kept
+from d2_ddp_guard.runtime.isolation import isolated
 from d2_ddp_guard.step.rules.pixels import wrong_order
 
 SECONDS = 1.8

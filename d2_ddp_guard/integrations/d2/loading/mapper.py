@@ -16,10 +16,10 @@ from d2_ddp_guard.data.checks import find_faults, is_plainly_sound
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
 from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.data.rules.boxes import BOX_NOT_FINITE, GEOMETRY_RULES, check_boxes
-from d2_ddp_guard.dist.process import guard_error
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm_format
 from d2_ddp_guard.integrations.d2.loading.reading import FilesBeingRead
+from d2_ddp_guard.runtime.process import guard_error
 from d2_ddp_guard.step.adapter import SampleFindings
 from d2_ddp_guard.step.ground_truth import is_unsafe, rows_without
 

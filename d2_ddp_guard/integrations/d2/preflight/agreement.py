@@ -10,8 +10,8 @@ from typing import Any
 from detectron2.data import MetadataCatalog
 
 from d2_ddp_guard.core import Settings, flatten, plain
-from d2_ddp_guard.dist.comm import digest
-from d2_ddp_guard.dist.rules.agreement import compare_classes, compare_hooks, compare_leniently, compare_records
+from d2_ddp_guard.distributed.rules.agreement import compare_classes, compare_hooks, compare_leniently, compare_records
+from d2_ddp_guard.distributed.transport.comm import digest
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Preflight
 from d2_ddp_guard.integrations.d2 import private

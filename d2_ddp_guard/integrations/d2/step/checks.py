@@ -18,7 +18,6 @@ from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.structures import Boxes, Instances
 
 from d2_ddp_guard.core import YACS, Finding, Tag, Terms, not_checked
-from d2_ddp_guard.core.patching import wrap_method
 from d2_ddp_guard.data import ROUNDING_PIXELS, Head, Table
 from d2_ddp_guard.data.geometry import AS_XYWH
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH, FormatPool, converted_twice
@@ -27,6 +26,7 @@ from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import needs
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, table_of

@@ -1,0 +1,435 @@
+"""Notes each collective that this process begins, and which one a thread waits for.
+
+torch's flight recorder would do, but it must be switched on before the process group exists, and older gloo has none.
+So the methods of `ProcessGroup` are wrapped, which all of `torch.distributed` calls. What native code begins, such as
+the reducer's buckets, shows in the backend's own count. No tensor and no work is kept alive.
+
+A thread that has just waited finds the processor's caches cold, and pays for each different thing that it does. So a
+collective that has been begun before, in the same form from the same place, is only looked up.
+"""
+
+import sys
+import traceback
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache, lru_cache, partial
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec import Struct
+
+from d2_ddp_guard.distributed.collectives import crash_record
+from d2_ddp_guard.distributed.collectives.call_sites import name_and_site, scripts
+from d2_ddp_guard.distributed.rules.collectives import BUFFERS, EVALUATION, NATIVE, SUMS, Call, Channel
+from d2_ddp_guard.pytorch import groups
+from d2_ddp_guard.pytorch.torch_private import current_backward
+
+# Methods that may pair with each other have one name.
+_OPERATIONS = {
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce_coalesced",
+    "reduce": "reduce",
+    "broadcast": "broadcast",
+    "barrier": "barrier",
+    "gather": "gather",
+    "scatter": "scatter",
+    **dict.fromkeys(("allgather", "_allgather_base"), "all_gather"),
+    **dict.fromkeys(("allgather_coalesced", "allgather_into_tensor_coalesced"), "all_gather_coalesced"),
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"), "reduce_scatter"),
+    **dict.fromkeys(("alltoall", "alltoall_base"), "all_to_all"),
+}
+# Some versions count these among a group's collectives, though not all its ranks take part alike.
+_UNCOUNTED = ("send", "recv", "recv_anysource", "monitored_barrier", "_start_coalescing", "_end_coalescing")
+_MOST_CALLS, _MOST_PAIRS, _MOST_KINDS, _MOST_WORKS = 64, 1024, 1024, 4096
+# A script that gives up sooner has its own plan for a wait that fails.
+_FOR_EVER = timedelta(minutes=5)
+_ENDLESS = 1 << 62
+_LISTS = (list, tuple)
+
+plain_wait: Any = getattr(groups.Work, "wait", None)
+
+
+class Account:
+    """This rank's side of one channel."""
+
+    def __init__(self, key: str, members: Sequence[int], *, is_nccl: bool = False, count: Any = None) -> None:
+        """Without the backend's `count`, the owner counts in `offset`."""
+        self.key, self.members, self.is_nccl = key, list(members), is_nccl
+        self.raw_count: Callable[[], int] = count or int
+        self.offset = self.base = self.digest = 0
+        self.frozen_at: int | None = None
+        self.entries: deque[Entry] = deque(maxlen=_MOST_CALLS)
+        self.pairs: dict[str, Account] = {}
+        self.slot, self.unless = crash_record.new_slot() if count else iter(()), ""
+
+    def count(self) -> int:
+        return self.raw_count() + self.offset if self.frozen_at is None else self.frozen_at
+
+    def view(self) -> Channel:
+        calls = [entry.call for entry in list(self.entries)]
+        known_from = calls[0].number if len(calls) > _MOST_CALLS // 2 else self.base + 1
+        # A call may block as it connects, before it is counted.
+        inside = [each.call.number for each in list(_inside.values()) if each.key == self.key and each.call.operation]
+        return Channel(max([self.count(), *inside]), self.base, calls, known_from, self.members, unless=self.unless)
+
+    def give_up(self) -> None:
+        """Two threads have raced for the count. A base of its own keeps it from being compared."""
+        self.base = -1 - dist.get_rank()
+
+    def last_awaited(self) -> int | None:
+        """For a thread that waits in native code. Work that the script has left running is not what it waits for."""
+        number = self.count()
+        for entry in reversed(list(self.entries)):
+            if entry.call.number < number or not entry.call.operation or entry.is_in_backward:
+                break
+            if entry.is_awaited:  # gloo has then ended it
+                return number if self.is_nccl else None
+            number -= 1
+        return number if number > self.base else None
+
+
+class _Kind(Struct):
+    """All of a call but its number. A script has few, so each is worked out once."""
+
+    call: Call
+    encoded: bytes = b""
+    digest: int = 0
+
+
+class Entry(Struct):
+    key: str
+    number: int
+    kind: _Kind
+    is_in_backward: bool = False
+    is_awaited: bool = False
+    work: Any = None
+    """A weak reference."""
+
+    @property
+    def call(self) -> Call:
+        return self.kind.call._replace(number=self.number)
+
+
+_NATIVE = _Kind(Call(0, NATIVE))
+_by_group: "weakref.WeakKeyDictionary[Any, dict[str, Account]]" = weakref.WeakKeyDictionary()
+_begun_before: dict[tuple[Any, ...], tuple[Account, _Kind, object]] = {}
+"""Each holds the code whose ids are in its key."""
+_by_work: dict[int, Entry] = {}
+_inside: dict[int, Entry] = {}
+_seen: set[str] = set()
+_training_thread = 0
+callers: set[int] = set()
+"""The threads that have begun a collective."""
+_latest: Entry | None = None
+
+
+def start(group: Any, *, is_aligned: bool) -> None:
+    """Collective. If `is_aligned`, the ranks have just ended one collective together, and count on from there."""
+    global _training_thread
+    _training_thread = get_ident()
+    _install()
+    for account in _accounts_of(group).values() if is_aligned else ():
+        if not account.is_nccl:
+            account.offset, account.base, account.digest = -account.raw_count(), 0, 0
+            account.entries.clear()
+            crash_record.own.forget_calls(account.slot)
+
+
+def accounts() -> dict[str, Account]:
+    """Of the groups that exist, without their pairs."""
+    return {each.key: each for group in groups.all_groups() for each in _accounts_of(group).values()}
+
+
+def accounts_among(members: list[int]) -> list[Account]:
+    known = {each for by_device in list(_by_group.values()) for each in by_device.values()}
+    return [each for each in known if each.members == members]
+
+
+def channels() -> dict[str, Channel]:
+    """A group that has been destroyed here lacks nothing."""
+    found = dict.fromkeys(list(_seen), Channel(_ENDLESS, known_from=_ENDLESS))
+    for account in accounts().values():
+        found |= {each.key: each.view() for each in (account, *account.pairs.copy().values())}
+    return found
+
+
+def counts() -> dict[str, Channel]:
+    return {key: Channel(each.count(), each.base, known_from=_ENDLESS) for key, each in accounts().items()}
+
+
+def last_call() -> Call | None:
+    return _latest.call if _latest else None
+
+
+def inside(thread: int) -> Entry | None:
+    return _inside.get(thread)
+
+
+def begin_run(group: Any, device: str, name: str) -> None:
+    """What native code begins from now on goes by `name`."""
+    if _training_thread and (account := _accounts_of(group).get(device)):
+        _note(account, _kind_of(account.key, name, _name_and_site()[1]))
+
+
+def end_run(group: Any, device: str) -> None:
+    if _training_thread and (account := _accounts_of(group).get(device)):
+        account.entries.append(Entry(account.key, account.count() + 1, _NATIVE))
+
+
+def _accounts_of(group: Any) -> dict[str, Account]:
+    """By the type of device."""
+    found = _by_group.get(group)
+    if found is None:
+        found = {}
+        with suppress(KeyError, ValueError):  # another thread is making or destroying it
+            for backend in groups.backends_of(group):
+                members = dist.get_process_group_ranks(group)
+                account = Account(backend.name, members, is_nccl=backend.is_nccl, count=backend.count)
+                found |= dict.fromkeys(backend.devices, account)
+                _seen.add(account.key)
+        if found:
+            found = _by_group.setdefault(group, found)
+            weakref.finalize(group, _begun_before.clear)  # which goes by its id, and holds its backends
+    return found
+
+
+def _name_and_site() -> tuple[str, str]:
+    name, site = name_and_site(sys._getframe(1))
+    if not site and get_ident() != _training_thread:  # autograd's thread for a device
+        site = name_and_site(sys._current_frames().get(_training_thread))[1]
+    return name, site
+
+
+def _note(account: Account, kind: _Kind) -> Entry:
+    global _latest
+    if account.frozen_at is not None:
+        account.give_up()
+    _latest = entry = Entry(account.key, account.raw_count() + account.offset + 1, kind, current_backward() >= 0)
+    account.entries.append(entry)
+    crash_record.own.write_call(next(account.slot), next(crash_record.order), entry.number, kind.encoded)
+    return entry
+
+
+@lru_cache(maxsize=_MOST_KINDS)
+def _kind_of(key: str, name: str, site: str, operation: str = "", tensor: Any = None) -> _Kind:
+    """A sum needs one type and length on all ranks, but a copy only as many bytes."""
+    signature = words = ""
+    if tensor:
+        shape, dtype, root, parts = tensor
+        words = f"{list(shape)} {str(dtype).removeprefix('torch.')}" + ("" if root is None else f" with root {root}")
+        if operation in SUMS:
+            signature = f"{shape.numel()} {dtype} {root}"
+        elif operation in ("broadcast", "all_gather"):
+            signature = f"{parts * shape.numel() * dtype.itemsize} {root}"
+    call = Call(0, name or operation, site, operation, signature, words)
+    return _Kind(call, crash_record.encode_call(key, call), zlib.crc32(signature.encode()) if operation in SUMS else 0)
+
+
+def _recorded_collective(original: Any, operation: str) -> Any:
+    """`_recorded`, with its usual course written out, so that it calls nothing for torch.compile to look into."""
+    learn, note, settle, forget = map(torch.compiler.disable, (_learn, _note, _settle, _forget_ended_works))
+    has_root, tensor_type = operation in ("broadcast", "reduce"), torch.Tensor
+
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        global _latest
+        try:
+            tensor: Any = arguments[0] if arguments else None
+            parts, root, thread = 1, None, get_ident()
+            while type(tensor) in _LISTS:  # only a gather's root has outputs
+                tensor, parts = (tensor[0], len(tensor)) if tensor else (arguments[1], 1)
+            if has_root:
+                options = arguments[1] if len(arguments) > 1 else keywords.get("opts", keywords.get("root", 0))
+                root = getattr(options, "rootRank", options)
+            if isinstance(tensor, tensor_type):
+                key: Any = operation, id(self), thread, tensor.is_cuda, tensor.shape, tensor.dtype, root, parts
+            else:
+                device = getattr(keywords.get("opts", tensor), "device", None)
+                key = operation, id(self), thread, bool(device and device.type == "cuda"), None, None, None, None
+            frame: FrameType | None = sys._getframe(1)
+            while frame is not None:
+                code = frame.f_code
+                key += id(code), frame.f_lasti
+                frame = None if code.co_filename in scripts else frame.f_back
+            account, kind, _ = _begun_before.get(key) or learn(self, key)
+            number = account.raw_count() + account.offset + 1
+        except Exception:  # a backend or a form of call that we do not know: it counts as native
+            account = None
+        if account is None:
+            return original(self, *arguments, **keywords)
+        if account.frozen_at is None:
+            _latest = entry = Entry(account.key, number, kind, current_backward() >= 0)
+            account.entries.append(entry)
+            crash_record.own.write_call(next(account.slot), next(crash_record.order), number, kind.encoded)
+        else:
+            entry = note(account, kind)
+        _inside[thread] = entry
+        try:
+            work = original(self, *arguments, **keywords)
+        finally:
+            _inside.pop(thread, None)
+            if account.frozen_at is None and account.raw_count() + account.offset == number:
+                account.digest += kind.digest * number
+            else:
+                settle(account, entry)
+        if work is None:  # NCCL has made the stream wait
+            entry.is_awaited = True
+        else:
+            if len(_by_work) >= _MOST_WORKS:
+                forget()
+            entry.work, _by_work[id(work)] = weakref.ref(work), entry
+        return work
+
+    return method
+
+
+def _learn(group: Any, key: tuple[Any, ...]) -> tuple[Account, _Kind, object]:
+    operation, _, thread, is_cuda, *form = key[:8]
+    by_device, is_tensor = _accounts_of(group), form[0] is not None
+    account = by_device["cuda" if is_cuda or not (is_tensor or "cpu" in by_device) else "cpu"]
+    name, site = name_and_site(caller := sys._getframe(1))
+    kind = _kind_of(account.key, name, site or _name_and_site()[1], operation, tuple(form) if is_tensor else None)
+    known = account, kind, [frame.f_code for frame, _ in traceback.walk_stack(caller)]
+    callers.add(thread)
+    if len(_begun_before) >= _MOST_KINDS:
+        _begun_before.clear()
+    if site:  # or another thread's stack has named it
+        _begun_before[key] = known
+    return known
+
+
+def _begin_buffers(group: Any, arguments: Any, _keywords: Any) -> tuple[Account, Entry]:
+    account = _accounts_of(group)[arguments[0][0].device.type]
+    name = EVALUATION if groups.is_evaluating(sys._getframe()) else BUFFERS
+    return account, _note(account, _kind_of(account.key, name, _name_and_site()[1]))
+
+
+def _begin_uncounted(method: str, group: Any, arguments: Any, keywords: Any) -> tuple[Account, Entry | None]:
+    """A message is numbered among those of its sender, receiver and tag."""
+    first = arguments[0] if arguments else None
+    device = first[0].device.type if isinstance(first, list) else getattr(first, "type", "cpu")
+    account, rank = _accounts_of(group)[device], group.rank()
+    if account.frozen_at is not None or any(each.key == account.key for each in list(_inside.values())):
+        account.give_up()
+    account.frozen_at, is_message = account.count(), method in ("send", "recv")
+    is_plain = len(arguments) == 3 and arguments[1] in range(len(account.members)) if is_message else True
+    if method == "recv_anysource" or not is_plain or len(account.pairs) >= _MOST_PAIRS:
+        key, members = "any", []
+    elif is_message:
+        ends = (rank, arguments[1]) if method == "send" else (arguments[1], rank)
+        key, members = f"{ends}/{0 if account.is_nccl else arguments[2]}", [account.members[end] for end in ends]
+    elif method == "monitored_barrier":
+        key, members = method, account.members
+    else:
+        return account, None
+    pair = account.pairs.get(key) or account.pairs.setdefault(key, Account(f"{account.key}/{key}", members))
+    pair.is_nccl = account.is_nccl
+    pair.offset, pair.unless = pair.offset + 1, f"{account.key}/any"
+    is_brief = method == "monitored_barrier" and not _is_for_ever(keywords.get("timeout", first))
+    if not members or is_brief:
+        return account, None
+    name, site = _name_and_site()
+    pair.entries.append(entry := Entry(pair.key, pair.offset, _kind_of("", name or method, site, "message")))
+    return account, entry
+
+
+def _is_for_ever(timeout: Any) -> bool:
+    return not isinstance(timeout, timedelta) or not timeout or timeout >= _FOR_EVER
+
+
+def _recorded(original: Any, begin: Callable[..., Any]) -> Any:
+    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            account, entry = begin(self, arguments, keywords)
+        except Exception:  # a backend or a form of call that we do not know: it counts as native
+            account = entry = None
+        if account is None:
+            return original(self, *arguments, **keywords)
+        thread = get_ident()
+        callers.add(thread)
+        if entry:
+            _inside[thread] = entry
+        try:
+            work = original(self, *arguments, **keywords)
+        finally:
+            _inside.pop(thread, None)
+            _settle(account, entry)
+        if entry and work is None:  # NCCL has made the stream wait, unless this is one of a batch of messages
+            entry.is_awaited = entry.key == account.key
+        elif entry and isinstance(work, groups.Work):
+            if len(_by_work) >= _MOST_WORKS:
+                _forget_ended_works()
+            entry.work, _by_work[id(work)] = weakref.ref(work), entry
+        return work
+
+    return method
+
+
+def _settle(account: Account, entry: Entry | None) -> None:
+    if (frozen_at := account.frozen_at) is not None:
+        account.offset, account.frozen_at = frozen_at - account.raw_count(), None
+    elif entry and entry.key == account.key:
+        count = account.raw_count() + account.offset
+        if count < entry.number:  # it was refused, or only traced
+            with suppress(ValueError):
+                account.entries.remove(entry)
+        elif entry.kind.call.operation:
+            account.digest += entry.kind.digest * entry.number
+            if entry.kind.digest and count > entry.number:  # a sum counts once
+                account.give_up()
+        else:
+            account.entries.append(Entry(account.key, count + 1, _NATIVE))
+
+
+def _forget_ended_works() -> None:
+    """And the oldest, if a script keeps thousands."""
+    kept = [(key, entry) for key, entry in _by_work.copy().items() if entry.work()][-_MOST_WORKS // 2 :]
+    _by_work.clear()
+    _by_work.update(kept)
+
+
+def _recorded_wait() -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def is_brief(*limits: Any) -> bool:
+        return not all(map(_is_for_ever, limits))
+
+    def wait(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        entry = _by_work.get(id(self))
+        gives_up = (arguments or keywords) and is_brief(*arguments, *keywords.values())
+        if entry is None or gives_up or entry.work() is not self:
+            return plain_wait(self, *arguments, **keywords)
+        thread = get_ident()
+        _inside[thread], entry.is_awaited = entry, True
+        try:
+            return plain_wait(self, *arguments, **keywords)
+        finally:
+            _inside.pop(thread, None)
+
+    return wait
+
+
+def _replace(owner: Any, name: str, function: Any, hide: Any = torch.compiler.disable) -> None:
+    # pybind tells a subclass's call of `super()` by the name of the calling function, or it would recurse for ever.
+    function.__code__ = function.__code__.replace(co_name=name)
+    function.__name__, function.__doc__ = name, getattr(owner, name).__doc__
+    setattr(owner, name, hide(function))
+
+
+@cache
+def _install() -> None:
+    for account in accounts().values():
+        account.base = account.count()
+    for name, operation in _OPERATIONS.items():
+        if original := getattr(dist.ProcessGroup, name, None):
+            _replace(dist.ProcessGroup, name, _recorded_collective(original, operation), groups.hidden_from_compiler)
+    for name in _UNCOUNTED:
+        if original := getattr(dist.ProcessGroup, name, None):
+            _replace(dist.ProcessGroup, name, _recorded(original, partial(_begin_uncounted, name)))
+    _replace(groups.Work, "wait", _recorded_wait(), groups.hidden_from_compiler)
+    _replace(dist, groups.BUFFER_BROADCAST, _recorded(getattr(dist, groups.BUFFER_BROADCAST), _begin_buffers))

@@ -1,0 +1,143 @@
+"""One guarded run, as one rank sees it: report, vote, and stop together."""
+
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import numpy as np
+
+from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in, worst_first
+from d2_ddp_guard.distributed.stopping.control_store import StoreLost
+from d2_ddp_guard.distributed.stopping.diagnosing import Diagnoser
+from d2_ddp_guard.distributed.stopping.exits import GRACE
+from d2_ddp_guard.distributed.stopping.lifecycle import Lifecycle
+from d2_ddp_guard.distributed.stopping.progress import Progress
+from d2_ddp_guard.distributed.stopping.stopper import Stopper
+from d2_ddp_guard.distributed.sum_audit import SumAudit
+from d2_ddp_guard.distributed.transport.comm import Comm, Ints
+from d2_ddp_guard.runtime import process, signals, threads
+
+_SECONDS_BETWEEN_LOOKS = 2.0
+
+
+class Job:
+    """Built on all ranks of `comm`, and used by the main thread. It holds no model."""
+
+    def __init__(self, settings: Settings, comm: Comm, output_dir: Any = None) -> None:
+        self.settings, self.comm = settings, comm
+        self.reporter, self.progress = Reporter(output_dir, comm.rank, comm.members[0]), Progress()
+        self.on_end: Callable[[str], None] = lambda how: None
+        """Called from any thread, with "finished", "stopped" or, if that cannot be known, "exited"."""
+        self._diagnoser: Callable[[], Diagnoser | None] = lambda: None
+        self._stores, self._sums = comm.new_stores(), SumAudit(comm)
+        self._open()
+
+    def diagnose_with(self, diagnoser: Diagnoser) -> None:
+        """Once the diagnoser and its model have been dropped, the job is over."""
+        self._diagnoser = weakref.ref(diagnoser, lambda _: self.life.abandon())
+
+    def begin_step(self, iteration: int | None) -> int:
+        self.life.obey()
+        if not self.life.is_open:  # the script goes on after `close`, or after an exception of its own
+            self._open()
+            self.life.may_be_alone = True
+        if signals.is_terminating():  # a bare `except` has swallowed it
+            raise signals.Terminated
+        self.life.activate()
+        return self.progress.begin_step(iteration)
+
+    def report(self, findings: Sequence[Finding], *, on_every_rank: bool = False, recurring: bool = False) -> None:
+        """Apply the user's policy, report, and stop the job if an error remains."""
+        if errors := self.errors_among(findings, on_every_rank=on_every_rank, recurring=recurring):
+            self.stop(errors)
+
+    def errors_among(
+        self, findings: Sequence[Finding], *, on_every_rank: bool = False, recurring: bool = False
+    ) -> list[Finding]:
+        """Apply the user's policy, report all but the errors, and return those."""
+        if not findings:
+            return []
+        judged = worst_first(self.settings.apply_policy(findings))
+        report = self.reporter.report_recurring if recurring else self.reporter.report
+        for finding in judged:
+            if finding.severity != "error":
+                report(finding, on_every_rank=on_every_rank)
+        return errors_in(judged)
+
+    def agree(self, findings: Sequence[Finding]) -> None:
+        """Collective: report what all ranks have found alike, and stop on every rank if an error remains."""
+        self.vote(self.errors_among(findings, on_every_rank=True))
+
+    def vote(
+        self, errors: Sequence[Finding] = (), ballot: Sequence[int] = (), long_ballot: Ints | None = None
+    ) -> tuple[list[int], Any]:
+        """Collective: stop here on every rank if any has `errors`, or return the tally of each ballot."""
+        stopper = self.life.stopper
+        if errors:
+            self.life.propose(errors) if self.life.is_open else self.stop(errors)
+        if self.comm.size == 1:
+            tally, long_tally = [stopper.stop.is_certain, 0, 0, *ballot], long_ballot
+        else:
+            tally, long_tally = self._exchange([stopper.stop.is_certain, *self._sums.ballot(), *ballot], long_ballot)
+        self.progress.votes += 1
+        if tally[0]:
+            self.has_stopped_in_a_vote = True
+            threads.wait_until(stopper.look_for_the_dead, GRACE)
+            self.life.obey()
+        if tally[1] != -tally[2]:
+            self.report(self._sums.compare(stopper.witness), on_every_rank=True)
+        return tally[3:], long_tally
+
+    def stop(self, errors: Sequence[Finding]) -> NoReturn:
+        """End the job from this rank, wherever the others are."""
+        if self.life.is_open:
+            self.life.propose(errors)
+        self.life.obey()
+        self.reporter.record(errors)
+        raise process.guard_error(errors)
+
+    def post(self, key: str, value: Any) -> None:
+        """Leaves a value in the store for other ranks, and waits for none of them."""
+        if store := self.life.stopper.store:
+            with suppress(StoreLost):
+                store.post(f"{key}/{self.comm.rank}", value)
+
+    def posted_by(self, rank: int, key: str) -> Any:
+        """Returns what `rank` has posted under `key`, or None if it has not yet."""
+        with suppress(StoreLost):
+            return store.read(f"{key}/{rank}") if (store := self.life.stopper.store) else None
+        return None
+
+    def unless_overtaken(self, complain: Callable[[list[int]], None]) -> AbstractContextManager[object]:
+        """Around a collective that other ranks may have skipped: `complain` gets the peers that are further on."""
+        store, usual = self.life.stopper.store, self.comm.while_waiting
+        next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+
+        def look() -> None:
+            nonlocal next_look
+            usual()
+            if store and self.progress.in_step and time.monotonic() >= next_look and self.life.is_open:
+                next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+                with suppress(StoreLost):
+                    answers = {rank: store.read(f"status/{rank}") for rank in self.comm.peers or self.comm.members}
+                    store.news(add="status_calls")  # for the next look
+                    here = self.progress.position
+                    if ahead := [rank for rank, answer in answers.items() if answer and answer[1]["position"] > here]:
+                        complain(ahead)
+
+        return patch.object(self.comm, "while_waiting", look)
+
+    def _exchange(self, ballot: list[int], long_ballot: Ints | None) -> tuple[list[int], Ints | None]:
+        if self.comm.is_unanimous(ballot, long_ballot):
+            return ballot, long_ballot
+        tally = self.comm.vote(ballot if long_ballot is None else np.concatenate([ballot, long_ballot]))
+        return tally[: len(ballot)].tolist(), tally[len(ballot) :]
+
+    def _open(self) -> None:
+        diagnoser, on_end = lambda: self._diagnoser(), lambda how: self.on_end(how)
+        stopper = Stopper(self.settings, self.comm, next(self._stores), self.reporter, self.progress, on_end)
+        self.life = Lifecycle(stopper, diagnoser)
+        self.has_stopped_in_a_vote = False

@@ -1,0 +1,141 @@
+"""Proves a deadlock. A rank posts where it stands once it has been blocked for a while, and withdraws if it moves.
+
+The last rank to post judges. If none can go on, it asks all to confirm that they have not moved since they posted:
+they were then all blocked at one instant. Waiting for a rank that works costs two requests and no judgement.
+"""
+
+import gc
+import math
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from d2_ddp_guard.distributed.collectives import collective_log
+from d2_ddp_guard.distributed.collectives.call_sites import is_installed, is_standard
+from d2_ddp_guard.distributed.rules.collectives import COLLECTIVE_MISMATCH, Standing, deadlock, is_deadlock
+from d2_ddp_guard.distributed.stopping.control_store import ControlStore
+from d2_ddp_guard.distributed.stopping.state_machine import StopCause
+from d2_ddp_guard.distributed.stopping.stopper import Stopper
+from d2_ddp_guard.distributed.transport import wire
+from d2_ddp_guard.pytorch.live import running_passes
+
+BLOCKED_FOR = 8.0
+"""Seconds before a rank posts. The proof does not rest on it, but the reading of a wait in native code does."""
+_ON_MANY_THREADS = ("torch", "tqdm", "d2_ddp_guard")
+
+
+class DeadlockDetector:
+    """Used by the watchdog alone."""
+
+    def __init__(self, stopper: Stopper) -> None:
+        self._stopper, self._comm, self._progress = stopper, stopper.comm, stopper.progress
+        self._is_on = COLLECTIVE_MISMATCH.id not in stopper.settings.ignore
+        self._wait: Any = None
+        self._since = math.inf
+        self._posts, self._is_posted, self._confirmed = 0, False, 0
+        self._suspected: tuple[int, dict[int, int], dict[int, Standing]] | None = None
+
+    def poll(self, store: ControlStore) -> StopCause | None:
+        # In this order: a confirmation must rest on a look that came after the question.
+        asked, wait = store.count("deadlock/asked") if self._is_posted else 0, self._current_wait()
+        if wait != self._wait:
+            self._wait, self._since, self._suspected = wait, time.monotonic() if wait else math.inf, None
+            if self._is_posted:
+                self._is_posted = False
+                store.count("blocked", -1)
+        elif not self._is_posted:
+            if time.monotonic() - self._since >= BLOCKED_FOR:
+                self._post(store)
+        elif asked > self._confirmed:
+            self._confirmed = asked
+            store.post(f"confirmed/{self._comm.rank}", [asked, self._posts, _loader_lengths(self._progress.steps)])
+        elif self._suspected:
+            return self._conclude(store, *self._suspected)
+        return None
+
+    def _current_wait(self) -> Any:
+        """Changes whenever this rank moves. None unless it is blocked."""
+        if not (self._is_on and self._progress.blocked) or _another_thread_may_call([*self._progress.activity.tops()]):
+            return None
+        channels = self._stopper.witness.channels()
+        if all(each.needs is None for each in channels.values()):
+            return None
+        return self._progress.position, {key: (each.begun, each.needs) for key, each in channels.items()}
+
+    def _post(self, store: ControlStore) -> None:
+        self._posts, self._is_posted = self._posts + 1, True
+        standing = self._stopper.witness.standing(with_channels=True)
+        self._confirmed = store.count("deadlock/asked")
+        store.post(f"blocked/{self._comm.rank}", [self._posts, wire.pack(standing)])
+        if store.count("blocked", 1) < self._comm.size:
+            return
+        posted = {rank: store.read(f"blocked/{rank}") for rank in self._comm.members}
+        standings = {rank: wire.unpack(fields) for rank, (_, fields) in posted.items()}
+        if is_deadlock(standings):
+            posts = {rank: number for rank, (number, _) in posted.items()}
+            self._suspected = store.count("deadlock/asked", 1), posts, standings
+
+    def _conclude(
+        self, store: ControlStore, asked: int, posts: dict[int, int], standings: dict[int, Standing]
+    ) -> StopCause | None:
+        for rank in list(posts):
+            answered, post, standings[rank].loaders = store.read(f"confirmed/{rank}") or (0, 0, [])
+            if answered < asked or post != posts[rank]:
+                return None
+            del posts[rank]
+        self._suspected = None
+        (finding,) = self._stopper.settings.apply_policy([deadlock(standings)])
+        if finding.severity == "error":
+            return StopCause([finding], is_hang=True)
+        self._stopper.reporter.report(finding)
+        return None
+
+
+def _another_thread_may_call(training: Collection[int]) -> bool:
+    """It could then make the call that is missing. One that only logs, or waits to be given work, will not."""
+    threads, tops = {each.ident: each for each in threading.enumerate()}, sys._current_frames()
+    del tops[threading.get_ident()]  # a frame that held itself would keep the others, and their models, alive
+    files = {
+        ident: [frame.f_code.co_filename for frame, _ in traceback.walk_stack(top)]
+        for ident, top in tops.items()
+        if not (ident in threads and threads[ident].name.startswith("d2-guard-"))
+    }
+    trainers = {_package(file) for ident in training for file in files.pop(ident, ())} - {"", *_ON_MANY_THREADS}
+    for ident, stack in files.items():
+        own = [file for file in stack if not is_standard(file)]
+        is_a_timer = hasattr(threads.get(ident), "interval")
+        is_at_a_queue = any(file.endswith("/queue.py") for file in stack[:2])
+        is_users = any(not is_installed(file) or _package(file) in trainers for file in own)
+        has_called = bool(own) and (
+            ident in collective_log.callers or any("/torch/distributed/" in file for file in own)
+        )
+        if is_a_timer or has_called or (is_users and not is_at_a_queue):
+            return True
+    return False
+
+
+def _package(file: str) -> str:
+    return file.rpartition("-packages/")[2].partition("/")[0] if is_installed(file) else ""
+
+
+def _loader_lengths(steps: int) -> list[int]:
+    """Returns the length of the training loader, if a running pass has given one batch for each of the `steps` of this
+    epoch. Otherwise returns those of all loaders.
+
+    Call it only once a deadlock has been shown, since it calls the script's samplers.
+    """
+    with suppress(Exception):
+        if training := {each.length for each in running_passes() if each.taken == steps % each.length}:
+            return sorted(training)
+    lengths = set()
+    for each in gc.get_objects():
+        if issubclass(type(each), DataLoader):
+            with suppress(Exception):
+                lengths |= set() if isinstance(each.dataset, IterableDataset) else {len(each)}
+    return sorted(lengths)

@@ -1,0 +1,82 @@
+"""Finds a stalled rank. Ranks say what they are doing only when one that has waited too long asks."""
+
+import time
+from dataclasses import asdict, replace
+
+from d2_ddp_guard.distributed.rules.stalls import RANK_STALLED, Status, find_stall
+from d2_ddp_guard.distributed.stopping.control_store import ControlStore, News
+from d2_ddp_guard.distributed.stopping.state_machine import StopCause
+from d2_ddp_guard.distributed.stopping.stopper import Stopper
+
+_ANSWER_WITHIN = 2.0
+_MOST_SECONDS_BETWEEN_CALLS = 30.0
+
+
+class StallDetector:
+    """Used by the watchdog alone."""
+
+    def __init__(self, stopper: Stopper) -> None:
+        self._comm, self._reporter, self._progress = stopper.comm, stopper.reporter, stopper.progress
+        self._settings = settings = stopper.settings
+        limits = [limit for limit in (settings.report_after, settings.abort_after) if limit]
+        self.limit = min(limits) if limits and RANK_STALLED.id not in settings.ignore else float("inf")
+        self._interval = min(self.limit / 4, _MOST_SECONDS_BETWEEN_CALLS)
+        self._answered, self._answered_at, self._said_patient = 0, 0.0, False
+        self._called: tuple[int, float] | None = None
+        self._reported = ""
+
+    def poll(self, store: ControlStore, news: News, *, may_call: bool) -> StopCause | None:
+        now = time.monotonic()
+        # Patience is posted unasked: scoring in native code, or a debugger, may freeze this thread next.
+        if news.status_calls != self._answered or self._progress.patient != self._said_patient:
+            if news.status_calls != self._answered:
+                self._answered, self._answered_at = news.status_calls, now
+            status = self._progress.status()
+            self._said_patient = status.patient
+            store.post(f"status/{self._comm.rank}", [self._answered, asdict(status)])
+        if self._called:
+            return self._collect(store, *self._called)
+        is_due = self._progress.overdue(self.limit) and now - self._answered_at >= self._interval
+        if may_call and (is_due or (self._progress.activity.is_timing_out and self.limit < float("inf"))):
+            number = store.news(add="status_calls").status_calls
+            if number == self._answered + 1:  # or another rank was quicker
+                self._called = (number, now)
+        return None
+
+    def excuse(self, store: ControlStore) -> None:
+        """This rank has left training, and may take any time over what it does next."""
+        status = Status(self._progress.position, self._progress.phase_name, self._progress.iteration, 0.0, patient=True)
+        store.post(f"status/{self._comm.rank}", [self._answered, asdict(status)])
+
+    def judge(self, statuses: dict[int, Status | None], store: ControlStore | None = None) -> StopCause | None:
+        """Warn of a stall, or return the ending that it has earned."""
+        finding, age = find_stall(statuses, self._progress.quiet, self._reporter.terms) or (None, 0.0)
+        is_timing_out = any(status and status.is_timing_out for status in statuses.values())
+        if finding is None or (age < self.limit and not is_timing_out):
+            return None
+        fatal = 0 < self._settings.abort_after <= (float("inf") if is_timing_out else age)
+        findings = self._settings.apply_policy([replace(finding, severity="error" if fatal else "warning")])
+        stall = StopCause(findings, absent=[rank for rank, status in statuses.items() if status is None], is_hang=True)
+        if findings[0].severity == "error":
+            return stall
+        # Callers take turns, so the one warning that a stall gets is noted where all can see it.
+        identity = f"stall/{finding.rank}/{finding.iteration}"
+        if identity != self._reported and (not store or store.count(identity, 1) == 1):
+            # As a stall ends, the rank that has waited for it may be the furthest behind for a moment.
+            follows_one = store and store.count(f"stalls/{finding.iteration}", 1) > 1
+            if not (follows_one and any(it and it.waiting for rank, it in statuses.items() if rank == finding.rank)):
+                self._reporter.report_recurring(findings[0])
+        self._reported = identity
+        return None
+
+    def _collect(self, store: ControlStore, number: int, since: float) -> StopCause | None:
+        if self._answered < number:
+            return None
+        statuses: dict[int, Status | None] = {}
+        for rank in self._comm.members:
+            answered, fields = store.read(f"status/{rank}") or (0, None)
+            statuses[rank] = Status(**fields) if fields and (answered >= number or fields["patient"]) else None
+            if statuses[rank] is None and time.monotonic() - since < _ANSWER_WITHIN:
+                return None
+        self._called = None
+        return self.judge(statuses, store)

@@ -1,0 +1,65 @@
+"""How values travel between ranks. What each rank sends or gets must not grow with the job, so ranks go as runs."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from d2_ddp_guard.core import Finding, Tag
+from d2_ddp_guard.distributed.rules.collectives import Standing
+
+_FINDING = "\0finding"
+
+
+def dumps(value: Any) -> str:
+    """JSON, which may hold findings."""
+    return json.dumps(value, default=lambda finding: {_FINDING: [finding.to_json(), finding.tags.value]})
+
+
+def loads(text: str) -> Any:
+    def revive(fields: dict[str, Any]) -> Any:
+        stored, tags = fields.get(_FINDING, (None, 0))
+        return replace(Finding.from_json(stored), tags=Tag(tags)) if stored else fields
+
+    return json.loads(text, object_hook=revive)
+
+
+def as_runs(ranks: Sequence[int]) -> list[int]:
+    """The first rank, the step and the length of each run in turn."""
+    runs: list[int] = []
+    for rank in ranks:
+        if runs and runs[-1] == 1:
+            runs[-2:] = rank - runs[-3], 2
+        elif runs and rank == runs[-3] + runs[-2] * runs[-1]:
+            runs[-1] += 1
+        else:
+            runs += rank, 1, 1
+    return runs
+
+
+def ranks_in(runs: Sequence[int]) -> list[int]:
+    """Equal runs give one list, which is not to be changed."""
+    return _expanded(*runs)
+
+
+def pack(standing: Standing) -> Any:
+    fields = msgspec.to_builtins(standing)
+    for channel in fields["channels"].values():
+        channel["members"] = as_runs(channel["members"])
+    return fields
+
+
+def unpack(fields: Any) -> Standing:
+    standing = msgspec.convert(fields, Standing)
+    for channel in standing.channels.values():
+        channel.members = ranks_in(channel.members)
+    return standing
+
+
+@lru_cache(maxsize=64)
+def _expanded(*runs: int) -> list[int]:
+    triples = zip(runs[::3], runs[1::3], runs[2::3], strict=True)
+    return [first + step * index for first, step, length in triples for index in range(length)]

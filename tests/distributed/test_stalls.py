@@ -1,0 +1,188 @@
+"""Stalls are named early and ended late; slow healthy runs are left alone."""
+
+import bdb
+import os
+import signal
+import subprocess
+import time
+from functools import partial
+
+import pytest
+import torch
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.utils import comm
+
+from d2_ddp_guard import Guard, GuardedDDP
+from d2_ddp_guard.core.settings import Settings
+from d2_ddp_guard.distributed.rules.stalls import Status, find_stall
+from d2_ddp_guard.distributed.transport.comm import Comm
+from d2_ddp_guard.stored.incidents import incidents_in, read_incident
+from testing import detectors as d2
+from testing.jobs import headlines
+from tests.distributed.test_failures import loop, train
+
+LIMITS = {"report_after": 2.0, "abort_after": 6.0}
+LONGER_THAN_THE_LIMITS = 7.5
+
+
+@pytest.mark.parametrize("where", ["stalled loader", "stalled loader worker"])
+def test_a_stalled_rank_is_named_with_its_phase_stack_and_file(ranks, shapes, where):
+    job = ranks(train, shapes, where, 1, **LIMITS)
+    finding = job.stopped_by("rank-stalled")
+    assert (finding.rank, finding.iteration) == (1, 2) and "data loading" in finding.message
+    assert finding.examples[0]["file_name"].endswith(".png") and "run_step" in finding.stack
+    assert (job.output(0) + job.output(1)).count("warning[rank-stalled]") == 1
+    assert ("loader worker 0" in finding.stack) == ("worker" in where) and "in fail_on_third_sample" in finding.stack
+    waiting, stalled = read_incident(*incidents_in(job.folder / "out")).rank_states
+    assert (stalled.phase, stalled.batch) == ("data loading", [finding.examples[0]["file_name"]])
+    assert "in fail_on_third_sample" in stalled.stack and waiting.batch and "run_step" in waiting.stack
+
+
+def test_without_the_guard_it_hangs(ranks, shapes):
+    assert ranks(train, shapes, "stalled loader", 1, "stock", deadline=6).codes == [None, None]
+
+
+def sleep(seconds, _):
+    time.sleep(seconds)
+
+
+def test_a_stall_that_passes_is_one_warning(ranks):
+    job = ranks(loop, partial(sleep, 5), 1, report_after=1.0)
+    assert job.results == [None, None] and headlines(job.outputs) == ["rank-stalled"]
+    (finding,) = job.findings(0) + job.findings(1)
+    assert (finding.severity, finding.rank) == ("warning", 1) and "in sleep" in finding.stack
+
+
+def freeze(_):
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@pytest.mark.parametrize("guilty", [1, 0])
+def test_a_frozen_rank_is_named_even_when_it_hosts_the_store(ranks, guilty):
+    finding = ranks(loop, freeze, guilty, frozen=[guilty], **LIMITS).stopped_by("rank-stalled", dead=[guilty])
+    assert finding.rank == guilty and "no answer" in finding.message
+
+
+def freeze_until_the_other_has_gone(has_a_black_box, _):
+    if not has_a_black_box:  # as on another machine
+        Comm.of().neighbours = None
+    wait_for_the_cause = "until ls out/guard | grep -q incident; do sleep 0.2; done; sleep 5"
+    subprocess.run(["sh", "-c", f"kill -STOP {os.getpid()}; {wait_for_the_cause}; kill -CONT {os.getpid()}"])
+
+
+@pytest.mark.parametrize("has_a_black_box", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_rank_that_wakes_up_too_late_does_not_blame_the_other(ranks, has_a_black_box):
+    job = ranks(loop, partial(freeze_until_the_other_has_gone, has_a_black_box), 1, report_after=1, abort_after=2)
+    assert job.codes == [1, 1] and [(each.rule, each.rank) for each in job.errors(1)] == [("rank-stalled", 1)]
+
+
+def lone_barrier(_):
+    torch.distributed.barrier(lone_barrier.group)
+
+
+def deadlock(rank):
+    lone_barrier.group = torch.distributed.new_group()
+    loop(rank, lone_barrier, 0, ignore=["collective-mismatch"], **LIMITS)
+
+
+@pytest.mark.slow
+def test_a_deadlock_whose_rule_is_ignored_is_still_a_stall(ranks):
+    assert "only some ranks call" in ranks(deadlock).stopped_by("rank-stalled").fix
+
+
+def test_one_process_alone_is_watched_too(ranks, shapes):
+    assert "in sleep" in ranks(stall_alone, shapes, size=1).stopped_by("rank-stalled").stack
+
+
+def stall_alone(rank, shapes):
+    d2.register(d2.shapes_records(shapes))
+    trainer = d2.build(report_after=0, abort_after=2)
+    trainer.register_hooks([d2.Call(partial(sleep, 600), 1, 0)])
+    trainer.train()
+
+
+def compute(*_):
+    end = time.monotonic() + LONGER_THAN_THE_LIMITS
+    while time.monotonic() < end:
+        sum(range(10_000))
+        time.sleep(0.001)
+
+
+class SlowScoring(DatasetEvaluator):
+    def evaluate(self):
+        if comm.is_main_process():
+            time.sleep(LONGER_THAN_THE_LIMITS)
+        return {}
+
+
+class SlowToWrite:
+    def state_dict(self):
+        time.sleep(LONGER_THAN_THE_LIMITS)
+        return {}
+
+
+class Debugger(bdb.Bdb):
+    def user_line(self, frame):
+        time.sleep(LONGER_THAN_THE_LIMITS)
+        self.set_continue()
+
+
+def debug(_):
+    Debugger().set_trace()
+    return None
+
+
+def train_slowly(rank, shapes, what):
+    d2.register(d2.shapes_records(shapes))
+    overrides = {
+        "SOLVER.MAX_ITER": 3,
+        "SOLVER.CHECKPOINT_PERIOD": 2,
+        "DATASETS.TEST": ("train",) if what == "scoring" else (),
+    }
+    trainer = d2.build("hook", overrides, **LIMITS)
+    if what == "scoring":
+        trainer.test = lambda cfg, model: d2.DefaultTrainer.test(cfg, model, SlowScoring())
+    elif what == "checkpoint":
+        trainer.checkpointer.add_checkpointable("slow", SlowToWrite())
+        trainer.register_hooks([d2.Call(lambda _: trainer.checkpointer.checkpointables.pop("slow"), 2, 0)])
+    elif what == "first step" and rank == 1:
+        hook = trainer.model.module.backbone.register_forward_hook(lambda *_: (compute(), hook.remove())[0])
+    elif what in ("evaluation", "debugger"):
+        trainer.register_hooks([d2.Call(compute if what == "evaluation" else debug, 1, 1)])
+    trainer.train()
+
+
+@pytest.mark.parametrize("what", ["first step", "evaluation", "scoring", "checkpoint", "debugger"])
+def test_a_slow_healthy_run_is_neither_reported_nor_ended(ranks, shapes, what):
+    job = ranks(train_slowly, shapes, what)
+    assert job.results == [None, None] and job.rules(0) == job.rules(1) == []
+
+
+def test_a_plain_loop_may_evaluate_in_its_body(ranks):
+    job = ranks(loop, compute, 0, **LIMITS)
+    assert job.results == [None, None] and headlines(job.outputs) == []
+
+
+def hang_between_epochs(rank):
+    model = GuardedDDP(torch.nn.Linear(1, 1))
+    guard = Guard(model, output_dir="out", report_after=0, abort_after=2)
+    for _ in range(2):
+        for batch in guard.steps(torch.ones(2, 1)):
+            model(batch).sum().backward()
+        time.sleep(600 if rank else 0)
+
+
+def test_a_rank_that_hangs_between_epochs_is_named_by_those_that_wait(ranks):
+    assert ranks(hang_between_epochs).stopped_by("rank-stalled").rank == 1
+
+
+def test_over_nccl_the_rank_furthest_behind_is_named_wherever_the_others_wait():
+    ahead, behind = (
+        Status([5, 3], "the guard's checks", 4, 9.0),
+        Status([5, 2], "the backward pass", 4, 9.0, waiting=True),
+    )
+    assert find_stall({0: ahead, 1: behind}, 9.0)[0].rank == 1
+
+
+def test_the_defaults_report_early_and_abort_before_the_stock_timeout():
+    assert 60 <= Settings().report_after < 10 * 60 <= Settings().abort_after < 30 * 60
