@@ -36,7 +36,7 @@ _EXCEPTIONS = (RANK_FAILED.id, OUT_OF_MEMORY.id)
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """The user's word on where the model comes from. An incident never names code to run."""
 
     build: Callable[[], torch.nn.Module] | None = None
@@ -96,7 +96,7 @@ class _ReplayGuard(Guard):
             pdb.post_mortem(trace or _look_around(rerunner.model, forward.arguments, forward.keywords))
 
 
-def replay(folder: Path, incident: Incident, source: Source) -> Replay:
+def replay(folder: Path, incident: Incident, source: ModelSource) -> Replay:
     """Raises UsageError if the step cannot be run."""
     if incident.step is None:
         why = listed(incident.left_out) if incident.left_out else "its cause is not in one rank's forward or backward"
@@ -125,7 +125,7 @@ def replay(folder: Path, incident: Incident, source: Source) -> Replay:
     return result
 
 
-def _build(folder: Path, incident: Incident, source: Source, framework: Any) -> tuple[Any, torch.nn.Module]:
+def _build(folder: Path, incident: Incident, source: ModelSource, framework: Any) -> tuple[Any, torch.nn.Module]:
     assert incident.step
     if source.build:
         return None, source.build().cpu()

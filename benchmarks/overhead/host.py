@@ -23,7 +23,7 @@ from d2_ddp_guard.ddp.backward import BackwardWatch
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.step import StepOrder
-from d2_ddp_guard.integrations.d2.driver import Driver
+from d2_ddp_guard.integrations.d2.driver import Detectron2Driver
 from d2_ddp_guard.step.checks import drift, gradients
 from d2_ddp_guard.step.probes import Probes
 from testing.stepping import stepping
@@ -31,7 +31,7 @@ from testing.stepping import stepping
 # Some checks work only in the first steps of a run.
 _FIRST_STEPS, _WARM_UP = 50, 1
 _OURS = {
-    Driver: ("_before_step", "_run_step", "_after_step", "_after_backward"),
+    Detectron2Driver: ("_before_step", "_run_step", "_after_step", "_after_backward"),
     StepOrder: ("before_forward", "after_forward", "before_update"),
     Runner: ("_at_module",),
     ReducerController: ("before_forward", "after_forward", "_on_pass_end"),

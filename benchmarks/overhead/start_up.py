@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks import check
 from benchmarks.overhead import runs
-from d2_ddp_guard.integrations.d2.driver import Driver
+from d2_ddp_guard.integrations.d2.driver import Detectron2Driver
 from testing.stepping import stepping
 
 _LINKS_TO_A_FILE = 30_000
@@ -46,7 +46,7 @@ def _measure(data: str) -> None:
         setattr(owner, method, staticmethod(call) if owner is runs.Trainer else call)
 
     timed(runs.Trainer, "build_train_loader")
-    timed(Driver, "start")
+    timed(Detectron2Driver, "start")
     file, overrides = runs.R50_REAL
     with stepping(runs.build(name, (file, {**overrides, "MODEL.ROI_HEADS.NUM_CLASSES": 80}), guarded=True)):
         ours, stock = seconds["start"], seconds["build_train_loader"]

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     if args.build and (args.config_file or args.overrides):
         raise UsageError("--build makes the model by itself: give it no --config-file and no overrides")
     with hint_if_missing("replay"):
-        from d2_ddp_guard.replay import Source, replay
+        from d2_ddp_guard.replay import ModelSource, replay
 
     modules, build = [import_code(name) for name in args.imports], None
     if args.build:
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     cause = incident.causes()[0]
     say(f"Replaying {near(folder)}")
     say(f"Rank {incident.rank} stopped at iteration {incident.iteration} with {cause.rule}: {cause.message}")
-    result = replay(folder, incident, Source(build, args.config_file, args.overrides, modules))
+    result = replay(folder, incident, ModelSource(build, args.config_file, args.overrides, modules))
     say(*(f"Note: {note}." for note in result.notes))
     show(result.findings, "\n")
     say(_verdict(result))

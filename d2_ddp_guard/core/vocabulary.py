@@ -9,7 +9,7 @@ from d2_ddp_guard.core.settings import KEYS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
+class Vocabulary:
     """The defaults are those of detectron2 with a yacs config."""
 
     settings_in: Literal["yacs", "lazy", "keywords"] = "yacs"
@@ -73,8 +73,8 @@ class Terms:
         return f"{key}={json.dumps(value)}"
 
 
-YACS = Terms()
-PLAIN_LOOP = Terms(
+YACS = Vocabulary()
+PLAIN_LOOP = Vocabulary(
     settings_in="keywords",
     learning_rate="the learning rate",
     train_size="the image size",

@@ -11,7 +11,15 @@ import numpy as np
 from d2_ddp_guard.core import SCHEMA, Finding, counted, errors_in
 from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYXY, Fault, Head, Requirements, Table
 from d2_ddp_guard.data.fault import run_dataset_checks
-from d2_ddp_guard.data.probing import Lookalikes, Probe, Probing, probe_all, probe_image, probe_labels, probe_panoptic
+from d2_ddp_guard.data.probing import (
+    ImageProbe,
+    Lookalikes,
+    Probing,
+    probe_all,
+    probe_image,
+    probe_labels,
+    probe_panoptic,
+)
 from d2_ddp_guard.data.rules.boxes import check_boxes, check_duplicates
 from d2_ddp_guard.data.rules.classes import check_class_order, check_classes
 from d2_ddp_guard.data.rules.evaluation import check_evaluation
@@ -56,7 +64,7 @@ def find_faults(table: Table, head: Head | None) -> list[Fault]:
 def examine_training_data(tables: Sequence[Table], requirements: Requirements, probing: Probing | None) -> Examination:
     result, lost, trained, probed = Examination(), Counter[str](), 0, 0
     for table in tables:
-        table.speak(requirements.terms)
+        table.set_vocabulary(requirements.terms)
         used = np.unique(table.image[table.candidates]) if requirements.skips_empty_images and len(table) else None
         has_panoptic = table.panoptic is not None and requirements.reads_panoptic_labels
         share = _share_of(probing, len(tables) * (1 + has_panoptic))
@@ -88,7 +96,7 @@ def examine_test_data(
 ) -> Examination:
     """What would break or skew a score under any evaluator. For a test set that is not also trained on."""
     result = Examination()
-    table.speak(requirements.terms)
+    table.set_vocabulary(requirements.terms)
     _probe(table, None, requirements, probing, result)
     faults = [*check_fields(table), *check_boxes(table), *check_classes([table], None)]
     faults += check_flat_polygons(table, trains_masks=False)
@@ -98,7 +106,7 @@ def examine_test_data(
 
 
 def examine_for_coco_evaluation(table: Table, requirements: Requirements) -> list[Fault]:
-    table.speak(requirements.terms)
+    table.set_vocabulary(requirements.terms)
     unflipped = replace(requirements, needs_flip_map=False, flips=frozenset())
     keypoints = [*check_keypoints(table, unflipped), *check_sigmas(table, unflipped)] if requirements.keypoints else []
     return [*check_evaluation(table, requirements), *check_limits(table, requirements), *keypoints]
@@ -132,7 +140,7 @@ def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing
 
     known = table.origin.probes if table.origin and not probing.decode else {}
 
-    def look(path: str) -> Probe:
+    def look(path: str) -> ImageProbe:
         return known.get(path) or probe_image(path, decode=probing.decode)
 
     probes = _examine_files(table, None, rows, look, share, result)
@@ -145,7 +153,9 @@ def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing
     return sum(not probe.missing for probe in probes.values())
 
 
-def examine_panoptic_labels(table: Table, rows: Any, probing: Probing | None, result: Examination) -> dict[int, Probe]:
+def examine_panoptic_labels(
+    table: Table, rows: Any, probing: Probing | None, result: Examination
+) -> dict[int, ImageProbe]:
     labels = table.panoptic
     if labels is None or probing is None or not os.path.isdir(labels.folder or "."):
         where = f", since there is no folder {labels.folder}" if labels and probing else ""
@@ -160,8 +170,8 @@ def examine_panoptic_labels(table: Table, rows: Any, probing: Probing | None, re
 
 
 def _examine_files(
-    table: Table, labels: Any, rows: Any, look: Callable[[str], Probe], probing: Probing, result: Examination
-) -> dict[int, Probe]:
+    table: Table, labels: Any, rows: Any, look: Callable[[str], ImageProbe], probing: Probing, result: Examination
+) -> dict[int, ImageProbe]:
     """The images of `rows`, or of all if that is None; or their `labels`."""
     names, wanted = labels or table.file_names, range(len(table.file_names)) if rows is None else rows.tolist()
     probes = probe_all({row: names[row] for row in wanted}, look, probing)

@@ -32,7 +32,7 @@ def _from_centre_and_size(boxes: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class Reading:
+class BoxReading:
     name: str
     layout: str
     to_corners: Callable[[Floats], Floats]
@@ -41,9 +41,9 @@ class Reading:
     swaps_axes: bool = False
 
 
-AS_XYXY = Reading("XYXY", "[x0, y0, x1, y1]", lambda boxes: boxes, "[x0, y0, x1 - x0, y1 - y0]")
-AS_XYWH = Reading("XYWH", "[x, y, w, h]", _from_corner_and_size, "[x, y, w, h]")
-AS_CENTRED = Reading("centre-based", "[cx, cy, w, h]", _from_centre_and_size, "[cx - w/2, cy - h/2, w, h]")
+AS_XYXY = BoxReading("XYXY", "[x0, y0, x1, y1]", lambda boxes: boxes, "[x0, y0, x1 - x0, y1 - y0]")
+AS_XYWH = BoxReading("XYWH", "[x, y, w, h]", _from_corner_and_size, "[x, y, w, h]")
+AS_CENTRED = BoxReading("centre-based", "[cx, cy, w, h]", _from_centre_and_size, "[cx - w/2, cy - h/2, w, h]")
 READING_OF_MODE = {XYXY: AS_XYXY, XYWH: AS_XYWH}
 
 # The commoner first: a tie goes to the earlier one.
@@ -51,11 +51,11 @@ READINGS = (
     AS_XYXY,
     AS_XYWH,
     AS_CENTRED,
-    Reading("YXYX", "[y0, x0, y1, x1]", lambda b: b[:, [1, 0, 3, 2]], "[x0, y0, x1 - x0, y1 - y0]", True),
-    Reading("YXHW", "[y, x, h, w]", lambda b: _from_corner_and_size(b[:, [1, 0, 3, 2]]), "[x, y, w, h]", True),
-    Reading("XXYY", "[x0, x1, y0, y1]", lambda b: b[:, [0, 2, 1, 3]], AS_XYXY.as_xywh),
-    Reading("XYXY with swapped corners", "[x1, y1, x0, y0]", lambda b: b[:, [2, 3, 0, 1]], AS_XYXY.as_xywh),
-    Reading("XYHW", "[x, y, h, w]", lambda b: _from_corner_and_size(b[:, [0, 1, 3, 2]]), "[x, y, w, h]"),
+    BoxReading("YXYX", "[y0, x0, y1, x1]", lambda b: b[:, [1, 0, 3, 2]], "[x0, y0, x1 - x0, y1 - y0]", True),
+    BoxReading("YXHW", "[y, x, h, w]", lambda b: _from_corner_and_size(b[:, [1, 0, 3, 2]]), "[x, y, w, h]", True),
+    BoxReading("XXYY", "[x0, x1, y0, y1]", lambda b: b[:, [0, 2, 1, 3]], AS_XYXY.as_xywh),
+    BoxReading("XYXY with swapped corners", "[x1, y1, x0, y0]", lambda b: b[:, [2, 3, 0, 1]], AS_XYXY.as_xywh),
+    BoxReading("XYHW", "[x, y, h, w]", lambda b: _from_corner_and_size(b[:, [0, 1, 3, 2]]), "[x, y, w, h]"),
 )
 BOX_FORMATS = {"xywh": AS_XYWH, "xyxy": AS_XYXY, "cxcywh": AS_CENTRED, "yxyx": READINGS[3], "yxhw": READINGS[4]}
 """The readings that `d2-guard fix --box-format` can state."""

@@ -5,18 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from d2_ddp_guard.core import Finding, Terms
-from d2_ddp_guard.data.geometry import Reading
-from d2_ddp_guard.data.probing import Probe
+from d2_ddp_guard.core import Finding, Vocabulary
+from d2_ddp_guard.data.geometry import BoxReading
+from d2_ddp_guard.data.probing import ImageProbe
 
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    fixes: Callable[[Terms], Mapping[str, str]]
+    fixes: Callable[[Vocabulary], Mapping[str, str]]
     """By rule id, advice in the words of this format."""
     class_list: str
     """What holds the class names."""
-    reading: Reading | None
+    reading: BoxReading | None
     """How the files store a box. None where the tool stores what was drawn, which no converter has touched."""
     files: Sequence[str]
     """For each image, the file that labels it."""
@@ -30,7 +30,7 @@ class Origin:
     """By reason, how many shapes have no row because of a fault."""
     passed_over: Mapping[str, int]
     """The same for shapes that are no objects, or that go with their images."""
-    probes: Mapping[str, Probe]
+    probes: Mapping[str, ImageProbe]
     """The image files that were opened for their sizes."""
 
     def place_of(self, row: int, image: int, image_file: str) -> dict[str, Any]:

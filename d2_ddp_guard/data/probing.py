@@ -32,7 +32,7 @@ class Probing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probe:
+class ImageProbe:
     missing: bool = False
     fault: str = ""
     """Why it cannot be read."""
@@ -46,12 +46,12 @@ class Probe:
     is_lossy: bool = False
 
 
-def probe_all(paths: Mapping[int, Any], look: Callable[[str], Probe], probing: Probing) -> dict[int, Probe]:
+def probe_all(paths: Mapping[int, Any], look: Callable[[str], ImageProbe], probing: Probing) -> dict[int, ImageProbe]:
     """`look` at each local file of `paths`, and return the results under the same keys."""
     local = [key for key, path in paths.items() if isinstance(path, (str, os.PathLike)) and "://" not in str(path)]
     # Its own generator: the run's random state must not move.
     queue = iter(np.random.default_rng(0).permutation(local).tolist())
-    results: dict[int, Probe] = {}
+    results: dict[int, ImageProbe] = {}
     start, seconds = time.monotonic(), float("inf") if probing.seconds is None else probing.seconds
 
     def work() -> None:
@@ -84,18 +84,18 @@ def has_seen_enough(done: int, total: int, share_of_time: float) -> bool:
     return share_of_time >= 1 or (is_hopeless and done >= _FEWEST_IN_A_SAMPLE)
 
 
-def probe_image(path: str, *, decode: bool = False) -> Probe:
-    def describe(image: Any, file: Any) -> Probe:
+def probe_image(path: str, *, decode: bool = False) -> ImageProbe:
+    def describe(image: Any, file: Any) -> ImageProbe:
         turned = _is_turned(image)
         if decode or not _ends_properly(image, file):
             image.load()
-        return Probe(size=image.size[::-1] if turned else image.size, turned=turned)
+        return ImageProbe(size=image.size[::-1] if turned else image.size, turned=turned)
 
     return _opened(path, describe)
 
 
-def probe_labels(path: str) -> Probe:
-    def describe(image: Any, _: Any) -> Probe:
+def probe_labels(path: str) -> ImageProbe:
+    def describe(image: Any, _: Any) -> ImageProbe:
         stored, as_read = np.asarray(image), np.asarray(image.convert("L"))
         if stored.ndim == 3 and stored.shape[2] >= 3:
             same = bool((stored[..., :3] == as_read[..., None]).all())
@@ -104,40 +104,40 @@ def probe_labels(path: str) -> Probe:
         kind = _MODE_NAMES.get(image.mode, f"mode {image.mode}")
         size = image.size[::-1] if _is_turned(image) else image.size
         values = tuple(np.unique(as_read).tolist())
-        return Probe(size=size, misread="" if same else kind, values=values, is_lossy=image.format == "JPEG")
+        return ImageProbe(size=size, misread="" if same else kind, values=values, is_lossy=image.format == "JPEG")
 
     return _opened(path, describe)
 
 
-def probe_panoptic(path: str) -> Probe:
+def probe_panoptic(path: str) -> ImageProbe:
     """Its `values` are the segment ids that its colours stand for."""
 
-    def describe(image: Any, _: Any) -> Probe:
+    def describe(image: Any, _: Any) -> ImageProbe:
         ids = np.asarray(image.convert("RGB").convert("RGBX")).view("<u4").ravel() & 0xFFFFFF
         values = np.unique(np.append(ids[1:][ids[1:] != ids[:-1]], ids[0]))  # far fewer runs than pixels
         kind = "" if image.mode in ("RGB", "RGBA") else _MODE_NAMES.get(image.mode, f"mode {image.mode}")
-        return Probe(size=image.size, misread=kind, values=tuple(values.tolist()), is_lossy=image.format == "JPEG")
+        return ImageProbe(size=image.size, misread=kind, values=tuple(values.tolist()), is_lossy=image.format == "JPEG")
 
     return _opened(path, describe)
 
 
-def _opened(path: str, describe: Callable[[Any, Any], Probe]) -> Probe:
+def _opened(path: str, describe: Callable[[Any, Any], ImageProbe]) -> ImageProbe:
     from PIL import Image
 
     try:
         about = os.stat(path)
         if not stat.S_ISREG(about.st_mode):
-            return Probe(fault="it is not a regular file")
+            return ImageProbe(fault="it is not a regular file")
         if not about.st_size:
-            return Probe(fault="it is empty")
+            return ImageProbe(fault="it is empty")
         with open(path, "rb") as file, Image.open(file) as image:
             return describe(image, file)
     except (FileNotFoundError, NotADirectoryError):
-        return Probe(missing=True)
+        return ImageProbe(missing=True)
     except Image.UnidentifiedImageError:
-        return Probe(fault="it is not an image that Pillow knows")
+        return ImageProbe(fault="it is not an image that Pillow knows")
     except Exception as error:  # decoders raise anything
-        return Probe(fault=getattr(error, "strerror", None) or str(error) or type(error).__name__)
+        return ImageProbe(fault=getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
 def _is_turned(image: Any) -> bool:
@@ -163,7 +163,7 @@ class Lookalikes:
         """`folder` is the image folder, if the names are relative to one."""
         self._folder, self._listing = folder, lru_cache(maxsize=64)(_listing)
 
-    def behind(self, names: Sequence[Any], probes: Mapping[int, Probe]) -> dict[int, tuple[str, str]]:
+    def behind(self, names: Sequence[Any], probes: Mapping[int, ImageProbe]) -> dict[int, tuple[str, str]]:
         """`find`, for the first of the files that are missing."""
         missing = [row for row, probe in probes.items() if probe.missing][:_MOST_LOOKED_INTO]
         return {row: found for row in missing if (found := self.find(str(names[row])))}

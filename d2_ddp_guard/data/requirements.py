@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core import YACS, Terms
+from d2_ddp_guard.core import YACS, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Inference:
 class Requirements:
     """The default knows no config: a fault is then reported only if it is one under any config that uses the field."""
 
-    terms: Terms = YACS
+    terms: Vocabulary = YACS
     head: Head | None = None
     masks: bool | None = None
     mask_format: str | None = None

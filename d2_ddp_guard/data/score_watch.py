@@ -12,7 +12,7 @@ from typing import Any
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.data.rules.scores import WORTH_EXPLAINING, mismatch
-from d2_ddp_guard.data.scoring import Comparison
+from d2_ddp_guard.data.scoring import ScoreComparison
 
 _MODULE = "pycocotools.cocoeval"
 _wrappers: set[Callable[..., Any]] = set()
@@ -65,5 +65,5 @@ def _judge(scorer: Any) -> Finding | None:
     comparison = None
     with suppress(AttributeError, LookupError, TypeError, ValueError):  # a subclass may keep other things
         if scorer.params.useCats and 0 <= 100 * scorer.stats[1] < WORTH_EXPLAINING:
-            comparison = Comparison.of(scorer.cocoGt, scorer.cocoDt.anns.values())
+            comparison = ScoreComparison.of(scorer.cocoGt, scorer.cocoDt.anns.values())
     return mismatch(comparison) if comparison else None

@@ -15,7 +15,7 @@ _MOST_IMAGES, _MOST_OBJECTS, _FEWEST_IMAGES, _MOST_FOUND = 100, 2000, 4, 5000
 
 
 @dataclass(frozen=True)
-class Objects:
+class ScoredObjects:
     """Sorted by image, or predictions by falling score."""
 
     image: Ints
@@ -29,23 +29,23 @@ class Objects:
     def __len__(self) -> int:
         return len(self.image)
 
-    def __getitem__(self, rows: Ints | Mask | slice) -> "Objects":
-        return Objects(self.image[rows], self.label[rows], self.stored[rows], self.score[rows])
+    def __getitem__(self, rows: Ints | Mask | slice) -> "ScoredObjects":
+        return ScoredObjects(self.image[rows], self.label[rows], self.stored[rows], self.score[rows])
 
     @property
     def corners(self) -> Floats:
         return geometry.AS_XYWH.to_corners(self.stored)
 
-    def at(self, xyxy: Floats) -> "Objects":
+    def at(self, xyxy: Floats) -> "ScoredObjects":
         return replace(self, stored=np.hstack([xyxy[:, :2], geometry.sides(xyxy)]))
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ScoreComparison:
     """The predictions for an even sample of the images, and all the ground truth."""
 
-    found: Objects
-    truth: Objects
+    found: ScoredObjects
+    truth: ScoredObjects
     image_ids: list[Any]
     sizes: Floats
     """The width and height of each image, or NaN."""
@@ -53,7 +53,7 @@ class Comparison:
     """By category id."""
 
     @classmethod
-    def of(cls, coco: Any, predictions: Iterable[Mapping[str, Any]]) -> "Comparison | None":
+    def of(cls, coco: Any, predictions: Iterable[Mapping[str, Any]]) -> "ScoreComparison | None":
         """`coco` is pycocotools' index of the test set. None unless both hold upright boxes with whole class ids."""
         try:
             image_ids = sorted(coco.imgs)
@@ -71,10 +71,10 @@ class Comparison:
         return cls(found, truth, image_ids, sizes, names) if len(found) and len(truth) else None
 
     @property
-    def sampled_truth(self) -> Objects:
+    def sampled_truth(self) -> ScoredObjects:
         return self.truth[np.isin(self.truth.image, self.found.image)]
 
-    def overlaps(self, most: int) -> tuple[Objects, Objects, Floats]:
+    def overlaps(self, most: int) -> tuple[ScoredObjects, ScoredObjects, Floats]:
         """Each of the `most` surest predictions beside each object of its image, and their IoU."""
         first, second = geometry.pairs_within(self.found.image[:most], self.truth.image)
         found, truth = self.found[first], self.truth[second]
@@ -106,18 +106,18 @@ class Comparison:
         return 100 * float(precision[precision > -1].mean())
 
 
-def _columns(entries: Iterable[Mapping[str, Any]], place: Mapping[Any, int]) -> Objects:
+def _columns(entries: Iterable[Mapping[str, Any]], place: Mapping[Any, int]) -> ScoredObjects:
     known = [each for each in entries if each["image_id"] in place]
     stored = np.array([each["bbox"] for each in known], float).reshape(len(known), 4)
     image, label = (np.array([each[key] for each in known], object) for key in ("image_id", "category_id"))
     if not all(isinstance(each, (int, np.integer)) for each in label):
         raise TypeError
     scores = np.array([each.get("score", 1) for each in known], float)
-    objects = Objects(np.array([place[each] for each in image], np.int64), label.astype(np.int64), stored, scores)
+    objects = ScoredObjects(np.array([place[each] for each in image], np.int64), label.astype(np.int64), stored, scores)
     return objects[np.isfinite(stored).all(axis=1)]
 
 
-def _entries(objects: Objects) -> list[dict[str, Any]]:
+def _entries(objects: ScoredObjects) -> list[dict[str, Any]]:
     rows = zip(*(column.tolist() for column in vars(objects).values()), strict=True)
     return [
         {"id": number, "image_id": image, "category_id": label, "bbox": box, "score": score, "area": 1, "iscrowd": 0}

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from d2_ddp_guard.core import MAX_EXAMPLES, YACS, Terms, command
+from d2_ddp_guard.core import MAX_EXAMPLES, YACS, Vocabulary, command
 from d2_ddp_guard.data import geometry
 from d2_ddp_guard.data.geometry import Floats, Ints, Mask
 from d2_ddp_guard.data.origin import Origin
@@ -85,7 +85,7 @@ class Table:
     name: str
     """How messages call it: '"parts_train"', 'a record'."""
     kind: Kind = "records"
-    terms: Terms = YACS
+    terms: Vocabulary = YACS
     path: str | None = None
     image_folder: str | None = None
     encoding: str = "utf-8"
@@ -158,7 +158,7 @@ class Table:
     def is_coco(self) -> bool:
         return self.kind in ("coco", "lvis")
 
-    def speak(self, terms: Terms) -> None:
+    def set_vocabulary(self, terms: Vocabulary) -> None:
         """Findings then use a framework's `terms`, and for what is in an export's files, those of its format."""
         if origin := self.origin:
             terms = replace(terms, class_list=origin.class_list, fixes={**terms.fixes, **origin.fixes(terms)})

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in, not_checked
 from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
 from d2_ddp_guard.ddp.rules import parameters as rules
-from d2_ddp_guard.ddp.usage import Usage
+from d2_ddp_guard.ddp.usage import ParameterUsage
 from d2_ddp_guard.distributed.collectives import collective_log
 from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.distributed.rules.agreement import compare, trainable_on_some_ranks
@@ -202,10 +202,10 @@ class ReducerController:
         torch_private.rebuild_reducer(self._ddp)
         self._follow_reducer(self.usage)
 
-    def _follow_reducer(self, history: Usage | None = None) -> None:
+    def _follow_reducer(self, history: ParameterUsage | None = None) -> None:
         self._trainable = [each.requires_grad for each in self._named.values()]
         self.watch: BackwardWatch = BackwardWatch(self._ddp, self._on_own_gradients, self._on_pass_end, self._refuse)
-        self.usage = Usage(self.watch.named, history)
+        self.usage = ParameterUsage(self.watch.named, history)
 
     def _iteration(self, steps_ago: int = 0) -> int:
         iteration = self._job.progress.iteration if self._job else None

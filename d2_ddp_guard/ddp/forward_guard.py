@@ -20,14 +20,14 @@ from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.live import instances_of
 from d2_ddp_guard.runtime.intercepting import intercept
 
-ATTRIBUTE = "_guard_bracket"
+ATTRIBUTE = "_d2_forward_guard"
 turns = itertools.count()
 """Ranks make their wrappers in the same order, though one may make more of them."""
 
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 
 
-class Bracket:
+class DDPForwardGuard:
     def __init__(self, ddp: DistributedDataParallel, mode: str, turn_of_copy: int | None = None) -> None:
         """Collective, except for a copy, which one rank may hold alone."""
         check_support(ddp)
@@ -95,8 +95,8 @@ class Bracket:
 
 
 def controller_of(ddp: Any) -> ReducerController | None:
-    bracket = getattr(ddp, "__dict__", {}).get(ATTRIBUTE)
-    return bracket.controller if bracket else None
+    forward_guard = getattr(ddp, "__dict__", {}).get(ATTRIBUTE)
+    return forward_guard.controller if forward_guard else None
 
 
 def wrapper_around(module: torch.nn.Module) -> DistributedDataParallel | None:
@@ -111,17 +111,17 @@ def guard_in_place(ddp: DistributedDataParallel) -> ReducerController:
     _stand_in(DistributedDataParallel, "forward", around_forward)
     _stand_in(DistributedDataParallel, "join_hook", join_hook)
     _stand_in(DistributedDataParallel, "register_comm_hook", register_comm_hook)
-    return controller_of(ddp) or Bracket(ddp, "auto").controller
+    return controller_of(ddp) or DDPForwardGuard(ddp, "auto").controller
 
 
 def around_forward(stock: Callable[..., Any], ddp: Any, /, *inputs: Any, **keywords: Any) -> Any:
-    bracket = getattr(ddp, ATTRIBUTE, None)
-    return bracket.around(ddp, stock, inputs, keywords) if bracket else stock(ddp, *inputs, **keywords)
+    forward_guard = getattr(ddp, ATTRIBUTE, None)
+    return forward_guard.around(ddp, stock, inputs, keywords) if forward_guard else stock(ddp, *inputs, **keywords)
 
 
 def join_hook(stock: Callable[..., Any], ddp: Any, **keywords: Any) -> Any:
-    bracket = getattr(ddp, ATTRIBUTE, None)
-    return bracket.join_hook(stock, ddp, **keywords) if bracket else stock(ddp, **keywords)
+    forward_guard = getattr(ddp, ATTRIBUTE, None)
+    return forward_guard.join_hook(stock, ddp, **keywords) if forward_guard else stock(ddp, **keywords)
 
 
 def register_comm_hook(stock: Callable[..., Any], ddp: Any, state: object, hook: Any) -> None:

@@ -11,10 +11,10 @@ from d2_ddp_guard.distributed.transport.comm import Comm
 _SKIPPED, _USED, _HAS_GRADIENT = range(3)
 
 
-class Usage:
+class ParameterUsage:
     """Keeps the passes since the last vote, and the history that all ranks agree on."""
 
-    def __init__(self, named_parameters: dict[str, torch.nn.Parameter], earlier: "Usage | None") -> None:
+    def __init__(self, named_parameters: dict[str, torch.nn.Parameter], earlier: "ParameterUsage | None") -> None:
         """Parameters that stay trainable keep their `earlier` history."""
         self.parameters = named_parameters
         self.names = list(named_parameters)
@@ -78,7 +78,7 @@ class Usage:
         new = np.flatnonzero(tally.reshape(3, -1)[_SKIPPED].astype(bool) & ~self._ever[_SKIPPED]).tolist()
         if not self._skipped_on.keys() >= set(new):
             mine = sorted(set().union(*self._skipped).intersection(new))
-            runs = comm.conclude(mine, lambda told: _runs_that_skipped(new, told))
+            runs = comm.gather_broadcast(mine, lambda told: _runs_that_skipped(new, told))
             self._skipped_on |= {index: list(wire.ranks_in(each)) for index, each in zip(new, runs, strict=True)}
         return {self.names[index]: self._skipped_on[index] for index in new}
 

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from d2_ddp_guard.core import Finding, Settings, errors_in
 from d2_ddp_guard.ddp import forward_guard
 from d2_ddp_guard.ddp.controller import ReducerController
-from d2_ddp_guard.ddp.forward_guard import Bracket
+from d2_ddp_guard.ddp.forward_guard import DDPForwardGuard
 from d2_ddp_guard.distributed.replicas import check_replicas
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.runtime import process
@@ -35,7 +35,7 @@ class GuardedDDP(DistributedDataParallel):
         if errors := check_arguments(module, *args, **kwargs):
             raise process.guard_error(errors)
         super().__init__(module, *args, **kwargs)
-        Bracket(self, mode)
+        DDPForwardGuard(self, mode)
 
     @staticmethod
     def adopt(ddp: DistributedDataParallel) -> "GuardedDDP":
@@ -43,19 +43,19 @@ class GuardedDDP(DistributedDataParallel):
         and its weights, buckets and comm hooks stay as they are."""
         if not isinstance(ddp, GuardedDDP):
             if not forward_guard.controller_of(ddp):
-                Bracket(ddp, "auto")
+                DDPForwardGuard(ddp, "auto")
             ddp.__class__ = _guarded_subclass(type(ddp))
             assert isinstance(ddp, GuardedDDP)
         return ddp
 
     @property
-    def keeper(self) -> ReducerController:
+    def controller(self) -> ReducerController:
         return getattr(self, forward_guard.ATTRIBUTE).controller  # type: ignore[no-any-return]
 
     @property
     def findings(self) -> list[Finding]:
         """What has been reported. Without a `Guard`, a step's findings come with the next forward."""
-        return list(self.keeper.reporter.findings)
+        return list(self.controller.reporter.findings)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -80,7 +80,7 @@ class GuardedDDP(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        state["keeper"] = state.pop("_of_copy")[0] if "_of_copy" in state else self.keeper.mode
+        state["keeper"] = state.pop("_of_copy")[0] if "_of_copy" in state else self.controller.mode
         state.pop(forward_guard.ATTRIBUTE, None)
         torch_private.forget_comm_hooks(state)
         return state
@@ -92,7 +92,7 @@ class GuardedDDP(DistributedDataParallel):
 
     def __getattr__(self, name: str) -> Any:
         if name == forward_guard.ATTRIBUTE and "_of_copy" in self.__dict__:
-            return Bracket(self, *self.__dict__.pop("_of_copy"))
+            return DDPForwardGuard(self, *self.__dict__.pop("_of_copy"))
         return super().__getattr__(name)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Tag, Terms, counted, listed
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Tag, Vocabulary, counted, listed
 from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.diagnosis.search import Diagnosis, diagnose
 from d2_ddp_guard.step.ground_truth import check_truth
@@ -140,7 +140,7 @@ def _images_in_words(guilty: Mapping[int, Sequence[int]], images: int) -> str:
     return f"run one by one, {len(guilty)} of the {images} images fail{'s' if len(guilty) == 1 else ''}: see below"
 
 
-def _advice(found: Diagnosis, finding: Finding, terms: Terms, *, was_calm: bool) -> str:
+def _advice(found: Diagnosis, finding: Finding, terms: Vocabulary, *, was_calm: bool) -> str:
     origin = found.origin
     skip = f"; to train through such steps if they are rare, set {terms.setting('on_bad_step', 'skip')}"
     skip, general = "" if Tag.RAISED in finding.tags else skip, finding.fix

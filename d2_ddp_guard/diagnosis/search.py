@@ -9,7 +9,7 @@ from d2_ddp_guard.core import MAX_EXAMPLES, first_line
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.layout import Layout
 from d2_ddp_guard.diagnosis.rerun import Outcome, OutOfTime, Rerunner, gradients_on_the_host
-from d2_ddp_guard.diagnosis.tracing import Origin, Tracer
+from d2_ddp_guard.diagnosis.tracing import NonFiniteOrigin, Tracer
 from d2_ddp_guard.pytorch.finite import norm_of, with_nan_or_plus_inf
 from d2_ddp_guard.step.calls import Forward
 
@@ -26,7 +26,7 @@ class Diagnosis:
     """Which of the step's forward passes."""
     remark: str = ""
     """Why it goes no further."""
-    origin: Origin | None = None
+    origin: NonFiniteOrigin | None = None
     loss_terms: list[str] = field(default_factory=list)
     """Those whose own gradient is not finite."""
     spoilt_weights: list[str] = field(default_factory=list)

@@ -26,7 +26,7 @@ _TAGGED = "d2_ddp_guard"
 
 
 @dataclass(frozen=True)
-class Origin:
+class NonFiniteOrigin:
     """Where the first value that is not finite arose."""
 
     module: str | None
@@ -55,11 +55,11 @@ def is_users(frame: FrameType) -> bool:
 class Tracer(TorchFunctionMode):
     def __init__(self, model: torch.nn.Module, stop_at: int | None = None) -> None:
         super().__init__()
-        self.forward: Origin | None = None
-        self.backward: Origin | None = None
+        self.forward: NonFiniteOrigin | None = None
+        self.backward: NonFiniteOrigin | None = None
         self._model, self._stop_at, self._moment = model, stop_at, 0
-        self._stack: list[Origin] = []
-        self._operations: dict[str | None, Origin] = {}
+        self._stack: list[NonFiniteOrigin] = []
+        self._operations: dict[str | None, NonFiniteOrigin] = {}
         self._saw_nan = self._busy = self._in_forward = False
 
     @contextmanager
@@ -68,7 +68,7 @@ class Tracer(TorchFunctionMode):
         with ExitStack() as hooks:
             for name, module in self._model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
-                    here = Origin(name, type(module).__name__)
+                    here = NonFiniteOrigin(name, type(module).__name__)
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, here), with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._leave))
             yield
@@ -91,11 +91,11 @@ class Tracer(TorchFunctionMode):
                 self._operations[here.module] = replace(here, largest_input=_largest(inputs))
         return result
 
-    def _enter(self, here: Origin, _: Any, arguments: Any, keywords: Any) -> None:
+    def _enter(self, here: NonFiniteOrigin, _: Any, arguments: Any, keywords: Any) -> None:
         with patch.object(self, "_busy", True):
             inputs = _floats((arguments, keywords))
             self._tag(inputs)
-            self._see(inputs, self._event(self._stack[-1] if self._stack else Origin(None)))
+            self._see(inputs, self._event(self._stack[-1] if self._stack else NonFiniteOrigin(None)))
             self._stack.append(here)
 
     def _leave(self, _: Any, arguments: Any, output: Any) -> None:
@@ -110,7 +110,7 @@ class Tracer(TorchFunctionMode):
                 self._operations.clear()
             self._see(outputs, here)
 
-    def _see(self, tensors: list[torch.Tensor], here: Origin) -> None:
+    def _see(self, tensors: list[torch.Tensor], here: NonFiniteOrigin) -> None:
         if self._in_forward and not self._saw_nan and (bad := _bad(tensors)):
             self.forward = self.forward or self._operations.get(here.module, here)
             self._saw_nan = any(values_of(each).isnan().any() for each in bad)
@@ -119,7 +119,7 @@ class Tracer(TorchFunctionMode):
         """After an exception: the value may not have left its module yet."""
         self.forward = self.forward or next(reversed(self._operations.values()), None)
 
-    def _event(self, here: Origin) -> Origin:
+    def _event(self, here: NonFiniteOrigin) -> NonFiniteOrigin:
         if not self._in_forward:
             return here
         self._moment += 1
@@ -127,7 +127,7 @@ class Tracer(TorchFunctionMode):
             raise Culprit
         return replace(here, moment=self._moment)
 
-    def _tag(self, tensors: list[torch.Tensor], here: Origin | None = None) -> None:
+    def _tag(self, tensors: list[torch.Tensor], here: NonFiniteOrigin | None = None) -> None:
         """Notes where the graph's new nodes were made. Those of no operation are custom functions, or scripted."""
         nodes: list[Any] = [each.grad_fn for each in tensors] if self._stack else []
         while nodes:
@@ -138,17 +138,17 @@ class Tracer(TorchFunctionMode):
                 node.register_hook(partial(self._after_node, made_in))
                 nodes += [following for following, _ in node.next_functions]
 
-    def _after_node(self, made_in: Origin, results: Any, given: Any) -> None:
+    def _after_node(self, made_in: NonFiniteOrigin, results: Any, given: Any) -> None:
         if self.backward is None and _bad(_floats(results)):
             from_a_hook = {"operation": "a gradient hook on its output", "line": ""} if _bad(_floats(given)) else {}
             self.backward = replace(made_in, in_backward=True, **from_a_hook)  # type: ignore[arg-type]
 
-    def origin(self, bad_gradients: list[str]) -> Origin | None:
+    def origin(self, bad_gradients: list[str]) -> NonFiniteOrigin | None:
         if not bad_gradients or self.backward:
             return self.backward if bad_gradients else self.forward
         name, owner = bad_gradients[-1], bad_gradients[-1].rpartition(".")[0]
         kind = type(self._model.get_submodule(owner)).__name__
-        return Origin(owner, kind, in_backward=True, operation=f"a hook on the gradient of {name}")
+        return NonFiniteOrigin(owner, kind, in_backward=True, operation=f"a hook on the gradient of {name}")
 
 
 def _floats(value: Any) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in, worst_first
 from d2_ddp_guard.distributed.stopping.control_store import StoreLost
-from d2_ddp_guard.distributed.stopping.diagnosing import Diagnoser
+from d2_ddp_guard.distributed.stopping.diagnosing import StepDiagnoser
 from d2_ddp_guard.distributed.stopping.exits import GRACE
 from d2_ddp_guard.distributed.stopping.lifecycle import Lifecycle
 from d2_ddp_guard.distributed.stopping.progress import Progress
@@ -31,11 +31,11 @@ class Job:
         self.reporter, self.progress = Reporter(output_dir, comm.rank, comm.members[0]), Progress()
         self.on_end: Callable[[str], None] = lambda how: None
         """Called from any thread, with "finished", "stopped" or, if that cannot be known, "exited"."""
-        self._diagnoser: Callable[[], Diagnoser | None] = lambda: None
+        self._diagnoser: Callable[[], StepDiagnoser | None] = lambda: None
         self._stores, self._sums = comm.new_stores(), SumAudit(comm)
         self._open()
 
-    def diagnose_with(self, diagnoser: Diagnoser) -> None:
+    def diagnose_with(self, diagnoser: StepDiagnoser) -> None:
         """Once the diagnoser and its model have been dropped, the job is over."""
         self._diagnoser = weakref.ref(diagnoser, lambda _: self.life.abandon())
 
@@ -88,7 +88,7 @@ class Job:
             threads.wait_until(stopper.look_for_the_dead, GRACE)
             self.life.obey()
         if tally[1] != -tally[2]:
-            self.report(self._sums.compare(stopper.witness), on_every_rank=True)
+            self.report(self._sums.compare(stopper.inspector), on_every_rank=True)
         return tally[3:], long_tally
 
     def stop(self, errors: Sequence[Finding]) -> NoReturn:

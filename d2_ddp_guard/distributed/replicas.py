@@ -45,7 +45,9 @@ def check_replicas(
         facts |= {f"buffer {name}": "present" for name, _ in module.named_buffers() if name not in ignored}
     device = next((each.device for each in parameters.values()), torch.device("cpu"))
     checks: list[Callable[[], list[Finding]]] = [
-        lambda: comm.conclude(mine, lambda told: check_placements([Placement(**each) for each in told.values()])),
+        lambda: comm.gather_broadcast(
+            mine, lambda told: check_placements([Placement(**each) for each in told.values()])
+        ),
         lambda: comm.compare(facts, compare),
         lambda: comm.compare({"the order of parameters": list(parameters)}, compare),
         lambda: _self_test(process_group, device, comm),
@@ -89,7 +91,7 @@ def _self_test(process_group: Any, device: torch.device, comm: Comm) -> list[Fin
         wrong += _compare(summed, pattern * sum(each % 4 + 1 for each in range(comm.size)), "all-reduce")
     if not comm.any(wrong):
         return []
-    return comm.conclude(wrong, lambda told: [corrupt_collectives(told, dist.get_backend(process_group))])
+    return comm.gather_broadcast(wrong, lambda told: [corrupt_collectives(told, dist.get_backend(process_group))])
 
 
 def _kept(tensor: torch.Tensor, comm: Comm) -> torch.Tensor:

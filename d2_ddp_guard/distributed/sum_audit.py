@@ -5,7 +5,7 @@ from typing import Any
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.distributed.collectives import collective_log
 from d2_ddp_guard.distributed.rules.collectives import clash
-from d2_ddp_guard.distributed.stopping.inspector import Witness
+from d2_ddp_guard.distributed.stopping.inspector import RankInspector
 from d2_ddp_guard.distributed.transport import wire
 from d2_ddp_guard.distributed.transport.comm import Comm
 
@@ -17,27 +17,27 @@ class SumAudit:
         self._comm, self._differences = comm, 0
 
     def ballot(self) -> tuple[int, int]:
-        digest = sum(each.digest for each in collective_log.accounts_among(self._comm.members)) % (1 << 62)
+        digest = sum(each.digest for each in collective_log.logs_among(self._comm.members)) % (1 << 62)
         return digest, -digest
 
-    def compare(self, witness: Witness) -> list[Finding]:
+    def compare(self, inspector: RankInspector) -> list[Finding]:
         """Collective. Ranks may rightly differ, as when one begins its call before the vote and another after it,
         so only the 1st, 2nd, 4th... difference is looked into."""
         self._differences += 1
         if self._differences & (self._differences - 1):
             return []
-        accounts, own = collective_log.accounts_among(self._comm.members), witness.outline()
-        own.channels = {each.key: each.view() for each in accounts}
-        for account in accounts:
-            account.digest = 0
-        return self._comm.conclude(wire.pack(own), _wrong_sums)
+        group_logs, own = collective_log.logs_among(self._comm.members), inspector.outline()
+        own.channels = {each.key: each.view() for each in group_logs}
+        for log in group_logs:
+            log.digest = 0
+        return self._comm.gather_broadcast(wire.pack(own), _wrong_sums)
 
 
 def _wrong_sums(told: dict[int, Any]) -> list[Finding]:
-    standings = {rank: wire.unpack(each) for rank, each in told.items()}
-    counts = [{key: channel.begun for key, channel in each.channels.items()} for each in standings.values()]
+    snapshots = {rank: wire.unpack(each) for rank, each in told.items()}
+    counts = [{key: channel.begun for key, channel in each.channels.items()} for each in snapshots.values()]
     in_step = {key for key, begun in counts[0].items() if all(each.get(key) == begun for each in counts)}
-    for each in standings.values():
+    for each in snapshots.values():
         each.channels = {key: each.channels[key] for key in sorted(in_step)}
-    finding = clash(standings, "the call returned, with a sum that is wrong", sums_only=True)
+    finding = clash(snapshots, "the call returned, with a sum that is wrong", sums_only=True)
     return [finding] if finding else []

@@ -33,7 +33,7 @@ class Coverage(Check):
         elif step.truths and self._unchecked:
             self._unchecked.pop(_GROUND_TRUTH, None)
         if not self._is_due and _GROUND_TRUTH not in self._unchecked:
-            self.rests_until = math.inf
+            self.skip_until_step = math.inf
 
     def before_update(self, step: StepState, optimizer: Any) -> None:
         """After the first vote, and so after the notes that it tells."""

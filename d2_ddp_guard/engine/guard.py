@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core import Finding, GuardError, Settings, Tag, Terms, not_checked, tags_of
+from d2_ddp_guard.core import Finding, GuardError, Settings, Tag, Vocabulary, not_checked, tags_of
 from d2_ddp_guard.data.score_watch import ScoreWatch
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.ddp.forward_guard import guard_in_place
@@ -242,7 +242,7 @@ class Guard:
             self.attach(*attached)
         return True
 
-    def speak(self, terms: Terms) -> None:
+    def set_vocabulary(self, terms: Vocabulary) -> None:
         """In these terms, until a model is attached."""
         self._job.reporter.terms = terms
 
@@ -253,7 +253,7 @@ class Guard:
         self._attached = model, adapter
         self._run.model = guarded = GuardedModel(model, is_called_by_driver=self._run.setup.is_inferred)
         self._reducer, adapter = None, adapter or adapter_for(guarded.module, self._hints, self.preflight.output_dir)
-        self.speak(adapter.terms)
+        self.set_vocabulary(adapter.terms)
         if (wrapper := guarded.wrapper) and bypasses_reducer(wrapper):
             why = "this DDP wrapper does not average all gradients through its reducer"
             self.preflight.report([not_checked("unused parameters and drift", why)])
@@ -261,7 +261,7 @@ class Guard:
             parts, buffers = (wrapper.module, wrapper.device_ids, wrapper.process_group), wrapper.broadcast_buffers
             self._job.agree(check_replicas(*parts, is_wrapped=True, broadcasts_buffers=buffers))
             keeps_class = self._run.setup.is_inferred or installation.is_in_force
-            self._reducer = guard_in_place(wrapper) if keeps_class else GuardedDDP.adopt(wrapper).keeper
+            self._reducer = guard_in_place(wrapper) if keeps_class else GuardedDDP.adopt(wrapper).controller
             self._reducer.serve(self._job)
         self._use(adapter)
 

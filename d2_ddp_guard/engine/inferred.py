@@ -127,7 +127,7 @@ class InferredDriver:
             self.guard.end_step() if self._had_backward or self._is_training else self.guard.cancel_step()
             self.guard.leave_loop()
 
-    def give_way(self) -> None:
+    def deactivate(self) -> None:
         """To another guard. This rank may be alone in it."""
         self._is_training = False
         if not self.guard.is_stopped:

@@ -22,7 +22,7 @@ class Installation:
     explain_crash: Callable[[Exception], list[Finding]] = lambda _: []
     """For an exception that ends the process before any guard is at work."""
     watch_for_a_crash: Callable[[], None] = lambda: None
-    give_way: Callable[[], None] = lambda: None
+    deactivate: Callable[[], None] = lambda: None
     _in_charge: dict[object, bool] = field(default_factory=dict)
     """For each holder, whether it is a trainer."""
     _own_guards: WeakRoster[Any] = field(default_factory=WeakRoster)
@@ -47,7 +47,7 @@ class Installation:
         self._in_charge[token] = guard is None
         if guard is not None:
             self._own_guards.add(guard)
-        self.give_way()
+        self.deactivate()
         return partial(self._in_charge.pop, token, None)  # type: ignore[return-value]
 
     def is_taken_care_of(self, optimizer: Any) -> bool:

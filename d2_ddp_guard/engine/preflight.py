@@ -39,7 +39,7 @@ class Preflight:
             if findings is not None:
                 self.agree(findings)
 
-    def sort_out(self, checksum: int | None) -> tuple[bool, bool]:
+    def group_by_checksum(self, checksum: int | None) -> tuple[bool, bool]:
         """Whether all ranks hold the same data, and whether no earlier rank holds this one's. None equals nothing."""
 
         def answers(told: dict[int, Any]) -> agreement.Groups:
@@ -47,7 +47,7 @@ class Preflight:
             is_shared = len(groups) == 1 and groups[0][1] is not None
             return [([rank], [is_shared, it is None or rank == ranks[0]]) for ranks, it in groups for rank in ranks]
 
-        is_shared, is_first = self._comm.deal(checksum, answers)
+        is_shared, is_first = self._comm.gather_scatter(checksum, answers)
         return is_shared, is_first
 
     def share(self, what: str, inspect: Callable[[], Inspected] | None) -> frozenset[str] | None:
@@ -59,7 +59,7 @@ class Preflight:
                 raise
             found, settled = refusal.findings, ()
         own = [[each.to_json() for each in found], None if settled is None else sorted(settled)]
-        stored, settled = self._comm.conclude(own, _merged)
+        stored, settled = self._comm.gather_broadcast(own, _merged)
         self.agree([Finding.from_json(each) for each in stored])
         return None if settled is None else frozenset(settled)
 

@@ -71,7 +71,7 @@ class Runner:
         findings: list[Finding] = []
         probes, number = step.probes, math.inf if method in WAKING_METHODS else step.number
         for check, function in self._awake(method):
-            if number >= check.rests_until and check not in self._broken:
+            if number >= check.skip_until_step and check not in self._broken:
                 probes.owner = check
                 try:
                     if found := function(step, *arguments):
@@ -93,7 +93,7 @@ class Runner:
         if is_time_to_refresh(step.number - 1):
             self._awake.cache_clear()  # some have retired in the step before
         for check, hook, function in self._module_hooks:
-            if step.number >= check.rests_until:
+            if step.number >= check.skip_until_step:
                 hook.install(partial(self._at_module, step, check, function), step.undo)
 
     def read_probes(self, step: StepState, *, has_crashed: bool = False) -> list[Finding]:
@@ -165,7 +165,9 @@ def _methods_of(checks: Sequence[Check], name: str) -> _Methods:
 
 
 def _not_retired(having: Callable[[str], _Methods], name: str) -> _Methods:
-    return [(check, method) for check, method in having(name) if check.rests_until < math.inf or name in WAKING_METHODS]
+    return [
+        (check, method) for check, method in having(name) if check.skip_until_step < math.inf or name in WAKING_METHODS
+    ]
 
 
 def _listed(method: Callable[..., Findings], *arguments: Any) -> list[Finding]:

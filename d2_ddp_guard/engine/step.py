@@ -200,7 +200,7 @@ class StepOrder:
 
     def _settle_alone(self, step: StepState, optimizer: torch.optim.Optimizer) -> None:
         """For an update that follows no all-reduce. The other ranks may never come to it, so there is no vote."""
-        step.is_local, news, self._run.news = True, self._run.news, []
+        step.is_local, news, self._run.deferred_findings = True, self._run.deferred_findings, []
         self._gate.settle(step, self._gate.ballot())
         self._job.report(news, on_every_rank=True)
         self._runner.call(self._unreduced, self._unreduced.before_update, step, optimizer)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from d2_ddp_guard.core import Finding, all_rules, listed, place_of, printable, render_example, tally, worst_first
 from d2_ddp_guard.report.figures import Figure, Gallery
-from d2_ddp_guard.report.replays import Replay, incident_named_by
+from d2_ddp_guard.report.replays import ReplayCommand, incident_named_by
 
 _MOST_OF_A_RULE, _MOST_LINES, _MOST_STACK_LINES, _LONGEST_LINE, _LONGEST_ADVICE = 5, 20, 80, 500, 4000
 
 
 class Card:
-    def __init__(self, finding: Finding, figures: list[Figure], replays: Mapping[str, Replay]) -> None:
+    def __init__(self, finding: Finding, figures: list[Figure], replays: Mapping[str, ReplayCommand]) -> None:
         self.finding, self.figures, self.rule = finding, figures, all_rules().get(finding.rule)
         self.message = clipped(finding.message, 2 * _LONGEST_LINE)
         self.where = place_of(finding)
@@ -37,7 +37,7 @@ class Cards:
         self,
         findings: Iterable[Finding],
         gallery: Gallery | None,
-        replays: Mapping[str, Replay],
+        replays: Mapping[str, ReplayCommand],
         *,
         most: int,
         letters: int,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from d2_ddp_guard.core import Finding, counted
 from d2_ddp_guard.data.summary import NOTHING_TO_SEE, Exhibit, View
 from d2_ddp_guard.report.folder import StoredIncident
-from d2_ddp_guard.report.pictures import Picture, PictureCache
+from d2_ddp_guard.report.pictures import EmbeddedPicture, PictureCache
 
 _SPAN, _PAD = 400.0, 6.0
 _WIDEST_MARGIN = 0.4
@@ -35,7 +35,7 @@ class Outline:
 @dataclass
 class Figure:
     caption: str
-    picture: Picture | None
+    picture: EmbeddedPicture | None
     guilty: bool = False
     notes: list[str] = field(default_factory=list)
     extent: tuple[float, float] = (0, 0)
@@ -46,7 +46,7 @@ class Figure:
 
 def draw(
     caption: str,
-    picture: Picture | str,
+    picture: EmbeddedPicture | str,
     size: Sequence[float] | None,
     views: Sequence[View],
     labels: Sequence[str] = (),
@@ -57,7 +57,7 @@ def draw(
 
     `size` is what the boxes' numbers refer to. A second view shows the faulty boxes mended.
     """
-    figure = Figure(caption, picture if isinstance(picture, Picture) else None)
+    figure = Figure(caption, picture if isinstance(picture, EmbeddedPicture) else None)
     if isinstance(picture, str):
         figure.notes.append(f"No picture: {picture}.")
     if size is None or not all(1 <= side < _LARGEST for side in size):
@@ -153,7 +153,11 @@ class Gallery:
         names = [name for each in finding.examples if isinstance(name := each.get("file_name"), str)]
         figures = []
         for name in [each for each in dict.fromkeys(names) if each not in self._in_incidents][:_MOST_FOR_A_FINDING]:
-            if self._asked < _MOST_FIGURES and isinstance(picture := self._find(name), Picture) and self._take_room():
+            if (
+                self._asked < _MOST_FIGURES
+                and isinstance(picture := self._find(name), EmbeddedPicture)
+                and self._take_room()
+            ):
                 figures.append(draw(name, picture, None, [View("", [])]))
                 figures[-1].notes.append("The file as it is stored, without boxes.")
         return figures
@@ -167,17 +171,17 @@ class Gallery:
             name = sample.file_name or ("an image" if sample.image_id is None else f"image {sample.image_id}")
             figures.append(draw(name, picture, sample.size, [View("", sample.boxes)], sample.labels, sample.faulty))
             figures[-1].guilty = sample.guilty
-            if stored.is_latest and isinstance(picture, Picture):
+            if stored.is_latest and isinstance(picture, EmbeddedPicture):
                 self._in_incidents.add(sample.file_name)
         return figures
 
     def _of_exhibit(self, exhibit: Exhibit) -> Figure:
         picture = self._find(exhibit.file_name) if exhibit.file_name else "the record names no file"
-        size = picture.size if isinstance(picture, Picture) else exhibit.size
+        size = picture.size if isinstance(picture, EmbeddedPicture) else exhibit.size
         views = [exhibit.as_read, exhibit.as_meant] if exhibit.as_meant else [exhibit.as_read]
         return draw(exhibit.file_name or "", picture, size, views, exhibit.labels, exhibit.faulty, exhibit.objects)
 
-    def _find(self, name: str) -> Picture | str:
+    def _find(self, name: str) -> EmbeddedPicture | str:
         """From where the run was started, or from here if that place is gone."""
         as_the_run_saw_it = os.path.join(self._working_dir, name)
         return self.cache.picture(as_the_run_saw_it if os.path.lexists(as_the_run_saw_it) else name)

@@ -23,7 +23,7 @@ _OUTSIDE = "it lies outside the folders that were given"
 
 
 @dataclass(frozen=True)
-class Picture:
+class EmbeddedPicture:
     id: str
     size: tuple[int, int]
     """Of the original, turned as its EXIF says."""
@@ -39,19 +39,19 @@ class PictureCache:
 
     def __init__(self, folders: Iterable[str | os.PathLike[str]]) -> None:
         self._folders = [os.path.realpath(each) for each in folders]
-        self._results: dict[str, Picture | str] = {}
+        self._results: dict[str, EmbeddedPicture | str] = {}
         self._bytes, self._seconds = 0, 0.0
 
     @property
-    def pictures(self) -> list[Picture]:
-        return [each for each in self._results.values() if isinstance(each, Picture)]
+    def pictures(self) -> list[EmbeddedPicture]:
+        return [each for each in self._results.values() if isinstance(each, EmbeddedPicture)]
 
     @property
     def withheld(self) -> int:
         """How many files were not opened because they lie outside the folders."""
         return sum(each == _OUTSIDE for each in self._results.values())
 
-    def picture(self, path: str) -> Picture | str:
+    def picture(self, path: str) -> EmbeddedPicture | str:
         """The picture, or why there is none."""
         if path not in self._results:
             started = time.monotonic()
@@ -59,7 +59,7 @@ class PictureCache:
             self._seconds += time.monotonic() - started
         return self._results[path]
 
-    def _load(self, path: str) -> Picture | str:
+    def _load(self, path: str) -> EmbeddedPicture | str:
         if self._bytes >= _BYTES_IN_ALL or self._seconds >= _SECONDS_IN_ALL:
             return "the page has enough pictures"
         if "://" in path:
@@ -89,7 +89,9 @@ class PictureCache:
         except Exception as error:  # decoders raise anything, and their messages may quote the file
             return getattr(error, "strerror", None) or "it cannot be decoded"
         self._bytes += len(data)
-        return Picture(f"picture{len(self._results)}", size, f"data:image/jpeg;base64,{b64encode(data).decode()}")
+        return EmbeddedPicture(
+            f"picture{len(self._results)}", size, f"data:image/jpeg;base64,{b64encode(data).decode()}"
+        )
 
 
 def _shrunk(file: BinaryIO) -> tuple[tuple[int, int], bytes]:

@@ -21,20 +21,20 @@ _LONGEST_COMMAND = 4000
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayCommand:
     command: str
     named: list[str]
     """What the stored command has in place of the placeholders. It is shown as text."""
 
 
-def replay_of(stored: StoredIncident) -> Replay:
+def replay_of(stored: StoredIncident) -> ReplayCommand:
     """Returns the command for where the incident is now, with a placeholder for each flag that the run advised."""
     advised = next((_words_of(cause) for cause in stored.causes if cause.replay), [])
     flags = [(flag, value) for flag, value in pairwise(advised) if flag in _PLACEHOLDERS]
     path = str(stored.path)
     words = [word for flag, _ in flags for word in (flag, _PLACEHOLDERS[flag])]
     named = [value for flag, value in flags if value != _PLACEHOLDERS[flag]]
-    return Replay(command("replay", os.path.join(".", path) if path.startswith("-") else path, *words), named)
+    return ReplayCommand(command("replay", os.path.join(".", path) if path.startswith("-") else path, *words), named)
 
 
 def incident_named_by(finding: Finding) -> str:

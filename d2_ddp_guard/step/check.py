@@ -21,7 +21,7 @@ class Check:
     label = "a check"
     """What it checks, for the message when it breaks."""
     ballot_width = 0
-    rests_until: float = 0
+    skip_until_step: float = 0
     """Before the step of this number it costs nothing: only its part in the vote and `WAKING_METHODS` are called."""
 
     def on_start(self, run: RunState) -> Findings:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2_ddp_guard.core import YACS, Terms
+from d2_ddp_guard.core import YACS, Vocabulary
 from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Fault, Floats, Head, Kind, Mask, Table, geometry
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_OUTSIDE_IMAGE
@@ -101,7 +101,7 @@ def _column(name: str, values: Any, kind: type, count: int) -> Any:
     return column
 
 
-def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample", terms: Terms = YACS) -> Table:
+def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample", terms: Vocabulary = YACS) -> Table:
     counts = [len(truth.boxes) for truth in truths]
     return Table(
         name=name,
@@ -119,7 +119,7 @@ def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample", te
     )
 
 
-def check_truth(truth: GroundTruth, head: Head | None, name: str, terms: Terms = YACS) -> list[Fault]:
+def check_truth(truth: GroundTruth, head: Head | None, name: str, terms: Vocabulary = YACS) -> list[Fault]:
     """Puts ground truth that is on the host before the rules that files and records go through."""
     if _plainly_sound(truth, head):
         return []

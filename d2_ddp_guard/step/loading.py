@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from d2_ddp_guard.core import Finding, NotChecked, Terms, first_line, near, not_checked
+from d2_ddp_guard.core import Finding, NotChecked, Vocabulary, first_line, near, not_checked
 from d2_ddp_guard.pytorch.checkpoints import read_checkpoint
-from d2_ddp_guard.step.rules.loading import Load, Stamp, check_stored_setting
+from d2_ddp_guard.step.rules.loading import CheckpointLoad, Stamp, check_stored_setting
 
 _VALUES_SAMPLED = 16
 
@@ -24,7 +24,7 @@ def read(path: str) -> Mapping[str, Any]:
 
 def compare(
     file: Mapping[str, Any], stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False
-) -> Load:
+) -> CheckpointLoad:
     """Compares `model` with `stored`, the entry of `file` that a trainer loads. A script may have loaded any other.
 
     With `by_suffix`, the trainer gives a tensor to the one whose name ends in its name.
@@ -36,11 +36,11 @@ def compare(
 
 def compare_as_named(
     stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False, elsewhere: Iterable[Any] = ()
-) -> Load:
+) -> CheckpointLoad:
     built = _floats({**dict(model.named_parameters()), **dict(model.named_buffers())})
     precisions = {each.dtype for each in built.values()}
     others = _stamps(_floats({str(at): each for at, each in enumerate(elsewhere)}), precisions)
-    return Load(
+    return CheckpointLoad(
         _stamps(_floats(stored), precisions), _stamps(built, ()), by_suffix=by_suffix, elsewhere=others.values()
     )
 
@@ -63,7 +63,7 @@ def has_trained(model: torch.nn.Module) -> bool:
 
 
 def check_optimizer(
-    optimizer: Any, asked: Mapping[str, tuple[str, Any]], base_rates: Any, terms: Terms
+    optimizer: Any, asked: Mapping[str, tuple[str, Any]], base_rates: Any, terms: Vocabulary
 ) -> Iterator[Finding]:
     """`asked` has a config key and its value for some of the optimizer's options. Loading a state leaves `defaults`
     alone, so they show whether the optimizer was built from that key."""

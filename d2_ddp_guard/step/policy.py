@@ -6,7 +6,7 @@ The budgets say how much may be dropped, replaced or skipped before the run is n
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from d2_ddp_guard.core import Finding, Terms
+from d2_ddp_guard.core import Finding, Vocabulary
 from d2_ddp_guard.core.finding import Severity
 from d2_ddp_guard.data import Fault
 from d2_ddp_guard.step.adapter import SampleFindings
@@ -50,7 +50,7 @@ class SamplePolicy:
                 run.counts.dropped_objects += finding.count if spent.severity != "error" else 0
                 yield spent, None
 
-    def _spend_objects(self, finding: Finding, terms: Terms) -> Finding:
+    def _spend_objects(self, finding: Finding, terms: Vocabulary) -> Finding:
         """`finding` as a warning that says what was dropped, or as an error once too much was."""
         self._dropped += finding.count
         if self._dropped <= max(FREE_OBJECTS, MOST_SHARE * self._objects):
@@ -59,7 +59,7 @@ class SamplePolicy:
         told = f"the guard has dropped {self._dropped:,} of {self._objects:,} objects on this rank"
         return _as("error", finding, f"{told}, past its budget of {MOST_SHARE:.0%}")
 
-    def _spend_image(self, finding: Finding, terms: Terms) -> tuple[Finding, str | None]:
+    def _spend_image(self, finding: Finding, terms: Vocabulary) -> tuple[Finding, str | None]:
         """With a key for naming each file once. In a small dataset, one bad file is a large share of every epoch."""
         self._replaced += 1
         name = str(finding.examples[0].get("file_name"))
@@ -91,7 +91,7 @@ class SkipBudget:
         self.in_a_row = self.in_a_row + 1 if step == self.last + 1 else 1
         self.skipped, self.last = self.skipped + 1, step
 
-    def judge(self, finding: Finding, step: int, terms: Terms) -> Finding:
+    def judge(self, finding: Finding, step: int, terms: Vocabulary) -> Finding:
         """`finding` as a warning that says its step is skipped, or as an error if one more skip is too many."""
         if step == self.last + 1 and self.in_a_row >= MOST_STEPS_IN_A_ROW:
             told = f"the guard has skipped the {self.in_a_row} steps before this one, which is its budget"

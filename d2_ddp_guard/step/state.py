@@ -89,7 +89,7 @@ class RunState:
     lost_files: list[str] = field(default_factory=list)
     misfit: Finding | None = None
     """Pixels that do not fit the model: if the run diverges, the likelier cause."""
-    news: list[Finding] = field(default_factory=list)
+    deferred_findings: list[Finding] = field(default_factory=list)
     """What a check has found about the script, and so most likely on every rank. The next vote tells it once."""
     device_is_lost: bool = False
     """A kernel has failed: only what is on the host can still be read."""

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import Guard, GuardedDDP
 from d2_ddp_guard.distributed.rules.agreement import compare_classes
-from d2_ddp_guard.distributed.rules.balance import Load, check_memory, check_speed
+from d2_ddp_guard.distributed.rules.balance import RankWorkload, check_memory, check_speed
 from d2_ddp_guard.distributed.rules.devices import Placement, check_gpu_count, check_placements
 from testing import detectors as d2
 from testing import toys
@@ -213,10 +213,10 @@ def test_a_steadily_slower_rank_is_noted_with_the_reason(ranks, fault, said):
 
 
 def test_balance_ignores_noise_and_names_memory():
-    even = Load(0.01, 0.2, [0.2, 0.25], 4 << 30, 100)
-    assert check_speed({0: even, 1: Load(0.01, 0.3, [0.22, 0.9], 5 << 30, 100)}) == []
-    assert check_memory({0: even, 1: Load(0.01, 0.2, [0.2, 0.25], 5 << 30, 100)}) == []
-    (finding,) = check_memory({0: even, 1: even, 2: Load(0.01, 0.2, [0.2, 0.25], 9 << 30, 220)})
+    even = RankWorkload(0.01, 0.2, [0.2, 0.25], 4 << 30, 100)
+    assert check_speed({0: even, 1: RankWorkload(0.01, 0.3, [0.22, 0.9], 5 << 30, 100)}) == []
+    assert check_memory({0: even, 1: RankWorkload(0.01, 0.2, [0.2, 0.25], 5 << 30, 100)}) == []
+    (finding,) = check_memory({0: even, 1: even, 2: RankWorkload(0.01, 0.2, [0.2, 0.25], 9 << 30, 220)})
     assert finding.rank == 2 and "images are larger" in finding.message
 
 

@@ -2,13 +2,21 @@
 
 import pytest
 
-from d2_ddp_guard.distributed.rules.collectives import GRADIENTS, JOIN, Call, Channel, Standing, deadlock, is_deadlock
+from d2_ddp_guard.distributed.rules.collectives import (
+    GRADIENTS,
+    JOIN,
+    Channel,
+    CollectiveCall,
+    RankSnapshot,
+    deadlock,
+    is_deadlock,
+)
 
-BARRIER = Call(5, "dist.barrier", "save (train.py:9)", "barrier")
-SUM = Call(5, "dist.all_reduce", "log (train.py:4)", "all_reduce", "1 float", "[1] float32")
+BARRIER = CollectiveCall(5, "dist.barrier", "save (train.py:9)", "barrier")
+SUM = CollectiveCall(5, "dist.all_reduce", "log (train.py:4)", "all_reduce", "1 float", "[1] float32")
 LONGER_SUM = SUM._replace(signature="2 float", tensor="[2] float32")
-COPY = Call(5, "dist.broadcast", "load (train.py:2)", "broadcast")
-BUCKETS = Call(5, GRADIENTS, "train (train.py:20)")
+COPY = CollectiveCall(5, "dist.broadcast", "load (train.py:2)", "broadcast")
+BUCKETS = CollectiveCall(5, GRADIENTS, "train (train.py:20)")
 
 
 def inside(call, members=(0, 1), **fields):
@@ -16,25 +24,25 @@ def inside(call, members=(0, 1), **fields):
 
 
 def job(*channels):
-    return {rank: Standing(channels=each) for rank, each in enumerate(channels)}
+    return {rank: RankSnapshot(channels=each) for rank, each in enumerate(channels)}
 
 
 @pytest.mark.parametrize(
-    "standings",
+    "snapshots",
     [
         job({"a": inside(BARRIER)}, {"a": inside(BUCKETS)}),
         job({"a": inside(SUM)}, {"a": inside(LONGER_SUM)}),
         job({"a": inside(SUM), "b": Channel(4)}, {"a": Channel(4), "b": inside(SUM)}),
-        job({"new": inside(Call(0, "dist.new_group")), "a": Channel(4)}, {"a": inside(BUCKETS)}),
+        job({"new": inside(CollectiveCall(0, "dist.new_group")), "a": Channel(4)}, {"a": inside(BUCKETS)}),
     ],
     ids=["operations", "sizes", "groups", "a group that one rank lacks"],
 )
-def test_ranks_that_can_never_meet(standings):
-    assert is_deadlock(standings) and deadlock(standings).rule == "collective-mismatch"
+def test_ranks_that_can_never_meet(snapshots):
+    assert is_deadlock(snapshots) and deadlock(snapshots).rule == "collective-mismatch"
 
 
 @pytest.mark.parametrize(
-    "standings",
+    "snapshots",
     [
         job({"a": inside(SUM)}, {"a": inside(SUM._replace(site="elsewhere"))}),
         job({"a": inside(BUCKETS)}, {"a": inside(BUCKETS._replace(number=7))}),
@@ -60,14 +68,14 @@ def test_ranks_that_can_never_meet(standings):
         "a call that is no longer on record",
     ],
 )
-def test_ranks_that_may_yet(standings):
-    assert not is_deadlock(standings)
+def test_ranks_that_may_yet(snapshots):
+    assert not is_deadlock(snapshots)
 
 
 def test_512_ranks_read_like_two():
-    standings = job(*({"a": inside(BARRIER if rank == 7 else BUCKETS, range(512))} for rank in range(512)))
-    finding = deadlock(standings)
-    assert is_deadlock(standings) and finding.rank == 7
+    snapshots = job(*({"a": inside(BARRIER if rank == 7 else BUCKETS, range(512))} for rank in range(512)))
+    finding = deadlock(snapshots)
+    assert is_deadlock(snapshots) and finding.rank == 7
     assert finding.evidence[:2] == (
         "rank 7 reached dist.barrier in save (train.py:9)",
         "ranks 0-6, 8-511 reached DDP's all-reduce of gradients in train (train.py:20)",

@@ -50,10 +50,19 @@ def talk(rank, has_gloo):
     assert bool(ranks.why_no_gloo) != has_gloo
     assert [ranks.vote([rank == each, -rank]).tolist() for each in range(5)] == [[1, 0]] * 5
     assert ranks.total([1, rank]) == [5, 10]
-    assert ranks.conclude("x" * 1000 * rank, lambda told: [*map(len, told.values())]) == [0, 1000, 2000, 3000, 4000]
-    assert ranks.deal(rank % 2, lambda told: [([each], [each, it]) for each, it in told.items()]) == [rank, rank % 2]
+    assert ranks.gather_broadcast("x" * 1000 * rank, lambda told: [*map(len, told.values())]) == [
+        0,
+        1000,
+        2000,
+        3000,
+        4000,
+    ]
+    assert ranks.gather_scatter(rank % 2, lambda told: [([each], [each, it]) for each, it in told.items()]) == [
+        rank,
+        rank % 2,
+    ]
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        ranks.conclude(rank, lambda told: 1 / told[0])
+        ranks.gather_broadcast(rank, lambda told: 1 / told[0])
     (finding,) = ranks.compare({"size": rank == 3}, compare)
     (expected,) = compare([([0, 1, 2, 4], {"size": False}), ([3], {"size": True})])
     assert (finding, finding.tags) == (expected, expected.tags)
@@ -106,7 +115,7 @@ def test_a_roll_call_that_was_interrupted_leaves_no_answer_for_the_next():
 
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours, theirs:
-        call = local_vote.RollCall([ours], 0.01)
+        call = local_vote.LocalVote([ours], 0.01)
         with pytest.raises(KeyboardInterrupt):
             call.is_unanimous(b"same", interrupt)
         theirs.send(b"same"), theirs.send(b"other")
@@ -123,7 +132,7 @@ def call_the_roll(rank, obstacle):
     answers += [ranks.is_unanimous([7, -7], long + (rank == 0)), ranks.is_unanimous([7, -7], long)]
     assert ranks.total([1]) == [3]
     if rank == 1:
-        ranks.roll_call = None  # which closes its sockets, as a death does
+        ranks.local_vote = None  # which closes its sockets, as a death does
     else:
         answers.append(ranks.is_unanimous([7, -7], long))
     return answers

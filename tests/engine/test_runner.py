@@ -92,7 +92,7 @@ class Napping(Counter):
 
     def probe(self, step):
         self.awake_in.append(step.number)
-        self.rests_until = 3 if step.number == 1 else float("inf")
+        self.skip_until_step = 3 if step.number == 1 else float("inf")
 
     def before_saving(self, step):
         self.awake_in.append("saving")

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, WeightedRan
 
 from d2_ddp_guard import GroundTruth, Guard
 from d2_ddp_guard.core import PLAIN_LOOP
-from d2_ddp_guard.step.rules.order import Reading, check_overlap, check_same_batches
+from d2_ddp_guard.step.rules.order import SamplesRead, check_overlap, check_same_batches
 
 IMAGES = list(range(48))
 
@@ -133,7 +133,7 @@ def test_a_shuffled_training_may_start_from_the_seed_of_a_trial_pass():
 
 
 def dealt(stream, ranks):
-    return {rank: Reading([[each] for each in stream[rank::ranks]]) for rank in range(ranks)}
+    return {rank: SamplesRead([[each] for each in stream[rank::ranks]]) for rank in range(ranks)}
 
 
 @pytest.mark.parametrize("ranks", [2, 8])

@@ -16,7 +16,7 @@ from d2_ddp_guard.data.rules import exports
 
 
 @dataclass
-class Classes:
+class ClassNames:
     names: list[str] = field(default_factory=list)
     source: str = ""
     """Where the names come from, in words."""
@@ -24,7 +24,7 @@ class Classes:
     findings: list[Finding] = field(default_factory=list)
 
 
-def number_yolo_classes(found: Survey, files: Mapping[str, Labels], description: Description | None) -> Classes:
+def number_yolo_classes(found: Survey, files: Mapping[str, Labels], description: Description | None) -> ClassNames:
     top = yolo_lists.top_of(found.root)
     elsewhere = yolo_lists.lists_among(found.listing)
     nearest = {
@@ -32,7 +32,7 @@ def number_yolo_classes(found: Survey, files: Mapping[str, Labels], description:
         for folder in dict.fromkeys(map(os.path.dirname, files))
     }
     lists = {path: names for path in dict.fromkeys(nearest.values()) if path and (names := yolo_lists.names_in(path))}
-    result = Classes()
+    result = ClassNames()
     if description and description.classes:
         if differing := {path: names for path, names in lists.items() if names != description.classes[: len(names)]}:
             both = {description.path: description.classes, **differing}
@@ -70,10 +70,10 @@ def number_yolo_classes(found: Survey, files: Mapping[str, Labels], description:
     return result
 
 
-def number_named_classes(name: str, files: Mapping[str, Labels], class_from: str | None) -> Classes:
+def number_named_classes(name: str, files: Mapping[str, Labels], class_from: str | None) -> ClassNames:
     """Declared classes keep their order, and the others are sorted."""
     shapes = [shape for labels in files.values() for shape in _sound_shapes(labels)]
-    result = Classes(source="from the labels")
+    result = ClassNames(source="from the labels")
     if any(isinstance(shape.label, Mapping) for shape in shapes):
         pictures = [picture for labels in files.values() for picture in labels.pictures]
         result.source, result.findings = class_fields.choose_class_field(name, pictures, class_from)

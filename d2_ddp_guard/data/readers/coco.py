@@ -13,7 +13,7 @@ import numpy as np
 from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.data import MISSING, XYWH, Ints, Kind, Mask, Table, columns
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.coco_objects import Listed, ObjectReader, decode_stretch
+from d2_ddp_guard.data.readers.coco_objects import JsonListBody, ObjectReader, decode_stretch
 from d2_ddp_guard.data.readers.stretches import FileText, Text, find, find_last
 from d2_ddp_guard.data.table import PanopticLabels
 
@@ -110,7 +110,7 @@ def _read_by_guess(text: Text, path: str, **about: Any) -> Table | None:
             rest = b"".join([text[: opening[1]], text[closing[1] - 1 :]])
             content = decode_stretch(rest, path, _File, _RawFile)
             if content.annotations in (_CUT_OUT, []):
-                return _to_table(content, Listed(text, opening[1], closing[1] - 1), path, **about)
+                return _to_table(content, JsonListBody(text, opening[1], closing[1] - 1), path, **about)
     return None
 
 

@@ -57,7 +57,7 @@ class Objects:
     """Of a panoptic file, by image: the name of its label image, and the ids of its segments."""
 
 
-class Listed(NamedTuple):
+class JsonListBody(NamedTuple):
     """What stands between the brackets of a JSON list."""
 
     text: Text
@@ -79,8 +79,8 @@ class ObjectReader:
         self._stuff, self._path = stuff, path
 
     def read(self, stored: Any) -> Objects:
-        """`stored` is `Listed`, JSON or its value."""
-        if isinstance(stored, Listed):
+        """`stored` is `JsonListBody`, JSON or its value."""
+        if isinstance(stored, JsonListBody):
             return _joined(self._pieces_of(*stored))
         if isinstance(stored, list):
             return _joined([self._objects_of(msgspec.convert(stored, list[_Annotation]))])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BoxReading
 from d2_ddp_guard.data.readers import csvfile
 from d2_ddp_guard.data.readers.csvfile import Header
 from d2_ddp_guard.data.readers.folders import is_image
@@ -39,7 +39,7 @@ class Columns:
     header: Header
     box: Sequence[int]
     """There are four for a box, eight for a quadrilateral, or one that holds all the numbers."""
-    reading: Reading
+    reading: BoxReading
     is_usual: bool = True
     """False for names that tables of other kinds have too, such as "boxes" for a count."""
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core import MAX_EXAMPLES, YACS, Finding, Terms, command
+from d2_ddp_guard.core import MAX_EXAMPLES, YACS, Finding, Vocabulary, command
 from d2_ddp_guard.data import XYWH, XYXY, Table
 from d2_ddp_guard.data.columns import to_float
-from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY, Reading
+from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY, BoxReading
 from d2_ddp_guard.data.origin import Origin
-from d2_ddp_guard.data.probing import Probe
-from d2_ddp_guard.data.readers.class_names import Classes
+from d2_ddp_guard.data.probing import ImageProbe
+from d2_ddp_guard.data.readers.class_names import ClassNames
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.readers.shapes import Format, Labels, Picture, Shape
 from d2_ddp_guard.data.readers.voc import VOC
@@ -51,15 +51,15 @@ class Export:
     """The path and the flags with which `d2-guard fix` reads it in the same way."""
     format: Format
     items: list[Item]
-    classes: Classes
+    classes: ClassNames
     image_folder: str | None = None
     """None if no image was found."""
     findings: list[Finding] = field(default_factory=list)
     without_image: int = 0
     """How many shapes are gone with their images."""
-    probes: Mapping[str, Probe] = field(default_factory=dict)
+    probes: Mapping[str, ImageProbe] = field(default_factory=dict)
 
-    def records(self, stored_as: Reading | None = None, *, as_stored: bool = False) -> list[dict[str, Any]]:
+    def records(self, stored_as: BoxReading | None = None, *, as_stored: bool = False) -> list[dict[str, Any]]:
         """`stored_as` overrules how the format stores a box.
 
         `as_stored` leaves VOC's pixels counted from 1, and its difficult objects like the others.
@@ -84,7 +84,7 @@ class Export:
             passed_over=passed_over,
             probes=self.probes,
         )
-        table.speak(YACS)
+        table.set_vocabulary(YACS)
         return table
 
     def account(self) -> tuple[list[Finding], dict[str, int], dict[str, int]]:
@@ -112,7 +112,7 @@ class Export:
     def fix_command(self, *flags: str) -> str:
         return command("fix", self.fix_words[0], "-o", "coco.json", *self.fix_words[1:], *flags)
 
-    def _fixes(self, terms: Terms) -> dict[str, str]:
+    def _fixes(self, terms: Vocabulary) -> dict[str, str]:
         fix = self.fix_command
         return {
             "bbox-mode-mismatch": "correct the program that wrote them; or say how they are stored (xywh, xyxy, "
@@ -125,7 +125,7 @@ class Export:
             **self.format.fixes,
         }
 
-    def _records(self, stored_as: Reading | None, as_stored: bool) -> Iterator[dict[str, Any]]:
+    def _records(self, stored_as: BoxReading | None, as_stored: bool) -> Iterator[dict[str, Any]]:
         for number, item in enumerate(self.items, 1):
             size = dict(zip(("width", "height"), item.size or (), strict=False))
             objects = _annotations(item, stored_as)
@@ -138,7 +138,7 @@ class Export:
             yield {"file_name": item.image, "image_id": number, **size, "annotations": objects}
 
 
-def _annotations(item: Item, stored_as: Reading | None) -> list[dict[str, Any]]:
+def _annotations(item: Item, stored_as: BoxReading | None) -> list[dict[str, Any]]:
     if not (shapes := item.objects):
         return []
     whole, reading = item.labels.whole, stored_as or item.labels.reading or AS_XYXY

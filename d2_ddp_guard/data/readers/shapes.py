@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.data.geometry import Reading
+from d2_ddp_guard.data.geometry import BoxReading
 from d2_ddp_guard.data.readers.fields import Fields, fields_of, left_in
 from d2_ddp_guard.data.rules.exports import FEW_POINTS, MALFORMED, Flaw
 
@@ -62,8 +62,8 @@ class Labels:
     pictures: list[Picture]
     classes: Sequence[str] = ()
     """Those that it declares."""
-    reading: Reading | None = None
-    rival: Reading | None = None
+    reading: BoxReading | None = None
+    rival: BoxReading | None = None
     """Another reading that the file leaves open."""
     whole: float | None = None
     """The coordinate of an image's far edge, if coordinates are not pixels."""

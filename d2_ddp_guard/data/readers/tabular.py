@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from d2_ddp_guard.core import GuardError, listed
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BoxReading
 from d2_ddp_guard.data.readers import csv_columns, csvfile, jsonfile, shapes, textfile
 from d2_ddp_guard.data.readers.csv_columns import Columns
 from d2_ddp_guard.data.readers.csvfile import Row
@@ -181,7 +181,7 @@ def _labels(pictures: list[Picture], columns: Columns, rows: Sequence[Row]) -> L
     return Labels(pictures, reading=reading, rival=rival, whole=1 if are_fractions else None, remarks=[remark])
 
 
-def _readings(columns: Columns, rows: Sequence[Row], are_fractions: bool) -> tuple[Reading, Reading | None]:
+def _readings(columns: Columns, rows: Sequence[Row], are_fractions: bool) -> tuple[BoxReading, BoxReading | None]:
     """Returns how the boxes are read, and another way that the names of their columns leave open."""
     first = columns.box[0]
     name = csv_columns.key_of(columns.header.names[first])

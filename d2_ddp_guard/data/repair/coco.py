@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from d2_ddp_guard.data import Table
-from d2_ddp_guard.data.geometry import Reading
+from d2_ddp_guard.data.geometry import BoxReading
 from d2_ddp_guard.data.readers import jsonfile
 from d2_ddp_guard.data.readers.coco import table_from_json
 from d2_ddp_guard.data.repair import fields, shapes
@@ -16,7 +16,7 @@ def repair(
     path: str,
     *,
     images: str | None = None,
-    stored_as: Reading | None = None,
+    stored_as: BoxReading | None = None,
     masks_from_boxes: bool = False,
     splits: Sequence[Table] = (),
 ) -> Repair:

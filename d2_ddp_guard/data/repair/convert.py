@@ -5,7 +5,7 @@ from typing import Any
 
 from d2_ddp_guard.core import errors_in
 from d2_ddp_guard.data import XYWH
-from d2_ddp_guard.data.geometry import Reading
+from d2_ddp_guard.data.geometry import BoxReading
 from d2_ddp_guard.data.readers.export import Export
 from d2_ddp_guard.data.readers.jsonfile import refuse
 from d2_ddp_guard.data.repair import fields, shapes
@@ -14,7 +14,7 @@ from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import check_boxes
 
 
-def convert(export: Export, *, stored_as: Reading | None = None, masks_from_boxes: bool = False) -> Repair:
+def convert(export: Export, *, stored_as: BoxReading | None = None, masks_from_boxes: bool = False) -> Repair:
     """Raises GuardError where the copy would be wrong. Its names are relative to the result's `images`."""
     if any(item.size is None for item in export.items):
         refuse(

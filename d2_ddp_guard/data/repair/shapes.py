@@ -7,7 +7,7 @@ import numpy as np
 
 from d2_ddp_guard.core import counted
 from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, Floats, Mask, Table, geometry
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, Reading
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BoxReading
 from d2_ddp_guard.data.probing import Lookalikes, Probing, probe_all, probe_image
 from d2_ddp_guard.data.repair.changes import Repair
 from d2_ddp_guard.data.repair.fields import area_of, is_box
@@ -51,7 +51,7 @@ def _fits_only(table: Table, image: int, size: tuple[int, int]) -> bool:
     return bool(fits and (not fits_turned or not len(boxes)))
 
 
-def boxes(job: Repair, stated: Reading | None) -> None:
+def boxes(job: Repair, stated: BoxReading | None) -> None:
     if stated and _MARK in job.content:
         job.doubts.append("--box-format was not applied: the boxes of this file have been converted before")
         stated = None
@@ -74,7 +74,7 @@ def boxes(job: Repair, stated: Reading | None) -> None:
             _convert(job, annotations, ~table.no_rows(), verdict.actual, table.boxes)
 
 
-def _scale(job: Repair, table: Table, annotations: list[Any], stated: Reading | None) -> None:
+def _scale(job: Repair, table: Table, annotations: list[Any], stated: BoxReading | None) -> None:
     sizes = np.tile(table.object_sizes, 2)
     rows = np.isfinite(sizes).all(axis=1) & (np.abs(table.boxes) <= 1.05).all(axis=1)
     if (reading := stated or _format_of_fractions(table, rows)) is None:
@@ -89,14 +89,14 @@ def _scale(job: Repair, table: Table, annotations: list[Any], stated: Reading | 
     _convert(job, annotations, rows, AS_XYXY, pixels, f"normalised {reading.name} boxes scaled to pixels, as XYWH")
 
 
-def _format_of_fractions(table: Table, rows: Mask) -> Reading | None:
+def _format_of_fractions(table: Table, rows: Mask) -> BoxReading | None:
     """The one reading that matches the masks, or without masks, the one under which all boxes fit."""
     extents = np.full((rows.sum(), 4), np.nan) if table.masks is None else table.masks.extents[rows]
     are_fractions = (extents <= 1.05).all(axis=1, keepdims=True)
     extents = np.where(are_fractions, extents, extents / np.tile(table.object_sizes[rows], 2))
     masked = np.isfinite(extents).all(axis=1)
 
-    def fits(reading: Reading) -> bool:
+    def fits(reading: BoxReading) -> bool:
         xyxy = reading.to_corners(table.boxes[rows])
         if masked.any():
             return bool((geometry.paired_iou(xyxy[masked], extents[masked]) > 0.7).mean() > 0.8)
@@ -106,7 +106,7 @@ def _format_of_fractions(table: Table, rows: Mask) -> Reading | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def _convert(job: Repair, annotations: Any, rows: Mask, reading: Reading, stored: Floats, change: str = "") -> None:
+def _convert(job: Repair, annotations: Any, rows: Mask, reading: BoxReading, stored: Floats, change: str = "") -> None:
     if reading is AS_XYWH:
         return
     with np.errstate(invalid="ignore"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from d2_ddp_guard.core import Finding, Rule, Terms
+from d2_ddp_guard.core import Finding, Rule, Vocabulary
 from d2_ddp_guard.data import Floats, Mask, geometry
 
 ANCHORS_MISS_OBJECTS = Rule(
@@ -41,7 +41,7 @@ def best_overlaps(boxes: Floats, anchors: Anchors) -> Floats:
     return best
 
 
-def check_fit(boxes: Floats, missed: Mask, anchors: Anchors, try_anchors: Trial, terms: Terms) -> list[Finding]:
+def check_fit(boxes: Floats, missed: Mask, anchors: Anchors, try_anchors: Trial, terms: Vocabulary) -> list[Finding]:
     """`boxes` are XYXY at training size, and `missed` marks those that the model's `anchors` do not reach."""
     if missed.mean() <= _MISSED_SHARE:
         return []

@@ -8,7 +8,7 @@ import numpy as np
 
 from d2_ddp_guard.core import Finding, Rule
 from d2_ddp_guard.data import ROUNDING_PIXELS, XYXY, Floats, Mask, Table, geometry
-from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BOX_FORMATS, READING_OF_MODE, READINGS, Reading
+from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BOX_FORMATS, READING_OF_MODE, READINGS, BoxReading
 from d2_ddp_guard.data.rules.masks import far_from_masks
 
 BBOX_MODE_MISMATCH = Rule(
@@ -45,8 +45,8 @@ _LOOK_FIRST = "draw a few, and if they sit too low and too far right, "
 class Verdict:
     """The boxes in `rows`, declared as one reading, are really another."""
 
-    declared: Reading
-    actual: Reading
+    declared: BoxReading
+    actual: BoxReading
     rows: Mask
     telling: Mask
     """The rows that show it."""
@@ -109,7 +109,7 @@ def _fix(table: Table, verdict: Verdict) -> str:
 class _FormatTest:
     """Weighs the evidence from the strongest down: masks, the file's own word, areas, image bounds, places."""
 
-    def __init__(self, table: Table, rows: Mask, declared: Reading) -> None:
+    def __init__(self, table: Table, rows: Mask, declared: BoxReading) -> None:
         self.table, self.rows, self.declared = table, rows, declared
         self.others = [reading for reading in READINGS if reading is not declared]
         self.weighed = np.flatnonzero(rows)[:: 1 + int(rows.sum()) // _MOST_BOXES_WEIGHED]
@@ -139,7 +139,7 @@ class _FormatTest:
         far = far_from_masks(verdict.actual.to_corners(self.table.boxes[rows]), extents, self.table.object_sizes[rows])
         return bool((far & usable).sum() > len(rows) / 2)
 
-    def _by_masks(self, masked: np.ndarray, overlaps: dict[Reading, Floats]) -> Verdict | None:
+    def _by_masks(self, masked: np.ndarray, overlaps: dict[BoxReading, Floats]) -> Verdict | None:
         # By what a reading mends. In a merged file, the sound part would elect one that changes little.
         best = {reading: np.maximum(overlaps[reading], overlaps[self.declared]) for reading in self.others}
         actual = max(self.others, key=lambda reading: round(float(best[reading].mean()), 3))
@@ -172,7 +172,7 @@ class _FormatTest:
             return None
         areas = self.table.areas[self.weighed]
 
-        def equal_area(reading: Reading, tolerance: float) -> Mask:
+        def equal_area(reading: BoxReading, tolerance: float) -> Mask:
             sides = geometry.sides(reading.to_corners(self.boxes))
             return (sides > 0).all(axis=1) & (np.abs(sides.prod(axis=1) - areas) <= tolerance * areas)
 
@@ -220,12 +220,14 @@ class _FormatTest:
         )
         return replace(self._verdict_for(AS_CENTRED, self.weighed[outside], evidence), ambiguous=True, certain=False)
 
-    def _misfits(self, reading: Reading) -> Mask:
+    def _misfits(self, reading: BoxReading) -> Mask:
         xyxy = reading.to_corners(self.boxes)
         outside = geometry.overflow(xyxy, self.sizes) > geometry.ROUNDING_PIXELS
         return np.asarray(((geometry.sides(xyxy) < 0) | outside).any(axis=1))
 
-    def _verdict_for(self, actual: Reading, telling_rows: np.ndarray, *evidence: str, mixed: bool = False) -> Verdict:
+    def _verdict_for(
+        self, actual: BoxReading, telling_rows: np.ndarray, *evidence: str, mixed: bool = False
+    ) -> Verdict:
         before, after = (int(self._misfits(reading).sum()) for reading in (self.declared, actual))
         if before > after:
             fault = "leave their image" if self.declared is AS_XYWH else "are inverted or leave their image"

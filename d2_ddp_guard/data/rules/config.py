@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, listed, plain
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Vocabulary, counted, listed, plain
 
 CONFIG_KEY_UNKNOWN = Rule(
     "config-key-unknown",
@@ -109,7 +109,7 @@ def _misspelt(name: str, real_names: Sequence[str]) -> str | None:
     return None
 
 
-def check_batch(batch: int, ranks: int, terms: Terms) -> Iterator[Finding]:
+def check_batch(batch: int, ranks: int, terms: Vocabulary) -> Iterator[Finding]:
     if batch <= 0 or batch % ranks:
         message = f"{terms.batch_size} is {batch}, which {counted(ranks, 'rank')} cannot share evenly"
         fix = f"set {terms.batch_size} to {max(1, -(-batch // ranks)) * ranks}; it counts the images of all ranks"
@@ -156,7 +156,7 @@ def inconsistent(what: str, config: Config, keys: Sequence[str], fix: str, stack
     return CONFIG_INCONSISTENT.finding(what, evidence=evidence, fix=fix, stack=stack)
 
 
-def check_learning_rate(architecture: str, rate: float, batch: int, terms: Terms) -> Iterator[Finding]:
+def check_learning_rate(architecture: str, rate: float, batch: int, terms: Vocabulary) -> Iterator[Finding]:
     """`batch` counts the images of one update, over all ranks and accumulated steps."""
     zoo_rate = 0.01 if architecture == "RetinaNet" else 0.02
     if rate == zoo_rate and 0 < batch <= _SMALL_BATCH:
@@ -166,7 +166,7 @@ def check_learning_rate(architecture: str, rate: float, batch: int, terms: Terms
         yield LEARNING_RATE_SUSPECT.finding(message, evidence=[is_zoo_rate], fix=fix)
 
 
-def check_schedule(rate: float, factors: Mapping[int, float], steps: int, terms: Terms) -> Iterator[Finding]:
+def check_schedule(rate: float, factors: Mapping[int, float], steps: int, terms: Vocabulary) -> Iterator[Finding]:
     """`factors` are what the schedule multiplies `rate` by, at iterations all over a run of `steps`."""
     peak = max(factors, key=factors.__getitem__, default=0)
     lowest = _LOWEST_PEAK if steps >= _STEPS_OF_A_TRIAL else _LOWEST_PEAK_OF_A_TRIAL
@@ -179,7 +179,7 @@ def check_schedule(rate: float, factors: Mapping[int, float], steps: int, terms:
         yield LEARNING_RATE_SUSPECT.finding(message, severity="note", evidence=evidence, fix=fix)
 
 
-def frozen_without_weights(layers: Sequence[str], weights: str | None, terms: Terms) -> Finding:
+def frozen_without_weights(layers: Sequence[str], weights: str | None, terms: Vocabulary) -> Finding:
     """`weights` is None where no config names any."""
     scratch = f"to train from scratch, set {terms.nothing_frozen} and {terms.norm} to BN, SyncBN or GN"
     load = f"call {terms.load_weights} first, and see that the file fits this model"

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, first_line, format_error, listed
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Vocabulary, counted, first_line, format_error, listed
 from d2_ddp_guard.data import Fault, MaskKind, Requirements, Table, columns, fault_in, faults_in, file_fault
 from d2_ddp_guard.data.rules.scores import WORTH_EXPLAINING, explain
-from d2_ddp_guard.data.scoring import Comparison
+from d2_ddp_guard.data.scoring import ScoreComparison
 
 EVALUATION_WOULD_FAIL = Rule(
     "evaluation-would-fail",
@@ -118,7 +118,7 @@ def rehearsal_failed(name: str, error: Exception) -> Finding:
     return EVALUATION_WOULD_FAIL.finding(message, stack=format_error(error), fix=fix)
 
 
-def no_evaluator(name: str, terms: Terms) -> Finding:
+def no_evaluator(name: str, terms: Vocabulary) -> Finding:
     return EVALUATION_WOULD_MISLEAD.finding(
         f'{terms.test_sets} names "{name}", but the trainer has no evaluator for it, so it would get no score',
         fix="give your trainer a build_evaluator(cls, cfg, dataset_name) that returns a COCOEvaluator, or set "
@@ -152,7 +152,7 @@ def repeated_annotation_ids(path: str, annotations: int, ids: int) -> Finding:
     )
 
 
-def other_ground_truth(name: str, source: str, comparison: Comparison) -> Iterator[Finding]:
+def other_ground_truth(name: str, source: str, comparison: ScoreComparison) -> Iterator[Finding]:
     """`comparison` holds the test set's own objects as predictions, and those of the evaluator's `source`."""
     if (score := comparison.ap50()) < WORTH_EXPLAINING:
         message = f'perfect predictions on "{name}" would score AP50 {score:.1f} against the evaluator\'s {source}'

@@ -11,7 +11,7 @@ import numpy as np
 from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, counted, listed
 from d2_ddp_guard.core.finding import Severity
 from d2_ddp_guard.data import Table
-from d2_ddp_guard.data.geometry import BOX_FORMATS, Reading
+from d2_ddp_guard.data.geometry import BOX_FORMATS, BoxReading
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
 from d2_ddp_guard.data.rules.images import IMAGE_MISSING, IMAGE_UNREADABLE
 from d2_ddp_guard.data.rules.masks import POLYGON_INVALID
@@ -193,7 +193,7 @@ def own_files_passed_over(path: str, taken: str, own: str) -> Finding:
     )
 
 
-def two_box_formats(name: str, taken: Reading, rival: Reading, command: str) -> Finding:
+def two_box_formats(name: str, taken: BoxReading, rival: BoxReading, command: str) -> Finding:
     flags = {reading: flag for flag, reading in BOX_FORMATS.items()}
     return DATASET_AMBIGUOUS.finding(
         f"the boxes of {name} were read as {taken.layout}, but all of them fit as {rival.layout} too",

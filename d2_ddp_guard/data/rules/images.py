@@ -10,7 +10,7 @@ import numpy as np
 
 from d2_ddp_guard.core import MAX_EXAMPLES, Rule, counted, listed
 from d2_ddp_guard.data import Fault, Head, Requirements, Table, file_fault
-from d2_ddp_guard.data.probing import Probe
+from d2_ddp_guard.data.probing import ImageProbe
 from d2_ddp_guard.data.rules.masks import MASK_SIZE_MISMATCH
 
 IMAGE_MISSING = Rule(
@@ -73,7 +73,10 @@ _SIZE_CAUSES = {
 
 
 def check_images(
-    table: Table, probes: Mapping[int, Probe], meant: Mapping[int, tuple[str, str]], labels: Sequence[Any] | None = None
+    table: Table,
+    probes: Mapping[int, ImageProbe],
+    meant: Mapping[int, tuple[str, str]],
+    labels: Sequence[Any] | None = None,
 ) -> Iterator[Fault]:
     """`meant` gives, for some missing files, the reason and the file that was probably meant.
     `labels` are the names of label images, if `probes` are of those."""
@@ -108,7 +111,7 @@ def check_images(
         )
 
 
-def check_labels(table: Table, probes: Mapping[int, Probe], requirements: Requirements) -> Iterator[Fault]:
+def check_labels(table: Table, probes: Mapping[int, ImageProbe], requirements: Requirements) -> Iterator[Fault]:
     fault = partial(_fault, table, table.label_files or (), len(probes), SEMANTIC_LABEL_INVALID)
     head, ignore = requirements.semantic_head, requirements.semantic_ignore
     if misread := {row: {"it is": probe.misread} for row, probe in probes.items() if probe.misread}:
@@ -130,7 +133,7 @@ def check_labels(table: Table, probes: Mapping[int, Probe], requirements: Requir
         yield from _legal_but_not_meant(table, probes, head, ignore)
 
 
-def check_segments(table: Table, files: Sequence[Any], probes: Mapping[int, Probe]) -> Iterator[Fault]:
+def check_segments(table: Table, files: Sequence[Any], probes: Mapping[int, ImageProbe]) -> Iterator[Fault]:
     """`probes` are of the panoptic label images, and `files` their names."""
     facts, causes, segment_ids = {}, Counter[str](), table.panoptic.segment_ids if table.panoptic else ()
     for row, probe in probes.items():
@@ -146,7 +149,7 @@ def check_segments(table: Table, files: Sequence[Any], probes: Mapping[int, Prob
         yield _fault(table, files, len(probes), PANOPTIC_LABEL_INVALID, what, facts, evidence=evidence, fix=fix)
 
 
-def _why_unmatched(probe: Probe, declared: set[Any]) -> str:
+def _why_unmatched(probe: ImageProbe, declared: set[Any]) -> str:
     if probe.is_lossy:
         return "JPEG compression has changed the colours"
     if probe.misread:
@@ -155,7 +158,7 @@ def _why_unmatched(probe: Probe, declared: set[Any]) -> str:
     return "red and blue are swapped, as cv2.imwrite does to an RGB array" if swapped == declared else ""
 
 
-def _legal_but_not_meant(table: Table, probes: Mapping[int, Probe], head: Head, ignore: int) -> Iterator[Fault]:
+def _legal_but_not_meant(table: Table, probes: Mapping[int, ImageProbe], head: Head, ignore: int) -> Iterator[Fault]:
     labels = table.label_files or ()
     fault = partial(_fault, table, labels, len(probes), SEMANTIC_LABEL_INVALID, severity="warning")
     facts = {row: {"values": probe.values} for row, probe in probes.items() if probe.values}

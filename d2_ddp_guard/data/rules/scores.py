@@ -9,7 +9,7 @@ import numpy as np
 from d2_ddp_guard.core import Finding, Rule, counted, listed
 from d2_ddp_guard.data import Floats, geometry
 from d2_ddp_guard.data.geometry import AS_XYWH, AS_XYXY, READINGS
-from d2_ddp_guard.data.scoring import MATCH_IOU, Comparison, Objects
+from d2_ddp_guard.data.scoring import MATCH_IOU, ScoreComparison, ScoredObjects
 
 SCORES_MISMATCHED = Rule(
     "scores-mismatched",
@@ -39,10 +39,10 @@ _SCALE_FIX = (
 class Change:
     cause: str
     fix: str
-    changed: Comparison
+    changed: ScoreComparison
 
 
-def mismatch(comparison: Comparison) -> Finding | None:
+def mismatch(comparison: ScoreComparison) -> Finding | None:
     if not (explained := explain(comparison)):
         return None
     change, before, after = explained
@@ -53,7 +53,7 @@ def mismatch(comparison: Comparison) -> Finding | None:
     )
 
 
-def explain(comparison: Comparison) -> tuple[Change, float, float] | None:
+def explain(comparison: ScoreComparison) -> tuple[Change, float, float] | None:
     """The simplest change that mends the score, with the AP50 before and after it."""
     sure = min(len(comparison.sampled_truth), _MOST_SURE)
     if sure < _FEWEST_OBJECTS or len(np.unique(comparison.found.image)) < _FEWEST_IMAGES:
@@ -73,12 +73,12 @@ def explain(comparison: Comparison) -> tuple[Change, float, float] | None:
     return (best, before, after) if is_mended and after >= 2 * _on_wrong_images(best.changed).ap50() else None
 
 
-def _on_wrong_images(comparison: Comparison) -> Comparison:
+def _on_wrong_images(comparison: ScoreComparison) -> ScoreComparison:
     images, index = np.unique(comparison.found.image, return_inverse=True)
     return replace(comparison, found=replace(comparison.found, image=np.roll(images, len(images) // 2)[index]))
 
 
-def _other_classes(comparison: Comparison, sure: int) -> Iterator[Change]:
+def _other_classes(comparison: ScoreComparison, sure: int) -> Iterator[Change]:
     def relabelled(cause: str, meant: dict[int, int]) -> Change:
         labels = np.array([meant.get(label, label) for label in comparison.found.label.tolist()])
         return Change(cause, _CLASS_FIX, replace(comparison, found=replace(comparison.found, label=labels)))
@@ -106,7 +106,7 @@ def _other_classes(comparison: Comparison, sure: int) -> Iterator[Change]:
         yield relabelled(f"the predicted classes are in another order than the test set's: {listed(moved, 3)}", meant)
 
 
-def _other_scales(comparison: Comparison, sure: int) -> Iterator[Change]:
+def _other_scales(comparison: ScoreComparison, sure: int) -> Iterator[Change]:
     def scaled(cause: str, factors: Floats) -> Change:
         found = comparison.found.at(comparison.found.corners * np.tile(factors[comparison.found.image], 2))
         return Change(f"the predicted boxes are {cause}", _SCALE_FIX, replace(comparison, found=found))
@@ -136,7 +136,7 @@ def _commonest(pairs: Floats) -> Floats | None:
     return np.median(pairs[are_near[are_near.sum(axis=1).argmax()]], axis=0) if len(pairs) else None
 
 
-def _other_formats(comparison: Comparison, sure: int) -> Iterator[Change]:
+def _other_formats(comparison: ScoreComparison, sure: int) -> Iterator[Change]:
     def moved(cause: str, fix: str, xyxy: Floats) -> Change:
         return Change(f"the predicted boxes are {cause}", fix, replace(comparison, found=found.at(xyxy)))
 
@@ -158,11 +158,11 @@ def _other_formats(comparison: Comparison, sure: int) -> Iterator[Change]:
         yield moved(f"mirrored {way}", "take the flip out of the test pipeline: scoring does not undo it", mirrored)
 
 
-def _other_images(comparison: Comparison, sure: int) -> Iterator[Change]:
+def _other_images(comparison: ScoreComparison, sure: int) -> Iterator[Change]:
     found, truth, ids = comparison.found, comparison.truth, comparison.image_ids
     offsets = Counter[int]()
     for row in range(min(len(found), _MOST_SOUGHT)):
-        alike: Objects = truth[truth.label == found.label[row]]
+        alike: ScoredObjects = truth[truth.label == found.label[row]]
         is_close = geometry.paired_iou(found[row : row + 1].corners.repeat(len(alike), 0), alike.corners) >= _CLOSE_IOU
         offsets.update(set((alike.image[is_close] - found.image[row]).tolist()) - {0})
     for offset, _ in offsets.most_common(1):

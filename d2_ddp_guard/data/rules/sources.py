@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, did_you_mean, listed
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Vocabulary, counted, did_you_mean, listed
 from d2_ddp_guard.data import MISSING, Fault, Table, columns, faults_in, file_fault
 
 DATASET_NOT_REGISTERED = Rule(
@@ -63,7 +63,7 @@ _IMAGE_FIELDS = {
 }
 
 
-def not_registered(name: str, registered: Iterable[str], terms: Terms) -> Finding:
+def not_registered(name: str, registered: Iterable[str], terms: Vocabulary) -> Finding:
     message = f'no dataset "{name}" is registered{did_you_mean(name, registered)}'
     fix = "register it inside the function that launch() runs, so that every rank does"
     return DATASET_NOT_REGISTERED.finding(message, fix=f"{fix}; with tools/train_net.py, {terms.register_coco}")

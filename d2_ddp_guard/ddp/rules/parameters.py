@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from d2_ddp_guard.core import Finding, Rule, Tag, Terms, counted, listed, ranks_named
+from d2_ddp_guard.core import Finding, Rule, Tag, Vocabulary, counted, listed, ranks_named
 
 UNUSED_PARAMETERS = Rule(
     "unused-parameters",
@@ -68,7 +68,7 @@ def unused_parameters(
     world_size: int,
     iteration: int,
     action: str | None,
-    terms: Terms,
+    terms: Vocabulary,
 ) -> Finding:
     """`skipped_on` gives the ranks for each parameter. Without an `action`, the guard stops."""
     examples = []

@@ -27,7 +27,7 @@ from msgspec import Struct
 
 from d2_ddp_guard.distributed.collectives import crash_record
 from d2_ddp_guard.distributed.collectives.call_sites import name_and_site, scripts
-from d2_ddp_guard.distributed.rules.collectives import BUFFERS, EVALUATION, NATIVE, SUMS, Call, Channel
+from d2_ddp_guard.distributed.rules.collectives import BUFFERS, EVALUATION, NATIVE, SUMS, Channel, CollectiveCall
 from d2_ddp_guard.pytorch import groups
 from d2_ddp_guard.pytorch.torch_private import current_backward
 
@@ -56,7 +56,7 @@ _LISTS = (list, tuple)
 plain_wait: Any = getattr(groups.Work, "wait", None)
 
 
-class Account:
+class GroupLog:
     """This rank's side of one channel."""
 
     def __init__(self, key: str, members: Sequence[int], *, is_nccl: bool = False, count: Any = None) -> None:
@@ -66,7 +66,7 @@ class Account:
         self.offset = self.base = self.digest = 0
         self.frozen_at: int | None = None
         self.entries: deque[Entry] = deque(maxlen=_MOST_CALLS)
-        self.pairs: dict[str, Account] = {}
+        self.pairs: dict[str, GroupLog] = {}
         self.slot, self.unless = crash_record.new_slot() if count else iter(()), ""
 
     def count(self) -> int:
@@ -98,7 +98,7 @@ class Account:
 class _Kind(Struct):
     """All of a call but its number. A script has few, so each is worked out once."""
 
-    call: Call
+    call: CollectiveCall
     encoded: bytes = b""
     digest: int = 0
 
@@ -113,13 +113,13 @@ class Entry(Struct):
     """A weak reference."""
 
     @property
-    def call(self) -> Call:
+    def call(self) -> CollectiveCall:
         return self.kind.call._replace(number=self.number)
 
 
-_NATIVE = _Kind(Call(0, NATIVE))
-_by_group: "weakref.WeakKeyDictionary[Any, dict[str, Account]]" = weakref.WeakKeyDictionary()
-_begun_before: dict[tuple[Any, ...], tuple[Account, _Kind, object]] = {}
+_NATIVE = _Kind(CollectiveCall(0, NATIVE))
+_by_group: "weakref.WeakKeyDictionary[Any, dict[str, GroupLog]]" = weakref.WeakKeyDictionary()
+_begun_before: dict[tuple[Any, ...], tuple[GroupLog, _Kind, object]] = {}
 """Each holds the code whose ids are in its key."""
 _by_work: dict[int, Entry] = {}
 _inside: dict[int, Entry] = {}
@@ -135,19 +135,19 @@ def start(group: Any, *, is_aligned: bool) -> None:
     global _training_thread
     _training_thread = get_ident()
     _install()
-    for account in _accounts_of(group).values() if is_aligned else ():
-        if not account.is_nccl:
-            account.offset, account.base, account.digest = -account.raw_count(), 0, 0
-            account.entries.clear()
-            crash_record.own.forget_calls(account.slot)
+    for log in _logs_of(group).values() if is_aligned else ():
+        if not log.is_nccl:
+            log.offset, log.base, log.digest = -log.raw_count(), 0, 0
+            log.entries.clear()
+            crash_record.own.forget_calls(log.slot)
 
 
-def accounts() -> dict[str, Account]:
+def group_logs() -> dict[str, GroupLog]:
     """Of the groups that exist, without their pairs."""
-    return {each.key: each for group in groups.all_groups() for each in _accounts_of(group).values()}
+    return {each.key: each for group in groups.all_groups() for each in _logs_of(group).values()}
 
 
-def accounts_among(members: list[int]) -> list[Account]:
+def logs_among(members: list[int]) -> list[GroupLog]:
     known = {each for by_device in list(_by_group.values()) for each in by_device.values()}
     return [each for each in known if each.members == members]
 
@@ -155,16 +155,16 @@ def accounts_among(members: list[int]) -> list[Account]:
 def channels() -> dict[str, Channel]:
     """A group that has been destroyed here lacks nothing."""
     found = dict.fromkeys(list(_seen), Channel(_ENDLESS, known_from=_ENDLESS))
-    for account in accounts().values():
-        found |= {each.key: each.view() for each in (account, *account.pairs.copy().values())}
+    for log in group_logs().values():
+        found |= {each.key: each.view() for each in (log, *log.pairs.copy().values())}
     return found
 
 
 def counts() -> dict[str, Channel]:
-    return {key: Channel(each.count(), each.base, known_from=_ENDLESS) for key, each in accounts().items()}
+    return {key: Channel(each.count(), each.base, known_from=_ENDLESS) for key, each in group_logs().items()}
 
 
-def last_call() -> Call | None:
+def last_call() -> CollectiveCall | None:
     return _latest.call if _latest else None
 
 
@@ -174,16 +174,16 @@ def inside(thread: int) -> Entry | None:
 
 def begin_run(group: Any, device: str, name: str) -> None:
     """What native code begins from now on goes by `name`."""
-    if _training_thread and (account := _accounts_of(group).get(device)):
-        _note(account, _kind_of(account.key, name, _name_and_site()[1]))
+    if _training_thread and (log := _logs_of(group).get(device)):
+        _note(log, _kind_of(log.key, name, _name_and_site()[1]))
 
 
 def end_run(group: Any, device: str) -> None:
-    if _training_thread and (account := _accounts_of(group).get(device)):
-        account.entries.append(Entry(account.key, account.count() + 1, _NATIVE))
+    if _training_thread and (log := _logs_of(group).get(device)):
+        log.entries.append(Entry(log.key, log.count() + 1, _NATIVE))
 
 
-def _accounts_of(group: Any) -> dict[str, Account]:
+def _logs_of(group: Any) -> dict[str, GroupLog]:
     """By the type of device."""
     found = _by_group.get(group)
     if found is None:
@@ -191,9 +191,9 @@ def _accounts_of(group: Any) -> dict[str, Account]:
         with suppress(KeyError, ValueError):  # another thread is making or destroying it
             for backend in groups.backends_of(group):
                 members = dist.get_process_group_ranks(group)
-                account = Account(backend.name, members, is_nccl=backend.is_nccl, count=backend.count)
-                found |= dict.fromkeys(backend.devices, account)
-                _seen.add(account.key)
+                log = GroupLog(backend.name, members, is_nccl=backend.is_nccl, count=backend.count)
+                found |= dict.fromkeys(backend.devices, log)
+                _seen.add(log.key)
         if found:
             found = _by_group.setdefault(group, found)
             weakref.finalize(group, _begun_before.clear)  # which goes by its id, and holds its backends
@@ -207,13 +207,13 @@ def _name_and_site() -> tuple[str, str]:
     return name, site
 
 
-def _note(account: Account, kind: _Kind) -> Entry:
+def _note(log: GroupLog, kind: _Kind) -> Entry:
     global _latest
-    if account.frozen_at is not None:
-        account.give_up()
-    _latest = entry = Entry(account.key, account.raw_count() + account.offset + 1, kind, current_backward() >= 0)
-    account.entries.append(entry)
-    crash_record.own.write_call(next(account.slot), next(crash_record.order), entry.number, kind.encoded)
+    if log.frozen_at is not None:
+        log.give_up()
+    _latest = entry = Entry(log.key, log.raw_count() + log.offset + 1, kind, current_backward() >= 0)
+    log.entries.append(entry)
+    crash_record.own.write_call(next(log.slot), next(crash_record.order), entry.number, kind.encoded)
     return entry
 
 
@@ -228,7 +228,7 @@ def _kind_of(key: str, name: str, site: str, operation: str = "", tensor: Any = 
             signature = f"{shape.numel()} {dtype} {root}"
         elif operation in ("broadcast", "all_gather"):
             signature = f"{parts * shape.numel() * dtype.itemsize} {root}"
-    call = Call(0, name or operation, site, operation, signature, words)
+    call = CollectiveCall(0, name or operation, site, operation, signature, words)
     return _Kind(call, crash_record.encode_call(key, call), zlib.crc32(signature.encode()) if operation in SUMS else 0)
 
 
@@ -257,27 +257,27 @@ def _recorded_collective(original: Any, operation: str) -> Any:
                 code = frame.f_code
                 key += id(code), frame.f_lasti
                 frame = None if code.co_filename in scripts else frame.f_back
-            account, kind, _ = _begun_before.get(key) or learn(self, key)
-            number = account.raw_count() + account.offset + 1
+            log, kind, _ = _begun_before.get(key) or learn(self, key)
+            number = log.raw_count() + log.offset + 1
         except Exception:  # a backend or a form of call that we do not know: it counts as native
-            account = None
-        if account is None:
+            log = None
+        if log is None:
             return original(self, *arguments, **keywords)
-        if account.frozen_at is None:
-            _latest = entry = Entry(account.key, number, kind, current_backward() >= 0)
-            account.entries.append(entry)
-            crash_record.own.write_call(next(account.slot), next(crash_record.order), number, kind.encoded)
+        if log.frozen_at is None:
+            _latest = entry = Entry(log.key, number, kind, current_backward() >= 0)
+            log.entries.append(entry)
+            crash_record.own.write_call(next(log.slot), next(crash_record.order), number, kind.encoded)
         else:
-            entry = note(account, kind)
+            entry = note(log, kind)
         _inside[thread] = entry
         try:
             work = original(self, *arguments, **keywords)
         finally:
             _inside.pop(thread, None)
-            if account.frozen_at is None and account.raw_count() + account.offset == number:
-                account.digest += kind.digest * number
+            if log.frozen_at is None and log.raw_count() + log.offset == number:
+                log.digest += kind.digest * number
             else:
-                settle(account, entry)
+                settle(log, entry)
         if work is None:  # NCCL has made the stream wait
             entry.is_awaited = True
         else:
@@ -289,13 +289,13 @@ def _recorded_collective(original: Any, operation: str) -> Any:
     return method
 
 
-def _learn(group: Any, key: tuple[Any, ...]) -> tuple[Account, _Kind, object]:
+def _learn(group: Any, key: tuple[Any, ...]) -> tuple[GroupLog, _Kind, object]:
     operation, _, thread, is_cuda, *form = key[:8]
-    by_device, is_tensor = _accounts_of(group), form[0] is not None
-    account = by_device["cuda" if is_cuda or not (is_tensor or "cpu" in by_device) else "cpu"]
+    by_device, is_tensor = _logs_of(group), form[0] is not None
+    log = by_device["cuda" if is_cuda or not (is_tensor or "cpu" in by_device) else "cpu"]
     name, site = name_and_site(caller := sys._getframe(1))
-    kind = _kind_of(account.key, name, site or _name_and_site()[1], operation, tuple(form) if is_tensor else None)
-    known = account, kind, [frame.f_code for frame, _ in traceback.walk_stack(caller)]
+    kind = _kind_of(log.key, name, site or _name_and_site()[1], operation, tuple(form) if is_tensor else None)
+    known = log, kind, [frame.f_code for frame, _ in traceback.walk_stack(caller)]
     callers.add(thread)
     if len(_begun_before) >= _MOST_KINDS:
         _begun_before.clear()
@@ -304,39 +304,39 @@ def _learn(group: Any, key: tuple[Any, ...]) -> tuple[Account, _Kind, object]:
     return known
 
 
-def _begin_buffers(group: Any, arguments: Any, _keywords: Any) -> tuple[Account, Entry]:
-    account = _accounts_of(group)[arguments[0][0].device.type]
+def _begin_buffers(group: Any, arguments: Any, _keywords: Any) -> tuple[GroupLog, Entry]:
+    log = _logs_of(group)[arguments[0][0].device.type]
     name = EVALUATION if groups.is_evaluating(sys._getframe()) else BUFFERS
-    return account, _note(account, _kind_of(account.key, name, _name_and_site()[1]))
+    return log, _note(log, _kind_of(log.key, name, _name_and_site()[1]))
 
 
-def _begin_uncounted(method: str, group: Any, arguments: Any, keywords: Any) -> tuple[Account, Entry | None]:
+def _begin_uncounted(method: str, group: Any, arguments: Any, keywords: Any) -> tuple[GroupLog, Entry | None]:
     """A message is numbered among those of its sender, receiver and tag."""
     first = arguments[0] if arguments else None
     device = first[0].device.type if isinstance(first, list) else getattr(first, "type", "cpu")
-    account, rank = _accounts_of(group)[device], group.rank()
-    if account.frozen_at is not None or any(each.key == account.key for each in list(_inside.values())):
-        account.give_up()
-    account.frozen_at, is_message = account.count(), method in ("send", "recv")
-    is_plain = len(arguments) == 3 and arguments[1] in range(len(account.members)) if is_message else True
-    if method == "recv_anysource" or not is_plain or len(account.pairs) >= _MOST_PAIRS:
+    log, rank = _logs_of(group)[device], group.rank()
+    if log.frozen_at is not None or any(each.key == log.key for each in list(_inside.values())):
+        log.give_up()
+    log.frozen_at, is_message = log.count(), method in ("send", "recv")
+    is_plain = len(arguments) == 3 and arguments[1] in range(len(log.members)) if is_message else True
+    if method == "recv_anysource" or not is_plain or len(log.pairs) >= _MOST_PAIRS:
         key, members = "any", []
     elif is_message:
         ends = (rank, arguments[1]) if method == "send" else (arguments[1], rank)
-        key, members = f"{ends}/{0 if account.is_nccl else arguments[2]}", [account.members[end] for end in ends]
+        key, members = f"{ends}/{0 if log.is_nccl else arguments[2]}", [log.members[end] for end in ends]
     elif method == "monitored_barrier":
-        key, members = method, account.members
+        key, members = method, log.members
     else:
-        return account, None
-    pair = account.pairs.get(key) or account.pairs.setdefault(key, Account(f"{account.key}/{key}", members))
-    pair.is_nccl = account.is_nccl
-    pair.offset, pair.unless = pair.offset + 1, f"{account.key}/any"
+        return log, None
+    pair = log.pairs.get(key) or log.pairs.setdefault(key, GroupLog(f"{log.key}/{key}", members))
+    pair.is_nccl = log.is_nccl
+    pair.offset, pair.unless = pair.offset + 1, f"{log.key}/any"
     is_brief = method == "monitored_barrier" and not _is_for_ever(keywords.get("timeout", first))
     if not members or is_brief:
-        return account, None
+        return log, None
     name, site = _name_and_site()
     pair.entries.append(entry := Entry(pair.key, pair.offset, _kind_of("", name or method, site, "message")))
-    return account, entry
+    return log, entry
 
 
 def _is_for_ever(timeout: Any) -> bool:
@@ -346,10 +346,10 @@ def _is_for_ever(timeout: Any) -> bool:
 def _recorded(original: Any, begin: Callable[..., Any]) -> Any:
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
         try:
-            account, entry = begin(self, arguments, keywords)
+            log, entry = begin(self, arguments, keywords)
         except Exception:  # a backend or a form of call that we do not know: it counts as native
-            account = entry = None
-        if account is None:
+            log = entry = None
+        if log is None:
             return original(self, *arguments, **keywords)
         thread = get_ident()
         callers.add(thread)
@@ -359,9 +359,9 @@ def _recorded(original: Any, begin: Callable[..., Any]) -> Any:
             work = original(self, *arguments, **keywords)
         finally:
             _inside.pop(thread, None)
-            _settle(account, entry)
+            _settle(log, entry)
         if entry and work is None:  # NCCL has made the stream wait, unless this is one of a batch of messages
-            entry.is_awaited = entry.key == account.key
+            entry.is_awaited = entry.key == log.key
         elif entry and isinstance(work, groups.Work):
             if len(_by_work) >= _MOST_WORKS:
                 _forget_ended_works()
@@ -371,20 +371,20 @@ def _recorded(original: Any, begin: Callable[..., Any]) -> Any:
     return method
 
 
-def _settle(account: Account, entry: Entry | None) -> None:
-    if (frozen_at := account.frozen_at) is not None:
-        account.offset, account.frozen_at = frozen_at - account.raw_count(), None
-    elif entry and entry.key == account.key:
-        count = account.raw_count() + account.offset
+def _settle(log: GroupLog, entry: Entry | None) -> None:
+    if (frozen_at := log.frozen_at) is not None:
+        log.offset, log.frozen_at = frozen_at - log.raw_count(), None
+    elif entry and entry.key == log.key:
+        count = log.raw_count() + log.offset
         if count < entry.number:  # it was refused, or only traced
             with suppress(ValueError):
-                account.entries.remove(entry)
+                log.entries.remove(entry)
         elif entry.kind.call.operation:
-            account.digest += entry.kind.digest * entry.number
+            log.digest += entry.kind.digest * entry.number
             if entry.kind.digest and count > entry.number:  # a sum counts once
-                account.give_up()
+                log.give_up()
         else:
-            account.entries.append(Entry(account.key, count + 1, _NATIVE))
+            log.entries.append(Entry(log.key, count + 1, _NATIVE))
 
 
 def _forget_ended_works() -> None:
@@ -423,8 +423,8 @@ def _replace(owner: Any, name: str, function: Any, hide: Any = torch.compiler.di
 
 @cache
 def _install() -> None:
-    for account in accounts().values():
-        account.base = account.count()
+    for log in group_logs().values():
+        log.base = log.count()
     for name, operation in _OPERATIONS.items():
         if original := getattr(dist.ProcessGroup, name, None):
             _replace(dist.ProcessGroup, name, _recorded_collective(original, operation), groups.hidden_from_compiler)

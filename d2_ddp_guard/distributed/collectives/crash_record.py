@@ -22,7 +22,7 @@ from typing import Any
 
 import msgspec
 
-from d2_ddp_guard.distributed.rules.collectives import Call, Channel, Standing
+from d2_ddp_guard.distributed.rules.collectives import Channel, CollectiveCall, RankSnapshot
 
 _HEAD = struct.Struct("<32sBqq")
 _LENGTH = struct.Struct("<I")
@@ -41,7 +41,7 @@ VMSTAT = Path("/proc/vmstat")
 class Seen(msgspec.Struct):
     """By the watchdog, at its last tick."""
 
-    standing: Standing = msgspec.field(default_factory=Standing)
+    snapshot: RankSnapshot = msgspec.field(default_factory=RankSnapshot)
     memory: int = 0
     memory_kills: int | None = None
     sees_crashes: bool = False
@@ -51,14 +51,14 @@ class Seen(msgspec.Struct):
 
 
 @dataclass
-class Remains:
+class CrashRecord:
     seen: Seen
     phase: int
     crash: str
     """As `faulthandler` writes it."""
 
 
-class Box:
+class RecordFile:
     def __init__(self) -> None:
         self.token, self.descriptor, self.sees_crashes = uuid.uuid4().hex, -1, False
         self._memory: Any = bytearray(_CRASH)
@@ -107,7 +107,7 @@ class Box:
         self._memory[start : start + len(data)] = data
 
 
-own = Box()
+own = RecordFile()
 
 
 class Neighbours:
@@ -120,7 +120,7 @@ class Neighbours:
         self._descriptors = {rank: descriptor for rank, descriptor in opened.items() if descriptor is not None}
         self.ranks = list(self._descriptors)
 
-    def read(self, rank: int) -> Remains | None:
+    def read(self, rank: int) -> CrashRecord | None:
         if rank not in self._descriptors:
             return None
         data = os.pread(self._descriptors[rank], _CRASH + (64 << 10), 0)
@@ -128,18 +128,18 @@ class Neighbours:
         seen = Seen()
         with suppress(msgspec.MsgspecError):  # it has none yet, or is writing one
             seen = msgspec.json.decode(_region(data, _SEEN), type=Seen)
-        standing = seen.standing
+        snapshot = seen.snapshot
         if not seen.is_final:
-            standing.steps, standing.iteration = steps, None if iteration < 0 else iteration
-            standing.batch = _fields(data, _BATCH) or standing.batch
+            snapshot.steps, snapshot.iteration = steps, None if iteration < 0 else iteration
+            snapshot.batch = _fields(data, _BATCH) or snapshot.batch
         for _, key, call in sorted(_calls_in(data)):
-            channel = standing.channels.setdefault(key, Channel(0))
+            channel = snapshot.channels.setdefault(key, Channel(0))
             channel.calls = [*(each for each in channel.calls if each.number < call.number), call]
             channel.begun = max(channel.begun, call.number if call.operation else call.number - 1)
             channel.known_from = channel.calls[0].number
-        return Remains(seen, phase, data[_CRASH:].decode(errors="replace"))
+        return CrashRecord(seen, phase, data[_CRASH:].decode(errors="replace"))
 
-    def last_call(self, rank: int) -> tuple[str, Call] | None:
+    def last_call(self, rank: int) -> tuple[str, CollectiveCall] | None:
         calls = _calls_in(os.pread(self._descriptors[rank], _CRASH, 0))
         return max(calls)[1:] if calls else None
 
@@ -151,7 +151,7 @@ def address() -> list[str]:
     return [socket.gethostname(), f"/proc/{os.getpid()}/fd/{own.descriptor}", own.token]
 
 
-def encode_call(key: str, call: Call) -> bytes:
+def encode_call(key: str, call: CollectiveCall) -> bytes:
     """Without its number. The site comes last, since a long one is cut."""
     return "\0".join((key, call.name, call.operation, call.signature, call.tensor, call.site)).encode(errors="replace")
 
@@ -183,13 +183,13 @@ def _fields(data: Any, start: int) -> list[str]:
     return text.split("\0") if (text := _region(data, start).decode(errors="replace")) else []
 
 
-def _calls_in(data: bytes) -> list[tuple[int, str, Call]]:
+def _calls_in(data: bytes) -> list[tuple[int, str, CollectiveCall]]:
     calls = []
     for turn, number, encoded in _CALL.iter_unpack(data[_CALLS:_CRASH]):
         if turn:
             fields = encoded.decode(errors="replace").split("\0") + [""] * 5
             key, name, operation, signature, tensor, site = fields[:6]
-            calls.append((turn, key, Call(number, name, site, operation, signature, tensor)))
+            calls.append((turn, key, CollectiveCall(number, name, site, operation, signature, tensor)))
     return calls
 
 
@@ -217,7 +217,7 @@ def _leave_to_the_parent() -> None:
         global own
         if own.sees_crashes:
             faulthandler.disable()
-        own = Box()
+        own = RecordFile()
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=start_afresh)

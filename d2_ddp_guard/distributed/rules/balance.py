@@ -21,7 +21,7 @@ _LARGER_IMAGES = "its images are larger", "share large and small images evenly b
 
 
 @dataclass(frozen=True)
-class Load:
+class RankWorkload:
     """One rank's recent steps. Time spent waiting for other ranks is left out."""
 
     data: float
@@ -35,7 +35,7 @@ class Load:
     """The median size of a batch, in pixels; 0 if unknown."""
 
 
-def check_speed(loads: Mapping[int, Load]) -> list[Finding]:
+def check_speed(loads: Mapping[int, RankWorkload]) -> list[Finding]:
     rank = max(loads, key=lambda each: loads[each].quartiles[0])
     slow, typical = loads[rank], _typical(loads, rank)
     if slow.quartiles[0] < max(_RATIO * typical.quartiles[1], typical.quartiles[1] + _FEWEST_SECONDS):
@@ -54,7 +54,7 @@ def check_speed(loads: Mapping[int, Load]) -> list[Finding]:
     return [RANKS_UNBALANCED.finding(f"rank {rank} is steadily slower: {cause}", rank=rank, evidence=evidence, fix=fix)]
 
 
-def check_memory(loads: Mapping[int, Load]) -> list[Finding]:
+def check_memory(loads: Mapping[int, RankWorkload]) -> list[Finding]:
     rank = max(loads, key=lambda each: loads[each].memory)
     large, typical = loads[rank], _typical(loads, rank)
     if large.memory < max(_RATIO * typical.memory, typical.memory + _FEWEST_BYTES):
@@ -68,13 +68,13 @@ def check_memory(loads: Mapping[int, Load]) -> list[Finding]:
     return [RANKS_UNBALANCED.finding(f"rank {rank} peaked at {sizes}: {cause}", rank=rank, fix=fix)]
 
 
-def _has_more_work(load: Load, typical: Load) -> bool:
+def _has_more_work(load: RankWorkload, typical: RankWorkload) -> bool:
     return load.work > 1.25 * typical.work > 0
 
 
-def _typical(loads: Mapping[int, Load], but: int) -> Load:
+def _typical(loads: Mapping[int, RankWorkload], but: int) -> RankWorkload:
     others = [load for rank, load in loads.items() if rank != but]
-    return Load(
+    return RankWorkload(
         data=median(load.data for load in others),
         compute=median(load.compute for load in others),
         quartiles=[median(load.quartiles[which] for load in others) for which in (0, 1)],

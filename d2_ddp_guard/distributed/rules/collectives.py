@@ -42,7 +42,7 @@ _FIXES = {
 }
 
 
-class Call(NamedTuple):
+class CollectiveCall(NamedTuple):
     """A collective that Python has begun, or a run of them that native code has."""
 
     number: int
@@ -63,7 +63,7 @@ class Channel(Struct):
     begun: int
     base: int = 0
     """How many came before the recording. If ranks differ in it, their numbers may mean different things."""
-    calls: list[Call] = []
+    calls: list[CollectiveCall] = []
     known_from: int = 1
     """From this number on, one that is not in `calls` was begun by native code."""
     members: list[int] = []
@@ -74,12 +74,14 @@ class Channel(Struct):
     unless: str = ""
     """A channel that voids this one's counts on any member that has it, as a receive from any rank does."""
 
-    def call_at(self, number: int) -> Call:
+    def call_at(self, number: int) -> CollectiveCall:
         latest = next((call for call in reversed(self.calls) if call.number <= number), None)
-        return latest if latest and (latest.number == number or not latest.operation) else Call(number, NATIVE)
+        return (
+            latest if latest and (latest.number == number or not latest.operation) else CollectiveCall(number, NATIVE)
+        )
 
 
-class Standing(Struct):
+class RankSnapshot(Struct):
     """Where one rank is."""
 
     phase: str = ""
@@ -90,7 +92,7 @@ class Standing(Struct):
     ran_out: bool = False
     """Its loop has ended for want of batches."""
     has_finished: bool = False
-    last: Call | None = None
+    last: CollectiveCall | None = None
     frames: list[tuple[str, int, str]] = []
     site: str = ""
     """Of `frames`, the place in the script."""
@@ -102,77 +104,77 @@ class Standing(Struct):
     """The length of its training DataLoader, or those of all its DataLoaders if that one is not known."""
 
 
-Standings = Mapping[int, Standing]
+Snapshots = Mapping[int, RankSnapshot]
 
 
 class _Side(NamedTuple):
     ranks: list[int]
-    call: Call
+    call: CollectiveCall
     members: Sequence[int]
 
 
-def is_deadlock(standings: Standings) -> bool:
+def is_deadlock(snapshots: Snapshots) -> bool:
     """For ranks that are all blocked at one instant: whether each waits for a call that no rank will make."""
     inside = {
         (key, *each.call_at(each.needs)[3:5]) if each.needs and each.is_exact else rank
-        for rank, standing in standings.items()
-        for key, each in standing.channels.items()
+        for rank, snapshot in snapshots.items()
+        for key, each in snapshot.channels.items()
         if each.needs is not None
     }
     if len(inside) == 1:  # all are in one operation, so the transfer is slow, whatever the counts say
         return False
-    lowest, clashes = _lowest_counts(standings), _clashes(standings)
+    lowest, clashes = _lowest_counts(snapshots), _clashes(snapshots)
 
     def is_hopeless(key: str, channel: Channel) -> bool:
         if channel.needs is None or key not in lowest:
             return False
-        if channel.call_at(channel.needs).operation in _ROOTED and not standings.keys() >= set(channel.members):
+        if channel.call_at(channel.needs).operation in _ROOTED and not snapshots.keys() >= set(channel.members):
             return False  # it may need only a root that is outside the job
         first = channel.needs if channel.is_exact else 0
         return lowest[key] < channel.needs or any(first <= each <= channel.needs for each in clashes.get(key, ()))
 
-    return all(any(is_hopeless(*each) for each in standing.channels.items()) for standing in standings.values())
+    return all(any(is_hopeless(*each) for each in snapshot.channels.items()) for snapshot in snapshots.values())
 
 
-def deadlock(standings: Standings) -> Finding:
-    lowest, clashes = _lowest_counts(standings), _clashes(standings)
+def deadlock(snapshots: Snapshots) -> Finding:
+    lowest, clashes = _lowest_counts(snapshots), _clashes(snapshots)
 
-    def place(standing: Standing) -> tuple[str, int]:
+    def place(snapshot: RankSnapshot) -> tuple[str, int]:
         """The first call that went wrong, which over NCCL may be long before the wait."""
-        needs = {key: each.needs for key, each in standing.channels.items() if each.needs is not None and key in lowest}
+        needs = {key: each.needs for key, each in snapshot.channels.items() if each.needs is not None and key in lowest}
         wrong = [(key, at) for key, needed in needs.items() for at in clashes.get(key, ()) if at <= needed]
         lone = [(key, min(max(lowest[key] + 1, 1), needed)) for key, needed in needs.items() if lowest[key] < needed]
         return (wrong or lone)[0]
 
-    sides = _sides(standings, {rank: place(standing) for rank, standing in standings.items()})
-    return _finding(standings, sides, "every rank waits for another, so no time will help")
+    sides = _sides(snapshots, {rank: place(snapshot) for rank, snapshot in snapshots.items()})
+    return _finding(snapshots, sides, "every rank waits for another, so no time will help")
 
 
-def clash(standings: Standings, outcome: str, *, sums_only: bool = False) -> Finding | None:
+def clash(snapshots: Snapshots, outcome: str, *, sums_only: bool = False) -> Finding | None:
     """Two calls that were paired and do not fit. `outcome` says what came of it."""
-    for key, numbers in _clashes(standings).items():
+    for key, numbers in _clashes(snapshots).items():
         for number in numbers:
-            there = [rank for rank, each in standings.items() if each.channels.get(key, _UNSEEN).begun >= number]
-            sides = _sides(standings, dict.fromkeys(there, (key, number)))
+            there = [rank for rank, each in snapshots.items() if each.channels.get(key, _UNSEEN).begun >= number]
+            sides = _sides(snapshots, dict.fromkeys(there, (key, number)))
             if not sums_only or all(side.call.operation in SUMS for side in sides):
-                return _finding(standings, sides, outcome)
+                return _finding(snapshots, sides, outcome)
     return None
 
 
-def finished_early(standings: Standings) -> Finding:
+def finished_early(snapshots: Snapshots) -> Finding:
     """Some ranks have finished, and others need them."""
-    calls = {rank: each.last or Call(0, NATIVE) for rank, each in standings.items() if not each.has_finished}
+    calls = {rank: each.last or CollectiveCall(0, NATIVE) for rank, each in snapshots.items() if not each.has_finished}
     sides = [_Side(ranks, calls[ranks[0]], ()) for ranks in _grouped(calls, lambda rank: calls[rank][1:3])]
-    steps = min(each.steps for each in standings.values() if each.has_finished)
-    done = sorted(rank for rank, each in standings.items() if each.has_finished and each.steps == steps)
+    steps = min(each.steps for each in snapshots.values() if each.has_finished)
+    done = sorted(rank for rank, each in snapshots.items() if each.has_finished and each.steps == steps)
     subject = min(sides, key=lambda side: side.call.name in _ROUTINE)
-    is_uneven = any(standings[rank].steps > steps for rank in calls)
+    is_uneven = any(snapshots[rank].steps > steps for rank in calls)
     finished = f"{rank_ranges(done)} finished after {counted(steps, 'step')}"
     return COLLECTIVE_MISMATCH.finding(
         f"{finished}, and left {rank_ranges(subject.ranks)} waiting in {subject.call.name}",
         rank=_the_one(done if is_uneven else subject.ranks),
-        iteration=standings[subject.ranks[0]].iteration,
-        evidence=[*_listed_sides(sides, standings), *_batch_counts(standings) * is_uneven],
+        iteration=snapshots[subject.ranks[0]].iteration,
+        evidence=[*_listed_sides(sides, snapshots), *_batch_counts(snapshots) * is_uneven],
         fix=f"{_EVEN_OUT}; stop early on all ranks or on none" if is_uneven else _fix_for(subject.call),
     )
 
@@ -180,11 +182,11 @@ def finished_early(standings: Standings) -> Finding:
 _UNSEEN = Channel(begun=-1)
 
 
-def _views(standings: Standings) -> dict[str, list[Channel]]:
+def _views(snapshots: Snapshots) -> dict[str, list[Channel]]:
     """Of each channel whose numbers can be compared, what its members see. Ranks outside the job have no say."""
-    known = {key: each for one in standings.values() for key, each in one.channels.items() if each.members}
+    known = {key: each for one in snapshots.values() for key, each in one.channels.items() if each.members}
     held = {
-        key: [standings[rank].channels for rank in each.members if rank in standings] for key, each in known.items()
+        key: [snapshots[rank].channels for rank in each.members if rank in snapshots] for key, each in known.items()
     }
     views = {
         key: [channels.get(key, _UNSEEN) for channels in theirs]
@@ -194,18 +196,18 @@ def _views(standings: Standings) -> dict[str, list[Channel]]:
     return {key: each for key, each in views.items() if len({view.base for view in each}) == 1}
 
 
-def _lowest_counts(standings: Standings) -> dict[str, int]:
-    return {key: min(view.begun for view in views) for key, views in _views(standings).items()}
+def _lowest_counts(snapshots: Snapshots) -> dict[str, int]:
+    return {key: min(view.begun for view in views) for key, views in _views(snapshots).items()}
 
 
-def _clashes(standings: Standings) -> dict[str, list[int]]:
+def _clashes(snapshots: Snapshots) -> dict[str, list[int]]:
     def kinds(views: list[Channel], number: int) -> set[tuple[str, str]]:
         calls = [view.call_at(number) for view in views if view.known_from <= number <= view.begun]
         return {(call.operation, call.signature) for call in calls if call.name != JOIN}  # it stands in for any
 
     return {
         key: [at for at in sorted({call.number for view in views for call in view.calls}) if len(kinds(views, at)) > 1]
-        for key, views in _views(standings).items()
+        for key, views in _views(snapshots).items()
     }
 
 
@@ -217,32 +219,32 @@ def _grouped(ranks: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def _sides(standings: Standings, places: Mapping[int, tuple[str, int]]) -> list[_Side]:
+def _sides(snapshots: Snapshots, places: Mapping[int, tuple[str, int]]) -> list[_Side]:
     """The odd one first: the fewest ranks, then a call of the script's own, then one that the others have passed."""
-    channels = {rank: standings[rank].channels[key] for rank, (key, _) in places.items()}
+    channels = {rank: snapshots[rank].channels[key] for rank, (key, _) in places.items()}
     calls = {rank: channels[rank].call_at(number) for rank, (_, number) in places.items()}
-    calls = {rank: call._replace(site=call.site or standings[rank].site) for rank, call in calls.items()}
+    calls = {rank: call._replace(site=call.site or snapshots[rank].site) for rank, call in calls.items()}
     groups = _grouped(places, lambda rank: (places[rank][0], calls[rank][1:5]))
     sides = [_Side(ranks, calls[ranks[0]], channels[ranks[0]].members) for ranks in groups]
-    return sorted(sides, key=lambda side: _oddness(side, standings))
+    return sorted(sides, key=lambda side: _oddness(side, snapshots))
 
 
-def _oddness(side: _Side, standings: Standings) -> tuple[Any, ...]:
+def _oddness(side: _Side, snapshots: Snapshots) -> tuple[Any, ...]:
     routine = _ROUTINE[::-1].index(side.call.name) if side.call.name in _ROUTINE else -1
-    return len(side.ranks), routine, standings[side.ranks[0]].position
+    return len(side.ranks), routine, snapshots[side.ranks[0]].position
 
 
-def _finding(standings: Standings, sides: list[_Side], outcome: str) -> Finding:
+def _finding(snapshots: Snapshots, sides: list[_Side], outcome: str) -> Finding:
     odd, usual = sides[0], sides[-1]
-    is_tie = _oddness(odd, standings) == _oddness(sides[1 % len(sides)], standings)
+    is_tie = _oddness(odd, snapshots) == _oddness(sides[1 % len(sides)], snapshots)
     by_tensor = len({side.call.name for side in sides}) == 1 < len({side.call.signature for side in sides})
-    guilty, evidence = [] if is_tie else odd.ranks, [*_listed_sides(sides, standings, by_tensor), outcome]
-    if short := _ran_out(standings, sides):
-        steps, others = standings[short[0]].steps, sorted(standings.keys() - set(short))
+    guilty, evidence = [] if is_tie else odd.ranks, [*_listed_sides(sides, snapshots, by_tensor), outcome]
+    if short := _ran_out(snapshots, sides):
+        steps, others = snapshots[short[0]].steps, sorted(snapshots.keys() - set(short))
         message = f"{rank_ranges(short)} ran out of batches after {counted(steps, 'step')}, "
         message += f"while {rank_ranges(others)} went on"
         guilty, fix = short, _EVEN_OUT
-        evidence += _batch_counts(standings)
+        evidence += _batch_counts(snapshots)
     elif by_tensor:
         message = f"{rank_ranges(odd.ranks)} gave {odd.call.name} {odd.call.tensor}, "
         message += f"but {rank_ranges(usual.ranks)} gave it {usual.call.tensor}"
@@ -260,13 +262,13 @@ def _finding(standings: Standings, sides: list[_Side], outcome: str) -> Finding:
     return COLLECTIVE_MISMATCH.finding(
         message,
         rank=_the_one(guilty),
-        iteration=standings[(guilty or odd.ranks)[0]].iteration,
+        iteration=snapshots[(guilty or odd.ranks)[0]].iteration,
         evidence=[*evidence, odd_one],
         fix=fix,
     )
 
 
-def _fix_for(call: Call) -> str:
+def _fix_for(call: CollectiveCall) -> str:
     where = f"{call.name} in {call.site}" if call.site else call.name
     return _FIXES.get(call.name) or (
         f"make every rank of its group reach {where}, in the same order as its other collectives, or remove it: "
@@ -274,41 +276,41 @@ def _fix_for(call: Call) -> str:
     )
 
 
-def _listed_sides(sides: Sequence[_Side], standings: Standings, with_tensor: bool = False) -> list[str]:
+def _listed_sides(sides: Sequence[_Side], snapshots: Snapshots, with_tensor: bool = False) -> list[str]:
     lines = []
     for ranks, call, members in sides[:_MOST_SIDES]:
-        group = f" among {rank_ranges(members)}" if members and not standings.keys() <= set(members) else ""
+        group = f" among {rank_ranges(members)}" if members and not snapshots.keys() <= set(members) else ""
         tensor = f" of {call.tensor}" if with_tensor else ""
         site = f" in {call.site}" if call.site else ""
         lines.append(f"{rank_ranges(ranks)} reached {call.name}{tensor}{group}{site}")
     return lines + [f"and {counted(len(sides) - _MOST_SIDES, 'more side')}"] * (len(sides) > _MOST_SIDES)
 
 
-def _ran_out(standings: Standings, sides: Sequence[_Side]) -> list[int]:
+def _ran_out(snapshots: Snapshots, sides: Sequence[_Side]) -> list[int]:
     """Returns the ranks with the fewest steps whose batches have ended."""
-    fewest = min(each.steps for each in standings.values())
+    fewest = min(each.steps for each in snapshots.values())
     training = {rank for side in sides if side.call.name in _ROUTINE for rank in side.ranks}
-    short = sorted(rank for rank, each in standings.items() if each.steps == fewest and rank not in training)
-    ahead = [each for rank, each in standings.items() if each.steps > fewest or rank in training]
+    short = sorted(rank for rank, each in snapshots.items() if each.steps == fewest and rank not in training)
+    ahead = [each for rank, each in snapshots.items() if each.steps > fewest or rank in training]
     if not (short and ahead) or 0 < fewest == ahead[0].loop_began_after:  # all ended an epoch there
         return []
-    return [rank for rank in short if standings[rank].ran_out or _has_used_up_a_loader(standings[rank], ahead[0])]
+    return [rank for rank in short if snapshots[rank].ran_out or _has_used_up_a_loader(snapshots[rank], ahead[0])]
 
 
-def _has_used_up_a_loader(behind: Standing, ahead: Standing) -> bool:
+def _has_used_up_a_loader(behind: RankSnapshot, ahead: RankSnapshot) -> bool:
     """Infers it for a loop that is not the guard's. The rank has gone through a loader, and the rank ahead has a longer
     one in its place. A short loader beside the one that both have is for something else, such as validation."""
     longest = max(set(ahead.loaders) - set(behind.loaders), default=0)
     return any(0 < length < longest and behind.steps % length == 0 for length in {*behind.loaders} - {*ahead.loaders})
 
 
-def _batch_counts(standings: Standings) -> list[str]:
+def _batch_counts(snapshots: Snapshots) -> list[str]:
     def count(rank: int) -> str:
-        steps, loaders = counted(standings[rank].steps, "step"), standings[rank].loaders
+        steps, loaders = counted(snapshots[rank].steps, "step"), snapshots[rank].loaders
         held = "its loader has" if len(loaders) == 1 else "its loaders have"
         return f"took {steps}, and {held} {listed(loaders)} batches" if loaders else f"took {steps}"
 
-    groups = _grouped(standings, count)[:_MOST_SIDES]
+    groups = _grouped(snapshots, count)[:_MOST_SIDES]
     return [f"{'each of ' * (len(ranks) > 1)}{rank_ranges(ranks)} {count(ranks[0])}" for ranks in groups]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from d2_ddp_guard.core import YACS, Finding, Rule, Terms, ranks_named
+from d2_ddp_guard.core import YACS, Finding, Rule, Vocabulary, ranks_named
 
 RANK_STALLED = Rule(
     "rank-stalled",
@@ -38,7 +38,7 @@ class Status:
 
 
 def find_stall(
-    statuses: Mapping[int, Status | None], quiet: float, terms: Terms = YACS
+    statuses: Mapping[int, Status | None], quiet: float, terms: Vocabulary = YACS
 ) -> tuple[Finding, float] | None:
     """The stall and its age in seconds. A rank that did not answer is None; `quiet` is the caller's own wait."""
     answered = {rank: status for rank, status in statuses.items() if status is not None}
@@ -46,21 +46,21 @@ def find_stall(
     if any(status.patient for status in answered.values()) and not timing_out:
         return None
     if silent := sorted(statuses.keys() - answered.keys()):
-        witness = min(answered.values(), key=lambda status: status.position)
+        slowest = min(answered.values(), key=lambda status: status.position)
         return RANK_STALLED.finding(
-            f"{ranks_named(silent)} gave no answer, and other ranks have waited {quiet:.0f} s during {witness.phase}",
+            f"{ranks_named(silent)} gave no answer, and other ranks have waited {quiet:.0f} s during {slowest.phase}",
             count=len(silent),
             rank=silent[0],
-            iteration=witness.iteration,
+            iteration=slowest.iteration,
             evidence=["the process is suspended, cut off from the network, or in native code that holds the GIL"],
             fix="on its machine, see its state with `ps` and its stack with `py-spy dump --native`",
         ), quiet
 
     # Over NCCL, a rank that waits may be anywhere, at its next read.
     over_nccl = any(status.waits_for_nccl for status in answered.values())
-    standing = {rank: (over_nccl and each.waiting, each.position, each.waiting) for rank, each in answered.items()}
-    worst = min(standing.values())
-    culprits = sorted(rank for rank in answered if standing[rank] == worst)
+    snapshot = {rank: (over_nccl and each.waiting, each.position, each.waiting) for rank, each in answered.items()}
+    worst = min(snapshot.values())
+    culprits = sorted(rank for rank in answered if snapshot[rank] == worst)
     age = max(timing_out, default=min(answered[rank].quiet for rank in culprits))
     culprit = answered[culprits[0]]
     waiting_in: dict[str, list[int]] = {}
@@ -89,7 +89,7 @@ def find_stall(
     return finding, age
 
 
-def was_suspended(rank: int, seconds: float, iteration: int | None, terms: Terms) -> Finding:
+def was_suspended(rank: int, seconds: float, iteration: int | None, terms: Vocabulary) -> Finding:
     """Describes a rank that has stood still for longer than the others wait, and finds them gone."""
     return RANK_STALLED.finding(
         f"rank {rank} stood still for {seconds:.0f} s, and other ranks have ended meanwhile",

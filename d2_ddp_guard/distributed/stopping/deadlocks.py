@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from d2_ddp_guard.distributed.collectives import collective_log
 from d2_ddp_guard.distributed.collectives.call_sites import is_installed, is_standard
-from d2_ddp_guard.distributed.rules.collectives import COLLECTIVE_MISMATCH, Standing, deadlock, is_deadlock
+from d2_ddp_guard.distributed.rules.collectives import COLLECTIVE_MISMATCH, RankSnapshot, deadlock, is_deadlock
 from d2_ddp_guard.distributed.stopping.control_store import ControlStore
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 from d2_ddp_guard.distributed.stopping.stopper import Stopper
@@ -39,7 +39,7 @@ class DeadlockDetector:
         self._wait: Any = None
         self._since = math.inf
         self._posts, self._is_posted, self._confirmed = 0, False, 0
-        self._suspected: tuple[int, dict[int, int], dict[int, Standing]] | None = None
+        self._suspected: tuple[int, dict[int, int], dict[int, RankSnapshot]] | None = None
 
     def poll(self, store: ControlStore) -> StopCause | None:
         # In this order: a confirmation must rest on a look that came after the question.
@@ -63,34 +63,34 @@ class DeadlockDetector:
         """Changes whenever this rank moves. None unless it is blocked."""
         if not (self._is_on and self._progress.blocked) or _another_thread_may_call([*self._progress.activity.tops()]):
             return None
-        channels = self._stopper.witness.channels()
+        channels = self._stopper.inspector.channels()
         if all(each.needs is None for each in channels.values()):
             return None
         return self._progress.position, {key: (each.begun, each.needs) for key, each in channels.items()}
 
     def _post(self, store: ControlStore) -> None:
         self._posts, self._is_posted = self._posts + 1, True
-        standing = self._stopper.witness.standing(with_channels=True)
+        snapshot = self._stopper.inspector.snapshot(with_channels=True)
         self._confirmed = store.count("deadlock/asked")
-        store.post(f"blocked/{self._comm.rank}", [self._posts, wire.pack(standing)])
+        store.post(f"blocked/{self._comm.rank}", [self._posts, wire.pack(snapshot)])
         if store.count("blocked", 1) < self._comm.size:
             return
         posted = {rank: store.read(f"blocked/{rank}") for rank in self._comm.members}
-        standings = {rank: wire.unpack(fields) for rank, (_, fields) in posted.items()}
-        if is_deadlock(standings):
+        snapshots = {rank: wire.unpack(fields) for rank, (_, fields) in posted.items()}
+        if is_deadlock(snapshots):
             posts = {rank: number for rank, (number, _) in posted.items()}
-            self._suspected = store.count("deadlock/asked", 1), posts, standings
+            self._suspected = store.count("deadlock/asked", 1), posts, snapshots
 
     def _conclude(
-        self, store: ControlStore, asked: int, posts: dict[int, int], standings: dict[int, Standing]
+        self, store: ControlStore, asked: int, posts: dict[int, int], snapshots: dict[int, RankSnapshot]
     ) -> StopCause | None:
         for rank in list(posts):
-            answered, post, standings[rank].loaders = store.read(f"confirmed/{rank}") or (0, 0, [])
+            answered, post, snapshots[rank].loaders = store.read(f"confirmed/{rank}") or (0, 0, [])
             if answered < asked or post != posts[rank]:
                 return None
             del posts[rank]
         self._suspected = None
-        (finding,) = self._stopper.settings.apply_policy([deadlock(standings)])
+        (finding,) = self._stopper.settings.apply_policy([deadlock(snapshots)])
         if finding.severity == "error":
             return StopCause([finding], is_hang=True)
         self._stopper.reporter.report(finding)

@@ -16,7 +16,7 @@ from d2_ddp_guard.runtime.threads import wait_until
 SECONDS_TO_RECORD = 4.0
 
 
-class Diagnoser(Protocol):
+class StepDiagnoser(Protocol):
     """What a job asks of the step that has failed. None of it talks to another rank, or raises."""
 
     seconds: float
@@ -39,7 +39,7 @@ class Diagnoser(Protocol):
         """Called on every rank that raises the stop: takes back what the failed step has changed."""
 
 
-def settle_on_cause(errors: list[Finding], diagnoser: Diagnoser, stopper: Stopper) -> None:
+def settle_on_cause(errors: list[Finding], diagnoser: StepDiagnoser, stopper: Stopper) -> None:
     """Returns once the job is stopping. A NaN may have spread to many ranks: one that fails alone speaks."""
     diagnosable, limit = diagnoser.can_diagnose(errors), 3 * diagnoser.seconds
     speaks = stopper.post_provisional(StopCause(errors), limit if diagnosable else SECONDS_TO_RECORD)
@@ -60,7 +60,7 @@ def settle_on_cause(errors: list[Finding], diagnoser: Diagnoser, stopper: Stoppe
 
 
 def record_uncaught(
-    errors: list[Finding], raised: BaseException | None, diagnoser: Diagnoser, stopper: Stopper
+    errors: list[Finding], raised: BaseException | None, diagnoser: StepDiagnoser, stopper: Stopper
 ) -> list[Finding]:
     """For an exception that the script was left to catch. The first rank writes the incident, and the others wait."""
     diagnosable = diagnoser.can_diagnose(errors)

@@ -37,7 +37,7 @@ class Exit:
                     candidate.flush()
         self.now(cause)
 
-    def speak_early(self, cause: StopCause) -> None:
+    def print_early(self, cause: StopCause) -> None:
         """For a rank that is left to finish its work. A launcher may end it before it does."""
         if cause.findings and not self._has_spoken_early:
             self._has_spoken_early = True
@@ -45,10 +45,10 @@ class Exit:
 
     def now(self, cause: StopCause) -> NoReturn:
         self._once.acquire()
-        self.speak(cause)
+        self.print_cause(cause)
         process.exit_now(cause.exit_code)
 
-    def speak(self, cause: StopCause) -> None:
+    def print_cause(self, cause: StopCause) -> None:
         if tell_launcher:
             tell_launcher(cause)
         elif cause.findings:

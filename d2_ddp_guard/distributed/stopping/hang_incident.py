@@ -9,9 +9,9 @@ import msgspec
 import torch
 
 from d2_ddp_guard.core import Reporter, Settings, first_line, plain, terminal
-from d2_ddp_guard.distributed.rules.collectives import Standing
+from d2_ddp_guard.distributed.rules.collectives import RankSnapshot
 from d2_ddp_guard.distributed.stopping.control_store import ControlStore, StoreLost
-from d2_ddp_guard.distributed.stopping.inspector import Witness, stack_of
+from d2_ddp_guard.distributed.stopping.inspector import RankInspector, stack_of
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.runtime import threads
@@ -24,8 +24,8 @@ class HangIncident:
     """Every rank says where it stood, and the first that is left writes it down. A thread does so: the store or the
     disk may be what hangs."""
 
-    def __init__(self, settings: Settings, comm: Comm, reporter: Reporter, witness: Witness) -> None:
-        self._settings, self._comm, self._reporter, self._witness = settings, comm, reporter, witness
+    def __init__(self, settings: Settings, comm: Comm, reporter: Reporter, inspector: RankInspector) -> None:
+        self._settings, self._comm, self._reporter, self._witness = settings, comm, reporter, inspector
         self._is_at_work: Callable[[], bool] = bool
 
     def begin(self, cause: StopCause, store: ControlStore | None) -> None:
@@ -37,7 +37,7 @@ class HangIncident:
         threads.wait_until(lambda: not self._is_at_work(), _SECONDS_IN_ALL)
         self._is_at_work = bool
 
-    def _work(self, cause: StopCause, own: Standing, store: ControlStore | None) -> None:
+    def _work(self, cause: StopCause, own: RankSnapshot, store: ControlStore | None) -> None:
         present = [rank for rank in self._comm.members if rank not in cause.absent]
         try:
             if present[:1] == [self._comm.rank]:
@@ -45,37 +45,37 @@ class HangIncident:
                     self._write(cause, self._gather(cause, own, store))
             elif store:
                 with suppress(StoreLost):
-                    for rank, standing in (self._left_by(cause.absent) | {self._comm.rank: own}).items():
-                        store.post(f"stood/{rank}", msgspec.to_builtins(standing))
+                    for rank, snapshot in (self._left_by(cause.absent) | {self._comm.rank: own}).items():
+                        store.post(f"stood/{rank}", msgspec.to_builtins(snapshot))
         except Exception as error:  # such as a full disk
             terminal.say(f"no incident could be written: {first_line(error)}")
 
-    def _gather(self, cause: StopCause, own: Standing, store: ControlStore | None) -> dict[int, Standing]:
+    def _gather(self, cause: StopCause, own: RankSnapshot, store: ControlStore | None) -> dict[int, RankSnapshot]:
         known, members = {self._comm.rank: own}, self._comm.members
 
         def all_have_told() -> bool:
             silent = False
             for rank in [rank for rank in members if rank not in known and rank not in cause.absent]:
                 with suppress(StoreLost):
-                    if (remains := self._witness.read(rank)) and remains.seen.is_final:
-                        known[rank] = remains.seen.standing
-                    elif not remains and store and (posted := store.read(f"stood/{rank}")):
-                        known[rank] = msgspec.convert(posted, Standing)
+                    if (record := self._witness.read(rank)) and record.seen.is_final:
+                        known[rank] = record.seen.snapshot
+                    elif not record and store and (posted := store.read(f"stood/{rank}")):
+                        known[rank] = msgspec.convert(posted, RankSnapshot)
                     else:
-                        silent = silent or bool(remains or store)
+                        silent = silent or bool(record or store)
             return not silent
 
         threads.wait_until(all_have_told, _SECONDS_FOR_ANSWERS)
         known |= self._left_by([rank for rank in members if rank not in known])
         with suppress(StoreLost):
             posted = {rank: store.read(f"stood/{rank}") for rank in cause.absent if store and rank not in known}
-            known |= {rank: msgspec.convert(fields, Standing) for rank, fields in posted.items() if fields}
+            known |= {rank: msgspec.convert(fields, RankSnapshot) for rank, fields in posted.items() if fields}
         return known
 
-    def _left_by(self, ranks: list[int]) -> dict[int, Standing]:
-        return {rank: remains.seen.standing for rank in ranks if (remains := self._witness.read(rank, is_dead=True))}
+    def _left_by(self, ranks: list[int]) -> dict[int, RankSnapshot]:
+        return {rank: record.seen.snapshot for rank in ranks if (record := self._witness.read(rank, is_dead=True))}
 
-    def _write(self, cause: StopCause, standings: dict[int, Standing]) -> None:
+    def _write(self, cause: StopCause, snapshots: dict[int, RankSnapshot]) -> None:
         assert self._reporter.output_dir
         now, finding = datetime.now(timezone.utc), cause.findings[0]
         incident = incidents.Incident(
@@ -86,16 +86,16 @@ class HangIncident:
             [each.to_json() for each in cause.findings],
             versions={"python": platform.python_version(), "torch": str(torch.__version__)},
             settings=plain(vars(self._settings)),
-            rank_states=[_stored(rank, standings.get(rank)) for rank in self._comm.members],
+            rank_states=[_stored(rank, snapshots.get(rank)) for rank in self._comm.members],
         )
         name = f"incident-{now:%Y%m%d-%H%M%S}-hang{'' if finding.iteration is None else finding.iteration}"
         with incidents.new_incident(self._reporter.output_dir / "guard" / name) as folder:
             incidents.write_manifest(folder, incident)
 
 
-def _stored(rank: int, standing: Standing | None) -> incidents.RankState:
-    if standing is None:
+def _stored(rank: int, snapshot: RankSnapshot | None) -> incidents.RankState:
+    if snapshot is None:
         return incidents.RankState(rank)
-    last = ", in ".join(filter(None, standing.last[1:3])) if standing.last else ""
-    stack = "\n".join(filter(None, [stack_of(standing), standing.worker]))
-    return incidents.RankState(rank, standing.phase, standing.iteration, stack, standing.batch, last)
+    last = ", in ".join(filter(None, snapshot.last[1:3])) if snapshot.last else ""
+    stack = "\n".join(filter(None, [stack_of(snapshot), snapshot.worker]))
+    return incidents.RankState(rank, snapshot.phase, snapshot.iteration, stack, snapshot.batch, last)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FrameType
 
-from d2_ddp_guard.core import Finding, Settings, Terms, format_frames, rank_ranges
+from d2_ddp_guard.core import Finding, Settings, Vocabulary, format_frames, rank_ranges
 from d2_ddp_guard.distributed.collectives import collective_log, crash_record
 from d2_ddp_guard.distributed.collectives.call_sites import name_and_site
 from d2_ddp_guard.distributed.rules import collectives, failures, stalls
-from d2_ddp_guard.distributed.rules.collectives import VOTE, Call, Channel, Standing
+from d2_ddp_guard.distributed.rules.collectives import VOTE, Channel, CollectiveCall, RankSnapshot
 from d2_ddp_guard.distributed.stopping.progress import Phase, Progress, phase_named
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 from d2_ddp_guard.distributed.transport.comm import Comm
@@ -23,8 +23,8 @@ _MOST_FRAMES = 100
 _SECONDS_BETWEEN_COUNTS = 1.0
 
 
-class Witness:
-    def __init__(self, settings: Settings, comm: Comm, progress: Progress, terms: Callable[[], Terms]) -> None:
+class RankInspector:
+    def __init__(self, settings: Settings, comm: Comm, progress: Progress, terms: Callable[[], Vocabulary]) -> None:
         self._comm, self._progress, self._activity = comm, progress, progress.activity
         self._names_mismatches = collectives.COLLECTIVE_MISMATCH.id not in settings.ignore
         self._abort_after, self._terms = settings.abort_after, terms
@@ -38,16 +38,16 @@ class Witness:
             self._activity,
             self._activity.tops(),
             collective_log.channels(),
-            collective_log.accounts(),
+            collective_log.group_logs(),
         )
         entry = next(filter(None, map(collective_log.inside, tops)), None)
         name, site = _name_and_site(tops)
         for comm in Comm.connected():
             is_inside = comm.is_in_flight and activity.in_own_wait
-            vote = _inside(Call(comm.begun, VOTE, site), comm.members)
+            vote = _inside(CollectiveCall(comm.begun, VOTE, site), comm.members)
             channels[comm.name] = vote if is_inside else Channel(comm.begun, members=comm.members)
         if being_made := next(filter(None, map(groups.group_being_made, tops.values())), None):
-            channels[being_made[0]] = _inside(Call(0, name, site), being_made[1])
+            channels[being_made[0]] = _inside(CollectiveCall(0, name, site), being_made[1])
         elif entry and entry.key in channels:
             channel, is_one_call = channels[entry.key], bool(entry.call.operation)
             channel.needs = entry.call.number if is_one_call else channel.begun
@@ -64,30 +64,32 @@ class Witness:
                 channels[key].needs = None if account.is_nccl else account.last_awaited()
         return channels
 
-    def standing(self, *, with_channels: bool = False) -> Standing:
+    def snapshot(self, *, with_channels: bool = False) -> RankSnapshot:
         progress, site = self._progress, _name_and_site(self._activity.tops())[1]
-        standing = self.outline(Call(0, VOTE, site) if self._comm.is_in_flight else collective_log.last_call())
-        standing.frames, standing.site = (self._unwound or self._activity.frames())[-_MOST_FRAMES:], site
-        standing.batch = list(progress.files_being_read()) if progress.phase is Phase.DATA else crash_record.own.batch()
-        standing.worker = self._activity.workers.answer()
-        standing.channels = self.channels() if with_channels else {}
-        return standing
+        snapshot = self.outline(
+            CollectiveCall(0, VOTE, site) if self._comm.is_in_flight else collective_log.last_call()
+        )
+        snapshot.frames, snapshot.site = (self._unwound or self._activity.frames())[-_MOST_FRAMES:], site
+        snapshot.batch = list(progress.files_being_read()) if progress.phase is Phase.DATA else crash_record.own.batch()
+        snapshot.worker = self._activity.workers.answer()
+        snapshot.channels = self.channels() if with_channels else {}
+        return snapshot
 
-    def note(self, *, is_final: bool = False) -> Standing:
+    def note(self, *, is_final: bool = False) -> RankSnapshot:
         """In the black box. At a tick, only a rank that has not moved since the last has a stack worth taking."""
         with self._lock:
             seen = self._seen
             if not seen.is_final:
-                seen.standing = (
-                    self.standing() if is_final or self._progress.unmoved else self.outline(collective_log.last_call())
+                seen.snapshot = (
+                    self.snapshot() if is_final or self._progress.unmoved else self.outline(collective_log.last_call())
                 )
-                seen.standing.channels = collective_log.counts() if self._comm.size > 1 else {}
+                seen.snapshot.channels = collective_log.counts() if self._comm.size > 1 else {}
                 seen.sees_crashes, seen.is_final = crash_record.own.sees_crashes, is_final
                 if time.monotonic() - self._counted_at >= _SECONDS_BETWEEN_COUNTS:
                     self._counted_at = time.monotonic()
                     seen.memory, seen.memory_kills = crash_record.memory_in_use(), crash_record.memory_kills()
                 crash_record.own.write_seen(seen)
-            return seen.standing
+            return seen.snapshot
 
     def note_cause(self, finding: Finding) -> None:
         """Leaves the cause of the job's stop in the black box, for a rank that looks only after the store has gone."""
@@ -100,61 +102,61 @@ class Witness:
         frames = traceback.walk_tb(error.__traceback__)
         self._unwound = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
 
-    def read(self, rank: int, *, is_dead: bool = False) -> crash_record.Remains | None:
+    def read(self, rank: int, *, is_dead: bool = False) -> crash_record.CrashRecord | None:
         neighbours = self._comm.neighbours
-        if not neighbours or not (remains := neighbours.read(rank)):
+        if not neighbours or not (record := neighbours.read(rank)):
             return None
-        standing = remains.seen.standing
-        if is_dead and not remains.seen.is_final:
-            standing.phase = phase_named(
-                Phase(remains.phase), standing.steps, under_trainer=self._progress.under_trainer
+        snapshot = record.seen.snapshot
+        if is_dead and not record.seen.is_final:
+            snapshot.phase = phase_named(
+                Phase(record.phase), snapshot.steps, under_trainer=self._progress.under_trainer
             )
-            standing.frames = _crash_frames(remains.crash) or standing.frames
-            standing.last = last[1] if (last := neighbours.last_call(rank)) else None
-        return remains
+            snapshot.frames = _crash_frames(record.crash) or snapshot.frames
+            snapshot.last = last[1] if (last := neighbours.last_call(rank)) else None
+        return record
 
     def others_know_more(self, dead: Sequence[int]) -> bool:
         machines = self._comm.neighbours.elsewhere if self._comm.neighbours else ()
         return any(dead[0] in ranks and not set(ranks) <= set(dead) for ranks in machines)
 
     def explain_death(self, dead: list[int]) -> Finding:
-        remains = self.read(dead[0], is_dead=True)
-        if remains and remains.seen.cause:  # it has left for the job's stop, of which this rank had not heard
-            return Finding.from_json(remains.seen.cause)
-        if not remains:
+        record = self.read(dead[0], is_dead=True)
+        if record and record.seen.cause:  # it has left for the job's stop, of which this rank had not heard
+            return Finding.from_json(record.seen.cause)
+        if not record:
             if 0 < self._abort_after <= (pause := process.recent_pause()):
                 return stalls.was_suspended(self._comm.rank, pause, self._progress.iteration, self._terms())
             return failures.died(dead, self._progress.iteration)
-        seen, standing = remains.seen, remains.seen.standing
-        crash = found[1] if (found := re.search("Fatal Python error: (.*)", remains.crash)) else ""
+        seen, snapshot = record.seen, record.seen.snapshot
+        crash = found[1] if (found := re.search("Fatal Python error: (.*)", record.crash)) else ""
         if (crash == "Aborted" or not seen.sees_crashes) and (mismatch := self._mismatch_behind(dead)):
             return mismatch
         before, now = seen.memory_kills, crash_record.memory_kills()
         death = failures.Death(
-            phase=standing.phase,
+            phase=snapshot.phase,
             crash=crash,
             sees_crashes=seen.sees_crashes,
             for_memory=None if before is None or now is None else now > before,
             memory=seen.memory,
-            stack=stack_of(standing),
-            batch=standing.batch,
+            stack=stack_of(snapshot),
+            batch=snapshot.batch,
         )
-        return failures.died_so(dead, standing.iteration, death)
+        return failures.died_so(dead, snapshot.iteration, death)
 
     def explain_leaver(self, cause: StopCause) -> list[Finding]:
         """For a rank that this one needs."""
         if cause.steps is None or cause.leaver is None or not self._names_mismatches:
             return cause.findings
-        standings = {rank: each for rank, each in self._beside().items() if each.has_finished or each.frames}
-        standings[self._comm.rank] = self.standing()
-        standings[cause.leaver] = Standing(steps=cause.steps, has_finished=True)
-        return [collectives.finished_early(standings)]
+        snapshots = {rank: each for rank, each in self._beside().items() if each.has_finished or each.frames}
+        snapshots[self._comm.rank] = self.snapshot()
+        snapshots[cause.leaver] = RankSnapshot(steps=cause.steps, has_finished=True)
+        return [collectives.finished_early(snapshots)]
 
     def needs(self, leaver: int) -> bool:
         """Whether this rank waits for a collective that `leaver`, which has gone, never began."""
-        if not (remains := self.read(leaver, is_dead=True)):
+        if not (record := self.read(leaver, is_dead=True)):
             return False
-        theirs = remains.seen.standing.channels
+        theirs = record.seen.snapshot.channels
         return any(
             each.needs
             and leaver in each.members
@@ -165,14 +167,14 @@ class Witness:
             for key, each in self.channels().items()
         )
 
-    def outline(self, last: Call | None = None) -> Standing:
+    def outline(self, last: CollectiveCall | None = None) -> RankSnapshot:
         progress = self._progress
         place = progress.phase_name, progress.position, progress.iteration, progress.steps
-        return Standing(*place, progress.loop_began_after, progress.ran_out, progress.has_finished, last)
+        return RankSnapshot(*place, progress.loop_began_after, progress.ran_out, progress.has_finished, last)
 
-    def _beside(self) -> dict[int, Standing]:
+    def _beside(self) -> dict[int, RankSnapshot]:
         ranks = self._comm.neighbours.ranks if self._comm.neighbours else ()
-        return {rank: remains.seen.standing for rank in ranks if (remains := self.read(rank))}
+        return {rank: record.seen.snapshot for rank in ranks if (record := self.read(rank))}
 
     def _mismatch_behind(self, dead: list[int]) -> Finding | None:
         """gloo aborts a rank that is sent more than its own collective expects, from a thread of its own."""
@@ -180,32 +182,32 @@ class Witness:
             return None
         self.note()
         time.sleep(2.5 * process.TICK if self._comm.size > 2 else 0)  # for the others' counts
-        standings = self._beside()
-        standings[self._comm.rank] = self.standing(with_channels=True)
-        own = standings[self._comm.rank].channels
-        for rank in standings.keys() & set(dead):
-            remains, last = self.read(rank, is_dead=True), self._comm.neighbours.last_call(rank)
+        snapshots = self._beside()
+        snapshots[self._comm.rank] = self.snapshot(with_channels=True)
+        own = snapshots[self._comm.rank].channels
+        for rank in snapshots.keys() & set(dead):
+            record, last = self.read(rank, is_dead=True), self._comm.neighbours.last_call(rank)
             # It has begun the run that it announced, unless a call of Python's comes first in that run, as it did here.
-            if remains and last and last[0] in own and "Current thread" not in remains.crash:
-                channel, call = standings[rank].channels[last[0]], last[1]
+            if record and last and last[0] in own and "Current thread" not in record.crash:
+                channel, call = snapshots[rank].channels[last[0]], last[1]
                 if all(each[:2] != call[:2] for each in own[last[0]].calls):
                     channel.begun = max(channel.begun, call.number)
-        for standing in standings.values():
-            standing.channels = {key: each for key, each in standing.channels.items() if key.endswith("/gloo")}
-            for key in standing.channels.keys() & own.keys():
-                standing.channels[key].members = own[key].members
-        return collectives.clash(standings, f"gloo aborted {rank_ranges(dead)} when it paired them")
+        for snapshot in snapshots.values():
+            snapshot.channels = {key: each for key, each in snapshot.channels.items() if key.endswith("/gloo")}
+            for key in snapshot.channels.keys() & own.keys():
+                snapshot.channels[key].members = own[key].members
+        return collectives.clash(snapshots, f"gloo aborted {rank_ranges(dead)} when it paired them")
 
 
-def stack_of(standing: Standing) -> str:
-    return format_frames([traceback.FrameSummary(*frame) for frame in standing.frames])
+def stack_of(snapshot: RankSnapshot) -> str:
+    return format_frames([traceback.FrameSummary(*frame) for frame in snapshot.frames])
 
 
 def _name_and_site(tops: dict[int, FrameType]) -> tuple[str, str]:
     return next((found for top in reversed(tops.values()) if (found := name_and_site(top))[1]), ("", ""))
 
 
-def _inside(call: Call, members: list[int]) -> Channel:
+def _inside(call: CollectiveCall, members: list[int]) -> Channel:
     return Channel(call.number, calls=[call], members=members, needs=call.number, is_exact=True)
 
 

@@ -9,7 +9,12 @@ from unittest.mock import patch
 
 from d2_ddp_guard.core import Finding, GuardError, Tag, relay, terminal
 from d2_ddp_guard.distributed.rules import failures
-from d2_ddp_guard.distributed.stopping.diagnosing import SECONDS_TO_RECORD, Diagnoser, record_uncaught, settle_on_cause
+from d2_ddp_guard.distributed.stopping.diagnosing import (
+    SECONDS_TO_RECORD,
+    StepDiagnoser,
+    record_uncaught,
+    settle_on_cause,
+)
 from d2_ddp_guard.distributed.stopping.exits import GRACE, Exit
 from d2_ddp_guard.distributed.stopping.progress import Phase
 from d2_ddp_guard.distributed.stopping.state_machine import Event, State, StopCause
@@ -23,9 +28,9 @@ _SECONDS_FOR_A_CAUSE = 20.0
 
 
 class Lifecycle:
-    def __init__(self, stopper: Stopper, diagnoser: Callable[[], Diagnoser | None]) -> None:
+    def __init__(self, stopper: Stopper, diagnoser: Callable[[], StepDiagnoser | None]) -> None:
         for earlier in process.watched():
-            earlier.let_go("finished")
+            earlier.finalize("finished")
         self.stopper, self._diagnoser, self._exit = stopper, diagnoser, Exit(stopper.comm)
         self._comm, self._reporter, self._progress = stopper.comm, stopper.reporter, stopper.progress
         self._watchdog = Watchdog(stopper, self._exit)
@@ -39,7 +44,7 @@ class Lifecycle:
         process.watch(self, has_peers=self._comm.size > 1)
         self.activate()
         if stopper.store:
-            stopper.witness.note()
+            stopper.inspector.note()
 
     @property
     def is_open(self) -> bool:
@@ -78,7 +83,7 @@ class Lifecycle:
         if ours or (causes and not (is_meant or _keeps_the_exception(causes))):
             self.propose(ours or causes)
         elif stopper.store and failures.is_symptom(error):
-            stopper.witness.see(error)
+            stopper.inspector.see(error)
             stopper.await_death()
             stopper.stop_for_leaver()
         elif number:
@@ -107,7 +112,7 @@ class Lifecycle:
         stopper.feed(Event.ALL_LEFT)
         self._watchdog.hang_up(for_good=True)
         if how:
-            self.let_go(how)
+            self.finalize(how)
 
     def abandon(self) -> None:
         """From a finalizer. How the script ends is not known yet, so the summary waits."""
@@ -122,13 +127,13 @@ class Lifecycle:
         if self.stopper.state is State.RAISED and (error := self._raised):
             self._times_seen_caught = self._times_seen_caught + 1 if exceptions.seems_caught(error) else 0
             if self._times_seen_caught >= 2 and not self.stopper.store:
-                self.let_go()
+                self.finalize()
 
     def listen(self) -> None:
         if self.is_open:
             self._watchdog.listen(is_active=self._is_active())
         elif self._times_seen_caught >= 2:
-            self.let_go()
+            self.finalize()
         elif self.stopper.age >= GRACE:  # the script's handler may be waiting for a rank that waits in `close`
             self.stopper.announce_done()
 
@@ -167,16 +172,16 @@ class Lifecycle:
             self._confirm_failure()
         elif isinstance(self._raised, SystemExit) and (cause := stopper.await_cause(_SECONDS_FOR_A_CAUSE)):
             stopper.linger()
-            self._exit.speak(cause)  # no excepthook sees this exception
+            self._exit.print_cause(cause)  # no excepthook sees this exception
             self._ends_the_process = True
         self._ends_the_process |= bool(uncaught and signals.signal_behind(uncaught))
         how = "stopped" if uncaught else "finished" if process.script_returned() else "exited"
         if how == "exited" and self.is_open and self._progress.phase is Phase.BACKWARD:
             self._tell_of_bad_loss()
         self.close(wait=False, how=how)
-        self.let_go(how)
+        self.finalize(how)
 
-    def let_go(self, how: str = "stopped") -> None:
+    def finalize(self, how: str = "stopped") -> None:
         """Of a job that is over: it was closed, its exception was caught, or its guard was dropped."""
         if self.stopper.state is State.RAISED:
             self.stopper.feed(Event.CAUGHT)

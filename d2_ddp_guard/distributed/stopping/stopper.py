@@ -14,7 +14,7 @@ from d2_ddp_guard.distributed.rules.stalls import RANK_STALLED
 from d2_ddp_guard.distributed.stopping.control_store import ControlStore, News, StoreLost
 from d2_ddp_guard.distributed.stopping.exits import GRACE
 from d2_ddp_guard.distributed.stopping.hang_incident import HangIncident
-from d2_ddp_guard.distributed.stopping.inspector import Witness
+from d2_ddp_guard.distributed.stopping.inspector import RankInspector
 from d2_ddp_guard.distributed.stopping.progress import Progress
 from d2_ddp_guard.distributed.stopping.state_machine import Event, State, Stop, StopCause, next_state
 from d2_ddp_guard.distributed.transport.comm import Comm
@@ -33,8 +33,8 @@ class Stopper:
         self.store = ControlStore(store) if store else None
         self.poll_seconds = max(process.TICK, comm.size / 1000)
         """A large job polls less often, so that the store never gets over 1,000 polls a second."""
-        self.witness = Witness(settings, comm, progress, lambda: reporter.terms)
-        self.incident = HangIncident(settings, comm, reporter, self.witness)
+        self.inspector = RankInspector(settings, comm, progress, lambda: reporter.terms)
+        self.incident = HangIncident(settings, comm, reporter, self.inspector)
         self._on_end: OnEnd | None = on_end
         self._heard, self._is_done = News(), False
         self._changed_at = time.monotonic()
@@ -58,7 +58,7 @@ class Stopper:
                 self.reporter.report_totals()
                 self.reporter.record_cause(after.cause.findings)
                 if self.store and after.cause.findings:
-                    self.witness.note_cause(after.cause.findings[0])
+                    self.inspector.note_cause(after.cause.findings[0])
                 if after.cause.is_hang:
                     self.incident.begin(after.cause, self.store)
                 self.sum_up()
@@ -117,7 +117,7 @@ class Stopper:
         """This rank takes no more steps."""
         cause = replace(cause, leaver=self.comm.rank, votes=self.progress.votes)
         if self.store:
-            self.witness.note()
+            self.inspector.note()
         with suppress(StoreLost):
             cause = self.store.leave(cause) if self.store else cause
         self.feed(Event.LEFT, cause)
@@ -139,7 +139,7 @@ class Stopper:
         """This rank cannot go on without the one that has left."""
         stop = self.stop
         if stop.state is State.CATCHABLE and stop.cause and stop.cause.leaver is not None:
-            findings, is_hang = self.witness.explain_leaver(stop.cause), stop.cause.is_hang
+            findings, is_hang = self.inspector.explain_leaver(stop.cause), stop.cause.is_hang
             cause = StopCause(findings, stop.cause.signal, [stop.cause.leaver], is_hang=is_hang)
             # Another rank may yet handle the same signal in its own way.
             self.feed(Event.FINAL, cause) if cause.signal else self.propose(cause)
@@ -165,9 +165,9 @@ class Stopper:
             try:
                 self.hear()
                 if gone := [rank for rank in gone if not self.store.read(f"left/{rank}")]:
-                    if self.witness.others_know_more(gone):
+                    if self.inspector.others_know_more(gone):
                         threads.wait_until(lambda: self.hear().ended, _SECONDS_FOR_A_NEIGHBOUR)
-                    self.propose(StopCause([self.witness.explain_death(gone)], absent=gone, is_hang=True))
+                    self.propose(StopCause([self.inspector.explain_death(gone)], absent=gone, is_hang=True))
             except StoreLost:
                 self.blame_store_host()
         return self.stop.is_certain
@@ -191,7 +191,7 @@ class Stopper:
         if self.state in (State.RUNNING, State.DIAGNOSING):
             host, iteration = self.comm.members[0], self.progress.iteration
             died = host != self.comm.rank and threads.wait_until(lambda: self.comm.is_gone(host), 1.0)
-            findings = [self.witness.explain_death([host]) if died else failures.store_lost(iteration)]
+            findings = [self.inspector.explain_death([host]) if died else failures.store_lost(iteration)]
             if self.state is State.DIAGNOSING or self.progress.is_before_vote:
                 self.feed(Event.FINAL, StopCause(findings, absent=[host] * died, is_hang=died))
             else:

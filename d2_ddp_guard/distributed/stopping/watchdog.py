@@ -23,7 +23,7 @@ class Watchdog:
         self._stopper, self._exit, self._comm, self._progress = stopper, exit, stopper.comm, stopper.progress
         self._stalls, self._deadlocks = StallDetector(stopper), DeadlockDetector(stopper)
         # Each watches the next in each circle. One is its machine, where a death can be explained.
-        self._watched = {each[(each.index(self._comm.rank) + 1) % len(each)] for each in self._comm.circles}
+        self._watched = {each[(each.index(self._comm.rank) + 1) % len(each)] for each in self._comm.subgroups}
         self._signal: int | None = None
         self._listening = stopper.store is not None
         self._store_silence = self._signal_age = self._last_poll = self._last_probe = self._unblocked = 0.0
@@ -33,7 +33,7 @@ class Watchdog:
         stopper, progress = self._stopper, self._progress
         progress.observe(elapsed)
         if is_active and stopper.store:
-            stopper.witness.note()
+            stopper.inspector.note()
         self._store_silence += elapsed
         self._unblocked = 0.0 if progress.blocked else self._unblocked + elapsed
         self._watch_signals(elapsed)
@@ -45,7 +45,7 @@ class Watchdog:
                 if progress.blocked >= GRACE or progress.in_guard:
                     stopper.feed_unless_changed(seen, Event.BLOCKED)
                 elif self._unblocked >= _AT_WORK_AFTER:  # a wait that has just failed is no work
-                    self._exit.speak_early(cause)
+                    self._exit.print_early(cause)
             case State.RAISED, StopCause() as cause if progress.blocked >= GRACE and is_active:
                 if (seen.is_certain and cause.absent) or self._is_gone(*self._watched):
                     stopper.feed_unless_changed(seen, Event.BLOCKED)
@@ -75,7 +75,7 @@ class Watchdog:
             is_in_loop = self._progress.phase is not Phase.IDLE
             # A loop needs every rank, so any peer's going stands in for that of a leaver which is no peer.
             needed = [leaver] if leaver in self._comm.peers or not is_in_loop else self._comm.peers
-            is_stranded = self._is_gone(*needed) and (is_in_loop or stopper.witness.needs(leaver))
+            is_stranded = self._is_gone(*needed) and (is_in_loop or stopper.inspector.needs(leaver))
             if is_stranded or self._progress.waits_to_train:
                 stopper.stop_for_leaver()
 

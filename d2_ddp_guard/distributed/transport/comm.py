@@ -25,7 +25,7 @@ from d2_ddp_guard.core import first_line
 from d2_ddp_guard.distributed.collectives import collective_log, crash_record
 from d2_ddp_guard.distributed.rules.agreement import Groups
 from d2_ddp_guard.distributed.transport import wire
-from d2_ddp_guard.distributed.transport.local_vote import TOKEN_BYTES, RollCall
+from d2_ddp_guard.distributed.transport.local_vote import TOKEN_BYTES, LocalVote
 from d2_ddp_guard.distributed.transport.tree import FAN, branches_of, peers_of
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.runtime import process, threads
@@ -67,13 +67,13 @@ class Comm:
         """The name is the same on all ranks, and so is the count of collectives once they have all come."""
         self.neighbours: crash_record.Neighbours | None = None
         self.on_my_terminal = [self.rank]
-        self.circles: list[list[int]] = []
+        self.subgroups: list[list[int]] = []
         """The members of each small group that this rank is in: its branches of the tree, and its machine."""
         self._branches: list[tuple[Any, bool]] = []
-        self._lines: dict[int, tuple[Any, int]] = {}
+        self._connections: dict[int, tuple[Any, int]] = {}
         """For each rank that shares a circle with this one: a group, and its place there."""
-        self._corners = itertools.count()
-        self.roll_call: RollCall | None = None
+        self._prefixes = itertools.count()
+        self.local_vote: LocalVote | None = None
         self._last_said: tuple[object, object, bytes] = None, None, b""
         self.why_no_gloo = ""
         """If any rank's gloo has failed to connect, all talk through the store, which is slower."""
@@ -97,7 +97,7 @@ class Comm:
         if not self.why_no_gloo:
             for group, places in self._join_tree(position, client.timeout):
                 self._branches.append((group, places.stop - places.start == self.size))
-                self._enter_circle(group, [self.members[place] for place in places])
+                self._enter_subgroup(group, [self.members[place] for place in places])
         self._meet_neighbours(client.timeout)
 
     def _try_gloo(self, position: int) -> None:
@@ -108,31 +108,31 @@ class Comm:
                 self.keep(group)
         except RuntimeError as error:
             why = f"on rank {self.rank}: {first_line(error)}"
-        self.why_no_gloo = self.conclude(
+        self.why_no_gloo = self.gather_broadcast(
             why, lambda told: min(filter(None, told.values()), key=lambda each: "timeout" in each.lower(), default="")
         )
         self._recent.clear()
 
     def _join_tree(self, position: int, timeout: timedelta) -> Iterator[tuple[Any, range]]:
-        corner = self.new_store()
+        prefixed = self.new_store()
         for places in branches_of(position, self.size):
-            store = dist.PrefixStore(f"{places.start}/{places.step}", corner)
+            store = dist.PrefixStore(f"{places.start}/{places.step}", prefixed)
             yield dist.ProcessGroupGloo(store, places.index(position), len(places), timeout), places
 
     def _meet_neighbours(self, timeout: timedelta) -> None:
-        cards, machines, needs_a_group = self.deal([_terminal_id(), *crash_record.address()], self._introduce)
-        beside, corner = [rank for rank, *_ in cards], self.new_store()
+        cards, machines, needs_a_group = self.gather_scatter([_terminal_id(), *crash_record.address()], self._introduce)
+        beside, prefixed = [rank for rank, *_ in cards], self.new_store()
         terminals = {rank: terminal for rank, terminal, *_ in cards}
         self.on_my_terminal = [rank for rank in beside if terminals[rank] == terminals[self.rank]]
         self.neighbours = crash_record.Neighbours({rank: box for rank, _, _, *box in cards}, machines)
         if needs_a_group and not self.why_no_gloo:
-            store = dist.PrefixStore(str(beside[0]), corner)
-            self._enter_circle(dist.ProcessGroupGloo(store, beside.index(self.rank), len(beside), timeout), beside)
-        elif len(beside) > 1 and beside not in self.circles:
-            self.circles.append(beside)
+            store = dist.PrefixStore(str(beside[0]), prefixed)
+            self._enter_subgroup(dist.ProcessGroupGloo(store, beside.index(self.rank), len(beside), timeout), beside)
+        elif len(beside) > 1 and beside not in self.subgroups:
+            self.subgroups.append(beside)
         if len(beside) == self.size <= FAN and sys.platform == "linux" and not self.why_no_gloo:
             position, patience = self.members.index(self.rank), _WAIT_SLICE.total_seconds()
-            self.roll_call = RollCall.connect(self.name, position, self.size, self.any, patience)
+            self.local_vote = LocalVote.connect(self.name, position, self.size, self.any, patience)
 
     def _introduce(self, told: dict[int, Any]) -> Groups:
         """For each rank: those on its machine, those on its peers' machines, and whether no branch spans its own."""
@@ -149,9 +149,9 @@ class Comm:
                 answers.append(([ranks[place]], [cards, machines, not is_spanned and len(places) > 1]))
         return answers
 
-    def _enter_circle(self, group: Any, members: list[int]) -> None:
-        self.circles.append(members)
-        self._lines |= {rank: (group, place) for place, rank in enumerate(members) if rank != self.rank}
+    def _enter_subgroup(self, group: Any, members: list[int]) -> None:
+        self.subgroups.append(members)
+        self._connections |= {rank: (group, place) for place, rank in enumerate(members) if rank != self.rank}
 
     @classmethod
     def of(cls, process_group: Any = None) -> "Comm":
@@ -178,12 +178,12 @@ class Comm:
 
     def new_store(self) -> dist.Store:
         """An empty corner of the store, the same on all ranks."""
-        return dist.PrefixStore(str(next(self._corners)), self._store)
+        return dist.PrefixStore(str(next(self._prefixes)), self._store)
 
     def new_stores(self) -> Iterator[dist.Store | None]:
         """A series of its own: ranks may take different numbers of them."""
-        corner = self.new_store() if self.size > 1 else None
-        return (corner and dist.PrefixStore(str(number), corner) for number in itertools.count())
+        prefixed = self.new_store() if self.size > 1 else None
+        return (prefixed and dist.PrefixStore(str(number), prefixed) for number in itertools.count())
 
     def vote(self, ballot: Sequence[int] | NDArray[Any], operation: Any = dist.ReduceOp.MAX) -> NDArray[Any]:
         """Collective: an element-wise maximum. To see whether x is equal everywhere, vote x and -x."""
@@ -203,7 +203,7 @@ class Comm:
 
     def is_unanimous(self, ballot: list[int], long_ballot: Ints | None) -> bool:
         """Collective, and much quicker than a vote. False if that cannot be told. `long_ballot` is never changed."""
-        if self.roll_call is None:
+        if self.local_vote is None:
             return False
         last_ballot, last_long, token = self._last_said
         if ballot != last_ballot or long_ballot is not last_long:
@@ -211,7 +211,7 @@ class Comm:
             token = hashlib.blake2b(said, digest_size=TOKEN_BYTES).digest()
             self._last_said = ballot, long_ballot, token
         self.begun, self.is_in_flight = self.begun + 1, True
-        answer = self.roll_call.is_unanimous(token, self.while_waiting)
+        answer = self.local_vote.is_unanimous(token, self.while_waiting)
         self.is_in_flight = False
         return answer
 
@@ -229,21 +229,21 @@ class Comm:
         highest, minus_lowest = self.vote([mine, -mine])
         return bool(highest == -minus_lowest)
 
-    def conclude(self, value: Any, rule: Callable[[dict[int, Any]], T]) -> T:
+    def gather_broadcast(self, value: Any, rule: Callable[[dict[int, Any]], T]) -> T:
         """Collective: the first rank applies `rule` to every rank's `value`, and all get the result.
 
         Both are JSON, and may hold findings. No other rank sees the values, or the job's traffic would be quadratic.
         """
-        return self.deal(value, lambda told: [(self.members, rule(told))])  # type: ignore[no-any-return]
+        return self.gather_scatter(value, lambda told: [(self.members, rule(told))])  # type: ignore[no-any-return]
 
     def compare(self, value: Any, rule: Callable[[Groups], T]) -> T:
-        """Collective: `conclude` from each distinct value and its ranks. One vote if there is only one value."""
+        """Collective: `gather_broadcast` from each distinct value and its ranks. One vote if all are equal."""
         if self.all_equal(value):
             return rule([(self.members, value)])
-        return self.conclude(value, lambda told: rule(grouped(told)))
+        return self.gather_broadcast(value, lambda told: rule(grouped(told)))
 
-    def deal(self, value: Any, rule: Callable[[dict[int, Any]], Groups]) -> Any:
-        """Collective: as `conclude`, but `rule` says which ranks get which result."""
+    def gather_scatter(self, value: Any, rule: Callable[[dict[int, Any]], Groups]) -> Any:
+        """Collective: as `gather_broadcast`, but `rule` says which ranks get which result."""
         self.begun += 1
         return self._ask(value, rule)
 
@@ -337,13 +337,13 @@ class Comm:
     @property
     def peers(self) -> list[int]:
         """The ranks to which this one has a connection: all others, in a job of up to eight."""
-        return sorted(self._lines)
+        return sorted(self._connections)
 
     def is_gone(self, rank: int) -> bool:
         """Whether `rank` is a peer, and has closed its connections. A slow, frozen or busy rank has not."""
-        if rank not in self._lines:
+        if rank not in self._connections:
             return False
-        group, place = self._lines[rank]
+        group, place = self._connections[rank]
         try:
             # Posting a receive fails at once on a closed connection. Nobody ever sends under this tag.
             group.recv([torch.empty(1, device="cpu")], place, _PROBE_TAG)

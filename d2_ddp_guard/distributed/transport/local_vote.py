@@ -15,20 +15,20 @@ TOKEN_BYTES = 16
 _CREDENTIALS = struct.Struct("3i")
 
 
-class RollCall:
-    def __init__(self, lines: list[socket.socket], patience: float) -> None:
-        self._lines = lines
+class LocalVote:
+    def __init__(self, connections: list[socket.socket], patience: float) -> None:
+        self._connections = connections
         self._unheard: deque[socket.socket] = deque()
-        for line in lines:
-            line.setblocking(True)  # Python's own timeout would add a call to the kernel
-            line.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(1e6 * patience)))
+        for connection in connections:
+            connection.setblocking(True)  # Python's own timeout would add a call to the kernel
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(1e6 * patience)))
 
     @classmethod
     def connect(
         cls, name: str, position: int, size: int, on_any_rank: Callable[[bool], bool], patience: float
-    ) -> "RollCall | None":
+    ) -> "LocalVote | None":
         """Collective. None on all ranks if one cannot reach the others, as from a container of its own."""
-        lines: list[socket.socket] = []
+        connections: list[socket.socket] = []
         with _new_socket() as door, ExitStack() as unless_kept:
 
             def listen() -> None:
@@ -37,26 +37,26 @@ class RollCall:
 
             def call() -> None:
                 for earlier in range(position):
-                    lines.append(unless_kept.enter_context(_new_socket()))
-                    lines[-1].connect(_address(name, earlier))
+                    connections.append(unless_kept.enter_context(_new_socket()))
+                    connections[-1].connect(_address(name, earlier))
 
             def answer() -> None:
-                lines.extend(unless_kept.enter_context(door.accept()[0]) for _ in range(position + 1, size))
-                if not all(map(_is_this_user, lines)):
+                connections.extend(unless_kept.enter_context(door.accept()[0]) for _ in range(position + 1, size))
+                if not all(map(_is_this_user, connections)):
                     raise PermissionError
 
             if any(on_any_rank(_fails(stage)) for stage in (listen, call, answer)):
                 return None
-            roll_call = cls(lines, patience)
-            weakref.finalize(roll_call, unless_kept.pop_all().close)
-        return roll_call
+            local_vote = cls(connections, patience)
+            weakref.finalize(local_vote, unless_kept.pop_all().close)
+        return local_vote
 
     def is_unanimous(self, token: bytes, while_waiting: Callable[[], None]) -> bool:
         """Collective. A rank that is gone disagrees, so the vote that follows fails as any collective would."""
-        for line in self._lines:
+        for connection in self._connections:
             with suppress(ConnectionError):
-                line.send(token, socket.MSG_NOSIGNAL)
-        self._unheard += self._lines  # after those of a call that an exception has cut short
+                connection.send(token, socket.MSG_NOSIGNAL)
+        self._unheard += self._connections  # after those of a call that an exception has cut short
         heard = {}
         while self._unheard:
             heard[self._unheard[0]] = _next_token(self._unheard[0], while_waiting)
@@ -64,10 +64,10 @@ class RollCall:
         return set(heard.values()) == {token}
 
 
-def _next_token(line: socket.socket, while_waiting: Callable[[], None]) -> bytes:
+def _next_token(connection: socket.socket, while_waiting: Callable[[], None]) -> bytes:
     while True:
         try:
-            return line.recv(TOKEN_BYTES)
+            return connection.recv(TOKEN_BYTES)
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -85,8 +85,8 @@ def _address(name: str, position: int) -> str:
     return f"\0d2-guard/{name}/{position}"
 
 
-def _is_this_user(line: socket.socket) -> bool:
-    _, user, _ = _CREDENTIALS.unpack(line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+def _is_this_user(connection: socket.socket) -> bool:
+    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return bool(user == os.geteuid())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from d2_ddp_guard.core import Finding, Tag
-from d2_ddp_guard.distributed.rules.collectives import Standing
+from d2_ddp_guard.distributed.rules.collectives import RankSnapshot
 
 _FINDING = "\0finding"
 
@@ -45,18 +45,18 @@ def ranks_in(runs: Sequence[int]) -> list[int]:
     return _expanded(*runs)
 
 
-def pack(standing: Standing) -> Any:
-    fields = msgspec.to_builtins(standing)
+def pack(snapshot: RankSnapshot) -> Any:
+    fields = msgspec.to_builtins(snapshot)
     for channel in fields["channels"].values():
         channel["members"] = as_runs(channel["members"])
     return fields
 
 
-def unpack(fields: Any) -> Standing:
-    standing = msgspec.convert(fields, Standing)
-    for channel in standing.channels.values():
+def unpack(fields: Any) -> RankSnapshot:
+    snapshot = msgspec.convert(fields, RankSnapshot)
+    for channel in snapshot.channels.values():
         channel.members = ranks_in(channel.members)
-    return standing
+    return snapshot
 
 
 @lru_cache(maxsize=64)

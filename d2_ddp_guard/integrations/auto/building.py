@@ -52,7 +52,7 @@ def build_wrapper(build: Callable[..., None], wrapper: Any, module: Any, *argume
 def build_guarded_wrapper(build: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
     build(wrapper, *arguments, **keywords)
     if installation.may_infer:
-        _give_way(lambda each: _trains_part_of(each.driver.module, wrapper))
+        _deactivate(lambda each: _trains_part_of(each.driver.module, wrapper))
         if list(_inferred):
             gc.collect()  # an earlier wrapper and its driver hold each other, and may have been dropped
         try:
@@ -66,7 +66,7 @@ def build_guarded_wrapper(build: Callable[..., None], wrapper: Any, /, *argument
 def build_optimizer(build: Callable[..., None], optimizer: Any, *arguments: Any, **keywords: Any) -> None:
     build(optimizer, *arguments, **keywords)
     _optimizers.add(optimizer)
-    weakref.finalize(optimizer, _let_go_of_untrained).atexit = False
+    weakref.finalize(optimizer, _deactivate_untrained).atexit = False
     _follow_loops()
     if installation.may_infer:
         _thread.search = _thread.search or _Search()
@@ -75,13 +75,13 @@ def build_optimizer(build: Callable[..., None], optimizer: Any, *arguments: Any,
 def leave_group() -> None:
     """A wrapper that lived on would keep the group's store, with keys that the next group would take for its own."""
     if any(each.driver.wrapper is not None for each in _inferred):
-        _give_way(lambda each: each.driver.wrapper is not None)
+        _deactivate(lambda each: each.driver.wrapper is not None)
         gc.collect()
 
 
-def _let_go_of_untrained() -> None:
+def _deactivate_untrained() -> None:
     """A model and its driver hold each other, so without this `del model, optimizer` would free no memory."""
-    _give_way(lambda each: each.driver.wrapper is None and each.driver.sees_the_loop and not _trainers_of(each.model))
+    _deactivate(lambda each: each.driver.wrapper is None and each.driver.sees_the_loop and not _trainers_of(each.model))
 
 
 def _trainers_of(module: torch.nn.Module) -> dict[int, int]:
@@ -112,7 +112,7 @@ def _follow_loops() -> None:
     following.follow_torch()
     following.after_each_backward.append(_after_backward)
     following.after_each_stray_update.append(_after_stray_update)
-    installation.give_way = _give_way
+    installation.deactivate = _deactivate
 
 
 def _after_backward() -> None:
@@ -198,7 +198,7 @@ class _Search:
             say_unguarded(type(module).__name__, "the guard cannot infer the steps of a sharded model")
             self.end()
             return False
-        _give_way(lambda each: each in rivals or each in sharing)
+        _deactivate(lambda each: each in rivals or each in sharing)
         for each in rivals:
             self._found.discard(each)
         self._found.add(_follow(module, None))
@@ -220,7 +220,7 @@ def _follow(model: torch.nn.Module, process_group: Any) -> FollowedModel:
     return followed
 
 
-def _give_way(is_replaced: Callable[[FollowedModel], bool] | None = None) -> None:
+def _deactivate(is_replaced: Callable[[FollowedModel], bool] | None = None) -> None:
     """Ends the inferred guards, by default all. Another thread may be in a step, so its lone models are left alone."""
     if is_replaced is None and _thread.search:
         _thread.search.end()
@@ -229,7 +229,7 @@ def _give_way(is_replaced: Callable[[FollowedModel], bool] | None = None) -> Non
         if is_in_reach and each in _inferred and (is_replaced is None or is_replaced(each)):
             each.stop()
             _inferred.discard(each)
-            each.driver.give_way()
+            each.driver.deactivate()
 
 
 def _trains_part_of(first: torch.nn.Module, second: torch.nn.Module) -> bool:

@@ -12,7 +12,7 @@ from detectron2.engine.hooks import LRScheduler
 from detectron2.utils.file_io import Detectron2Handler
 from iopath.common.file_io import get_cache_dir
 
-from d2_ddp_guard.core import Finding, NotChecked, Terms, near, not_checked
+from d2_ddp_guard.core import Finding, NotChecked, Vocabulary, near, not_checked
 from d2_ddp_guard.data.rules.config import WEIGHTS_NOT_LOADED, head_discarded
 from d2_ddp_guard.engine.preflight import Inspected, Preflight
 from d2_ddp_guard.integrations.d2 import private
@@ -39,7 +39,7 @@ def check_what_was_loaded(trainer: Any, model: torch.nn.Module, preflight: Prefl
 
 
 def check_fresh_load(
-    model: torch.nn.Module, weights: str, skipped: Sequence[Any], terms: Terms, preflight: Preflight
+    model: torch.nn.Module, weights: str, skipped: Sequence[Any], terms: Vocabulary, preflight: Preflight
 ) -> None:
     """Collective. `skipped` are the tensors that the load has left out for their shape."""
 
@@ -49,7 +49,7 @@ def check_fresh_load(
     preflight.share("the loaded weights", inspect if weights and not preflight.position else None)
 
 
-def _check_weights(model: torch.nn.Module, weights: str, terms: Terms) -> list[Finding]:
+def _check_weights(model: torch.nn.Module, weights: str, terms: Vocabulary) -> list[Finding]:
     """`weights` should have been loaded into `model`, which has not trained since."""
     path = _on_disk(weights)
     if not os.path.isfile(path):
@@ -77,7 +77,7 @@ def _check_start(trainer: Any, model: torch.nn.Module, cfg: Any) -> list[Finding
     return [] if findings and os.path.isfile(last) and _is_whole(_compare(last, model)) else findings
 
 
-def _check_optimizer(trainer: Any, cfg: Any, terms: Terms) -> Iterator[Finding]:
+def _check_optimizer(trainer: Any, cfg: Any, terms: Vocabulary) -> Iterator[Finding]:
     """v0.6's DefaultTrainer restores the scheduler alone, and its rates then win."""
     keys = {option: f"optimizer.{option}" for option in _SOLVER_KEYS} if is_lazy(cfg) else _SOLVER_KEYS
     schedulers = (hook.scheduler for hook in private.hooks_of(trainer) if isinstance(hook, LRScheduler))
@@ -86,12 +86,12 @@ def _check_optimizer(trainer: Any, cfg: Any, terms: Terms) -> Iterator[Finding]:
     return loading.check_optimizer(getattr(trainer, "optimizer", None), asked, rates, terms)
 
 
-def _check_resumed_model(model: torch.nn.Module, last: str, terms: Terms) -> Iterator[Finding]:
+def _check_resumed_model(model: torch.nn.Module, last: str, terms: Vocabulary) -> Iterator[Finding]:
     if os.path.isfile(last) and _is_whole(load := _compare(last, model)):
         yield from rules.check_resumed_shapes(load, near(last), terms)
 
 
-def _is_whole(load: rules.Load) -> bool:
+def _is_whole(load: rules.CheckpointLoad) -> bool:
     return bool(load.loaded) and all(name in load.loaded or load.built[name].is_constant for name in load.fitting)
 
 
@@ -108,7 +108,7 @@ def _on_disk(weights: str) -> str:
     return weights if os.path.exists(weights) else weights.partition("?")[0]
 
 
-def _compare(path: str, model: torch.nn.Module, *, by_suffix: bool = False) -> rules.Load:
+def _compare(path: str, model: torch.nn.Module, *, by_suffix: bool = False) -> rules.CheckpointLoad:
     """In each of the layouts that `DetectionCheckpointer` reads."""
     file = loading.read(path)
     stored = next((file[key] for key in ("model", "model_state", "blobs") if isinstance(file.get(key), Mapping)), file)

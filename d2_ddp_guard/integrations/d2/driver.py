@@ -25,7 +25,7 @@ from d2_ddp_guard.stored.runs import Counts
 _LOOP_LOGGER = logging.getLogger("detectron2.engine.train_loop")
 
 
-class Driver:
+class Detectron2Driver:
     """Hooks cannot see an exception or get between backward and the update, so this wraps a few of the
     trainer's methods, on the instance, and puts them back when training ends."""
 
@@ -42,7 +42,7 @@ class Driver:
         self._model: Any = None
         self._counts: Counts | None = None
         self._takes_stock_steps = private.takes_stock_steps(trainer)
-        guard.speak(terms_of(self._cfg))
+        guard.set_vocabulary(terms_of(self._cfg))
         _LOOP_LOGGER.addFilter(self._is_news)
         self._undo.callback(_LOOP_LOGGER.removeFilter, self._is_news)
         wrap_method(trainer, "after_train", self._after_train, self._undo)

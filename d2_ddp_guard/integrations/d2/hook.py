@@ -15,7 +15,7 @@ from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import guard_node, is_lazy, output_dir_in
-from d2_ddp_guard.integrations.d2.driver import Driver
+from d2_ddp_guard.integrations.d2.driver import Detectron2Driver
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.runtime.patching import wrap_method
 
@@ -41,7 +41,7 @@ class GuardHook(HookBase):
         self._cfg, self._output_dir, self._keywords = cfg, output_dir, settings
         self._prepared: tuple[Guard, DataStages] | None = None
         self._trainer: Any = None
-        self._driver: Driver | None = None
+        self._driver: Detectron2Driver | None = None
         self._opened = self._is_the_trainers = False
         self._undo = ExitStack()
         self.guard: Guard | None = None
@@ -102,7 +102,7 @@ class GuardHook(HookBase):
         else:
             self.guard = Guard(output_dir=self._find_output_dir(cfg) or self.last_resort, **vars(settings))
             stages = DataStages(self.guard.preflight)
-        self._driver = Driver(self.trainer, self.guard, stages)
+        self._driver = Detectron2Driver(self.trainer, self.guard, stages)
 
     def _keep_install_out(self) -> None:
         """A hook that is turned off also wins over `install()`, until this training ends."""
@@ -123,5 +123,5 @@ class GuardHook(HookBase):
         holders = [self.trainer, *private.hooks_of(self.trainer)]
         folders = (getattr(getattr(each, "checkpointer", None), "save_dir", None) for each in holders)
         saved_to = next((os.fspath(each) for each in folders if each and isinstance(each, (str, os.PathLike))), None)
-        first = Comm.of().conclude(saved_to, lambda told: next(filter(None, told.values()), None))
+        first = Comm.of().gather_broadcast(saved_to, lambda told: next(filter(None, told.values()), None))
         return own or saved_to or first

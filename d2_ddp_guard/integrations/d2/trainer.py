@@ -73,7 +73,7 @@ class GuardedTrainer(DefaultTrainer):
 def guard_for(cfg: Any) -> Guard | None:
     settings = Settings().updated(guard_node(cfg) or {})
     if guard := Guard(output_dir=output_dir_in(cfg), **vars(settings)) if settings.enabled else None:
-        guard.speak(terms_of(cfg))
+        guard.set_vocabulary(terms_of(cfg))
     return guard
 
 

@@ -34,7 +34,7 @@ class GuardCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         if self._followed:  # it starts again, as it does to find a batch size that fits
-            self._followed.driver.give_way()
+            self._followed.driver.deactivate()
         self._stop_following()
         wrapper = wrapper_around(model)
         if not self._settings.enabled:

@@ -22,7 +22,7 @@ _IMAGE_KEYS = {"file_name": "img_path", "image_id": "img_id", "width": "width", 
 
 
 @dataclass
-class Source:
+class LeafDataset:
     """A dataset that holds annotations itself, with the transforms of the wrappers around it."""
 
     dataset: Any
@@ -37,7 +37,7 @@ class Source:
     not_checked: list[str] = field(default_factory=list)
 
 
-def sources_in(dataset: Any, key: str, later: Sequence[Any] = (), is_stock: bool = True) -> Iterator[Source]:
+def sources_in(dataset: Any, key: str, later: Sequence[Any] = (), is_stock: bool = True) -> Iterator[LeafDataset]:
     methods = [getattr(dataset, name, None) for name in ("__getitem__", "prepare_data")]
     is_stock = is_stock and all(map(is_openmmlabs, filter(None, methods)))
     pipeline = getattr(dataset, "pipeline", ())
@@ -49,7 +49,7 @@ def sources_in(dataset: Any, key: str, later: Sequence[Any] = (), is_stock: bool
     elif hasattr(getattr(dataset, "dataset", None), "get_data_info"):
         yield from sources_in(dataset.dataset, f"{key}.dataset", transforms, is_stock)
     else:
-        yield Source(dataset, key, transforms, is_stock)
+        yield LeafDataset(dataset, key, transforms, is_stock)
 
 
 def class_names(dataset: Any) -> Any:
@@ -58,7 +58,7 @@ def class_names(dataset: Any) -> Any:
     return metainfo.get("thing_classes", metainfo.get("classes")) if isinstance(metainfo, Mapping) else None
 
 
-def read(source: Source) -> None:
+def read(source: LeafDataset) -> None:
     if not hasattr(source.dataset, "get_data_info"):
         source.not_checked.append(f"{source.key} as a whole, which has no get_data_info")
         return
@@ -87,7 +87,7 @@ def names_to_compare(dataset: Any) -> list[str] | None:
     return sorted(names) if names and is_stock_coco(dataset) else names
 
 
-def _read_file(source: Source) -> None:
+def _read_file(source: LeafDataset) -> None:
     dataset = source.dataset
     table = read_coco(dataset.ann_file, images=dataset.data_prefix.get("img"))
     ids, in_file = list(table.class_ids or ()), [str(name) for name in table.class_names or ()]
@@ -114,7 +114,7 @@ def _read_file(source: Source) -> None:
     source.table, table.terms = table, FILE_TERMS
 
 
-def _read_loaded(source: Source) -> None:
+def _read_loaded(source: LeafDataset) -> None:
     dataset = source.dataset
     indices = range(0, len(dataset), 1 + len(dataset) // _MOST_IMAGES_READ)
     records = [_as_record(dataset.get_data_info(index)) for index in indices]
@@ -144,7 +144,7 @@ def _as_annotation(instance: Mapping[str, Any]) -> dict[str, Any]:
     return {"bbox": instance["bbox"], "bbox_mode": XYXY, "category_id": instance["bbox_label"], "iscrowd": crowd}
 
 
-def transform_that_may_mend(source: Source) -> str | None:
+def transform_that_may_mend(source: LeafDataset) -> str | None:
     """A transform of the user's may convert boxes or renumber labels, and so mend what looks wrong in a dataset.
 
     Returns the name of the first that changes either, or that cannot be tried.

@@ -22,7 +22,7 @@ from d2_ddp_guard.step.state import Setup
 _SLOW_CODE = {Evaluator.evaluate.__code__: True, ValLoop.run.__code__: False}
 
 
-class Driver:
+class MMEngineDriver:
     """MMEngine has no hook between backward and the update. Every `train_step`, with a wrapper or without,
     gets there through its optimizer wrapper's `backward`, so the step's vote follows that: before gradients
     are unscaled or clipped, and also in the steps that only accumulate."""
@@ -34,7 +34,7 @@ class Driver:
     def run(self, run_loop: Callable[[], Any]) -> Any:
         runner, guard = self._runner, self._guard
         heads = heads_of(runner.model.module if is_model_wrapper(runner.model) else runner.model, self._num_classes)
-        guard.speak(MMDetectionAdapter.terms)
+        guard.set_vocabulary(MMDetectionAdapter.terms)
         self._adapter = MMDetectionAdapter(runner, heads.narrowest, check_before_training(runner, guard, heads))
         self._follow_model()
         several = isinstance(runner.optim_wrapper, OptimWrapperDict)

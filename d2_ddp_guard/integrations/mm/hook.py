@@ -11,7 +11,7 @@ from mmengine.registry import HOOKS
 from d2_ddp_guard.core import Reporter, Settings, errors_in
 from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.integrations.mm import private
-from d2_ddp_guard.integrations.mm.driver import Driver
+from d2_ddp_guard.integrations.mm.driver import MMEngineDriver
 from d2_ddp_guard.integrations.mm.preflight import explain_building
 from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.runtime.process import guard_error
@@ -66,4 +66,4 @@ class GuardHook(Hook):
         output_dir = self._output_dir or runner.work_dir
         self.guard = Guard(output_dir=output_dir, num_classes=self._num_classes, **vars(self._settings))
         with self._undo, self.guard, self.guard.supervise():
-            return Driver(runner, self.guard, self._num_classes).run(run)
+            return MMEngineDriver(runner, self.guard, self._num_classes).run(run)

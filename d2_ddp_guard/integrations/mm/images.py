@@ -7,10 +7,10 @@ from typing import Any
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.data import Table
-from d2_ddp_guard.data.probing import Lookalikes, Probe, Probing, probe_all, probe_image
+from d2_ddp_guard.data.probing import ImageProbe, Lookalikes, Probing, probe_all, probe_image
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules.images import IMAGE_SIZE_MISMATCH, check_images
-from d2_ddp_guard.integrations.mm.datasets import Source, image_record
+from d2_ddp_guard.integrations.mm.datasets import LeafDataset, image_record
 from d2_ddp_guard.integrations.mm.rules import LOADED_TERMS
 from d2_ddp_guard.step.plain.mm_heads import is_openmmlabs
 
@@ -18,7 +18,7 @@ _SECONDS = 5.0
 _MOST_LISTED, _MOST_TRIED = 10_000, 16
 
 
-def check_image_files(sources: Sequence[Source]) -> tuple[list[Finding], list[str]]:
+def check_image_files(sources: Sequence[LeafDataset]) -> tuple[list[Finding], list[str]]:
     """The findings, and what was not checked."""
     findings, left = list[Finding](), []
     for source in sources:
@@ -42,7 +42,7 @@ def check_image_files(sources: Sequence[Source]) -> tuple[list[Finding], list[st
     return findings, left
 
 
-def _loads_local_files(source: Source) -> bool:
+def _loads_local_files(source: LeafDataset) -> bool:
     first = source.transforms[0] if source.transforms and hasattr(source.dataset, "get_data_info") else None
     if type(first).__name__ != "LoadImageFromFile" or not is_openmmlabs(type(first)):
         return False
@@ -50,7 +50,7 @@ def _loads_local_files(source: Source) -> bool:
     return backend.get("backend", "local") in ("local", "disk")
 
 
-def _as_the_pipeline_sees(probes: dict[int, Probe], table: Table, load: Any) -> dict[int, Probe]:
+def _as_the_pipeline_sees(probes: dict[int, ImageProbe], table: Table, load: Any) -> dict[int, ImageProbe]:
     """OpenCV reads files that Pillow refuses, and may leave an image unturned, so the transform tries the suspects."""
     odd_size = [
         row for row, probe in probes.items() if all(probe.size) and abs(table.sizes[row] - probe.size).sum() > 0
@@ -59,8 +59,8 @@ def _as_the_pipeline_sees(probes: dict[int, Probe], table: Table, load: Any) -> 
     for suspects in ([row for row, probe in probes.items() if probe.missing or probe.fault], odd_size):
         sizes = {row: size for row in suspects[:_MOST_TRIED] if (size := _size_from(load, table.file_names[row]))}
         if cleared := {row: size for row, size in sizes.items() if size != probes[row].size}:
-            seen |= {row: Probe(size=size) for row, size in cleared.items()}
-            seen |= dict.fromkeys(suspects[_MOST_TRIED:], Probe())  # then Pillow's word proves nothing of the rest
+            seen |= {row: ImageProbe(size=size) for row, size in cleared.items()}
+            seen |= dict.fromkeys(suspects[_MOST_TRIED:], ImageProbe())  # then Pillow's word proves nothing of the rest
     return seen
 
 

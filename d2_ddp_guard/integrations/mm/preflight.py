@@ -14,7 +14,7 @@ from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
 from d2_ddp_guard.integrations.mm import datasets, private
 from d2_ddp_guard.integrations.mm.checkpoints import check_what_was_loaded
-from d2_ddp_guard.integrations.mm.datasets import Source, transform_that_may_mend
+from d2_ddp_guard.integrations.mm.datasets import LeafDataset, transform_that_may_mend
 from d2_ddp_guard.integrations.mm.images import check_image_files
 from d2_ddp_guard.integrations.mm.rules import check_metainfo, count_coco_objects
 from d2_ddp_guard.pytorch.randomness import random_state_kept
@@ -37,12 +37,12 @@ def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[
     return preflight.share("the datasets", None if preflight.position else lambda: _inspect(runner, training, heads))
 
 
-def _class_facts(training: Sequence[Source]) -> dict[str, Any]:
+def _class_facts(training: Sequence[LeafDataset]) -> dict[str, Any]:
     return {"names": {f"{each.key}.metainfo": datasets.names_to_compare(each.dataset) for each in training}}
 
 
 @random_state_kept()
-def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> Inspected:
+def _inspect(runner: Any, training: Sequence[LeafDataset], heads: Heads) -> Inspected:
     loader = getattr(runner.val_loop, "dataloader", None)
     validation = list(datasets.sources_in(loader.dataset, "val_dataloader.dataset")) if loader else []
     of_images, left = check_image_files([*training, *validation])
@@ -71,7 +71,7 @@ def _inspect(runner: Any, training: Sequence[Source], heads: Heads) -> Inspected
     return findings + of_images, {each.rule for each in findings} if judged_all else None
 
 
-def _class_lists(training: Sequence[Source], validation: Sequence[Source], heads: Heads) -> list[Finding]:
+def _class_lists(training: Sequence[LeafDataset], validation: Sequence[LeafDataset], heads: Heads) -> list[Finding]:
     findings, renumbered, tables = list[Finding](), list[Finding](), list[Table]()
     for is_scored, source in [*((False, each) for each in training), *((True, each) for each in validation)]:
         if not source.selection or source.table is None:
@@ -93,7 +93,7 @@ def _class_lists(training: Sequence[Source], validation: Sequence[Source], heads
     return [each for each in findings if each.rule == OBJECTS_DROPPED.id] + renumbered
 
 
-def _boxes_and_labels(read: Sequence[tuple[Source, Table]], heads: Heads) -> list[Fault]:
+def _boxes_and_labels(read: Sequence[tuple[LeafDataset, Table]], heads: Heads) -> list[Fault]:
     faults, tables = list[Fault](), [table for _, table in read]
     for source, table in read:
         boxes = list(check_boxes(table))
@@ -117,7 +117,7 @@ def explain_building(error: Exception, cfg: Any) -> list[Finding]:
         return []
     named = _files_in((cfg.get("train_dataloader") or {}).get("dataset"), _TRAINING_KEY)
     key = next((key for key, file in named if dataset.ann_file.endswith(file)), _TRAINING_KEY)
-    source = datasets.Source(dataset, key, [])
+    source = datasets.LeafDataset(dataset, key, [])
     datasets.read(source)
     return errors_in(list(check_metainfo(source.selection, dataset.ann_file))) if source.selection else []
 

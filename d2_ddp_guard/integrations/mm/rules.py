@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from d2_ddp_guard.core import PLAIN_LOOP, Finding, Terms, counted, listed
+from d2_ddp_guard.core import PLAIN_LOOP, Finding, Vocabulary, counted, listed
 from d2_ddp_guard.data import Mask, Table, geometry
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_NOT_FINITE, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID, CLASSES_DIFFER
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, ObjectCounts
 
-FILE_TERMS = Terms(
+FILE_TERMS = Vocabulary(
     settings_in="keywords",
     framework="MMDetection",
     class_list="metainfo",

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core import PLAIN_LOOP, Finding, Terms
+from d2_ddp_guard.core import PLAIN_LOOP, Finding, Vocabulary
 from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import check_classes
@@ -21,7 +21,9 @@ from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.plain.adapter import PlainAdapter, UsersHints
 from d2_ddp_guard.step.plain.mm_heads import is_openmmlabs
 
-_FILE_TERMS = Terms(settings_in="keywords", framework="MMDetection", class_list="classes", class_index="which is label")
+_FILE_TERMS = Vocabulary(
+    settings_in="keywords", framework="MMDetection", class_list="classes", class_index="which is label"
+)
 
 
 class _Adapter(PlainAdapter):

@@ -22,7 +22,7 @@ class LossNamesCheck(Check):
         step.missing_losses = ()
         if tally[0] == -tally[1]:
             return None
-        everything, news, findings = step.run.comm.conclude(mine := _names(step), self._judge)
+        everything, news, findings = step.run.comm.gather_broadcast(mine := _names(step), self._judge)
         self._reported = self._reported.union(news)
         step.missing_losses = [name for name in everything if name not in mine]
         return findings
@@ -49,13 +49,13 @@ class NewsCheck(Check):
     label, ballot_width = "what other ranks have found", 1
 
     def ballot(self, step: StepState) -> list[int]:
-        return [bool(step.run.news)]
+        return [bool(step.run.deferred_findings)]
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
         if not tally[0]:
             return None
-        mine, step.run.news = [each.to_json() for each in step.run.news], []
-        stored = step.run.comm.conclude(mine, lambda told: first_of_each_rule(told.values()))
+        mine, step.run.deferred_findings = [each.to_json() for each in step.run.deferred_findings], []
+        stored = step.run.comm.gather_broadcast(mine, lambda told: first_of_each_rule(told.values()))
         return [Finding.from_json(each) for each in stored]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.distributed.rules.balance import Load, check_memory, check_speed
+from d2_ddp_guard.distributed.rules.balance import RankWorkload, check_memory, check_speed
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import RunState, StepState
 
@@ -34,19 +34,19 @@ class BalanceCheck(Check):
         self._device = step.run.model.device
         if self._count not in _COMPARED_AFTER or comm.size == 1:
             return []
-        results = comm.conclude(vars(self.load()), self._judge)
+        results = comm.gather_broadcast(vars(self.load()), self._judge)
         self._checks = [check for check, findings in zip(self._checks, results, strict=True) if not findings]
         return [finding for findings in results for finding in findings]
 
     def _judge(self, told: dict[int, Any]) -> list[list[Finding]]:
-        loads = {rank: Load(**load) for rank, load in told.items()}
+        loads = {rank: RankWorkload(**load) for rank, load in told.items()}
         return [check(loads) for check in self._checks]
 
-    def load(self) -> Load:
+    def load(self) -> RankWorkload:
         steps = np.array(list(self._steps) or [(0.0, 0.0, 0.0)])
         data, compute, work = np.median(steps, axis=0).tolist()
         quartiles = np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist()
-        return Load(data, compute, quartiles, _peak_memory(self._device), work)
+        return RankWorkload(data, compute, quartiles, _peak_memory(self._device), work)
 
 
 def _peak_memory(device: torch.device) -> int:

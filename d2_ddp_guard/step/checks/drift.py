@@ -69,7 +69,7 @@ class DriftCheck(Check):
         if not tally[0] and tally[1] == -tally[2]:
             self._equal_at, self._suspects = step.iteration, []
         elif not tally[0] and (findings := self._compare(step)):
-            self.rests_until = math.inf
+            self.skip_until_step = math.inf
         self._checksums, self._values, self._digest, self._awaits_vote = None, {}, 0, False
         return findings
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from d2_ddp_guard.core import Finding, Terms
+from d2_ddp_guard.core import Finding, Vocabulary
 from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.step.calls import Call
@@ -24,12 +24,12 @@ class FormatCheck(Check):
         # As stored: one more pixel would hide the sides of a box in another format.
         stored = (replace(each, image=None, box_format=each.box_format.removesuffix("_inclusive")) for each in truths)
         findings = self._pool.add(stored, lambda pooled: self._judge_pooled(pooled, step.run.adapter.terms))
-        self.rests_until = 0 if self._pool.is_open else math.inf
+        self.skip_until_step = 0 if self._pool.is_open else math.inf
         return findings
 
     def judge(self, table: Table) -> list[Finding] | None:
         return [finding] if (finding := check_pooled_format(table, in_pixels=False)) else None
 
-    def _judge_pooled(self, truths: Sequence[GroundTruth], terms: Terms) -> list[Finding] | None:
+    def _judge_pooled(self, truths: Sequence[GroundTruth], terms: Vocabulary) -> list[Finding] | None:
         readable = [each for each in truths if each.box_format in ("xyxy", "xywh")]
         return self.judge(table_of(readable, "the first batches", "records", terms)) if readable else None

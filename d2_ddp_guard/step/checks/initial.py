@@ -34,14 +34,14 @@ class EmptyLoadCheck(Check):
     label = "what load_state_dict has loaded"
 
     def begin_step(self, step: StepState) -> None:
-        self.rests_until = math.inf
+        self.skip_until_step = math.inf
         # Where a config names the file, the pre-flight has compared it with the model.
         if step.number != 1 or not _empty_loads or step.run.adapter.terms.settings_in != "keywords":
             return
         for module in step.run.model.outer.modules():
             noted = _empty_loads.pop(module, None)
             if noted and loading.compare_as_named({}, module).built == noted[0]:
-                step.run.news.append(noted[1])
+                step.run.deferred_findings.append(noted[1])
 
 
 class FrozenStemCheck(Check):
@@ -51,7 +51,7 @@ class FrozenStemCheck(Check):
 
     def probe(self, step: StepState) -> None:
         model: Any = step.run.model.module
-        self.rests_until = math.inf
+        self.skip_until_step = math.inf
         if step.number != 1 or not _is_torchvisions_detector(model):
             return
         layers = [each for each in model.backbone.named_modules(prefix="backbone") if _has_weight(each[1])]
@@ -65,7 +65,7 @@ class FrozenStemCheck(Check):
 
     def _judge(self, step: StepState, convolution: str, norm: str, has_moved: list[float]) -> list[Finding]:
         if not has_moved[0]:
-            step.run.news.append(rules.frozen_as_initialised(convolution, norm))
+            step.run.deferred_findings.append(rules.frozen_as_initialised(convolution, norm))
         return []
 
 

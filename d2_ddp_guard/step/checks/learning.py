@@ -30,11 +30,11 @@ class ActivationCheck(Check):
 
     def probe(self, step: StepState) -> None:
         nodes, step.loss_nodes = step.loss_nodes, []
-        seen, self.rests_until = set(nodes), math.inf if step.number > 1 else 0
+        seen, self.skip_until_step = set(nodes), math.inf if step.number > 1 else 0
         for node in nodes:  # breadth first, since a loss is near the end of its graph
             for chain, words in _REPEATS.items():
                 if _kind(node) == chain[0] and tuple(islice(_way_back(node), len(chain))) == chain:
-                    step.run.news.append(rules.activation_twice(*words))
+                    step.run.deferred_findings.append(rules.activation_twice(*words))
                     return
             if len(nodes) < _MOST_NODES:
                 earlier = {each for each, _ in node.next_functions if each is not None} - seen
@@ -64,7 +64,7 @@ class RateCheck(Check):
 
     def begin_step(self, step: StepState) -> None:
         if self._looked_in:
-            self.rests_until, self._looked_in = self._looked_in + _STEPS_BETWEEN_LOOKS, 0
+            self.skip_until_step, self._looked_in = self._looked_in + _STEPS_BETWEEN_LOOKS, 0
 
     def before_update(self, step: StepState, optimizer: Optimizer) -> None:
         self._looked_in = step.number
@@ -73,7 +73,7 @@ class RateCheck(Check):
         # A resumed run has spent steps that are not counted here.
         is_resumed = (step.run.history.first_iteration or 0) > 1
         if len(numbers) < len(rates) or is_resumed or step.number > _STEPS_WATCHED:
-            self.rests_until = math.inf
+            self.skip_until_step = math.inf
             return
         rate = max(numbers)
         self._peak = 0.0 if step.run.in_range_test else max(self._peak, rate)
@@ -82,5 +82,5 @@ class RateCheck(Check):
         elif rate and not self._fell_in:  # a rate that is set to 0 at once is meant so
             self._fell_in = step.number
         elif self._fell_in and step.number - self._fell_in >= max(self._fell_in, _FEWEST_IDLE_STEPS):
-            self.rests_until = math.inf
-            step.run.news.append(rules.rate_collapsed(self._peak, rate, self._fell_in, step.number))
+            self.skip_until_step = math.inf
+            step.run.deferred_findings.append(rules.rate_collapsed(self._peak, rate, self._fell_in, step.number))

@@ -45,7 +45,7 @@ class LossCheck(Check):
         if was_growing or not tally[0] or step.run.in_range_test:
             return None
         mine = [history.first_loss or 0.0, sum(history.current.losses.values())] if self.ballot(step)[0] else None
-        first, latest = step.run.comm.conclude(mine, lambda told: next(filter(None, told.values())))
+        first, latest = step.run.comm.gather_broadcast(mine, lambda told: next(filter(None, told.values())))
         finding = loss_growing(first, latest, step.run.adapter.terms.learning_rate)
         return [blamed_on(step.run.misfit, finding) if step.run.misfit else finding]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core import Finding, Terms
+from d2_ddp_guard.core import Finding, Vocabulary
 from d2_ddp_guard.distributed.transport.comm import digest
 from d2_ddp_guard.pytorch.finite import values_of
 from d2_ddp_guard.pytorch.live import LoaderPass, running_passes
@@ -59,7 +59,7 @@ class OrderCheck(Check):
             self._keep(step, call, truths)
         if self._compares_epochs and (finding := self._epoch_not_set(step) or self._order_repeats(step, truths)):
             self._compares_epochs = False
-            step.run.news.append(finding)
+            step.run.deferred_findings.append(finding)
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
         comm, self._votes = step.run.comm, self._votes + 1
@@ -69,7 +69,7 @@ class OrderCheck(Check):
         batches = self._read if comm.rank in comm.members[:_MOST_RANKS] else self._read[:_FIRST_BATCHES]
         seed, dataset = step.run.setup.shuffle or (None, None)
         mine = [batches, ours[0].seed, ours[0].reads_all] if len(ours) == 1 else [batches, seed, 0, dataset]
-        finding, may_tell = comm.conclude(mine, lambda told: _judge(told, step.run.adapter.terms))
+        finding, may_tell = comm.gather_broadcast(mine, lambda told: _judge(told, step.run.adapter.terms))
         may_tell = self._votes < _FIRST_BATCHES or (may_tell and self._votes < _COMPARED_AFTER[-1])
         self._compares_ranks = may_tell and not finding
         return [finding] if finding else None
@@ -141,9 +141,9 @@ def _rate_climbs_steeply(step: StepState) -> bool:
     return len(latest) == 2 and latest[0] > _STEEP_CLIMB * latest[1]
 
 
-def _judge(told: dict[int, Any], terms: Terms) -> tuple[Finding | None, bool]:
+def _judge(told: dict[int, Any], terms: Vocabulary) -> tuple[Finding | None, bool]:
     """Also whether more batches could tell more."""
-    readings = {rank: rules.Reading(*each) for rank, each in told.items()}
+    readings = {rank: rules.SamplesRead(*each) for rank, each in told.items()}
     overlap, may_tell = rules.check_overlap(dict(islice(readings.items(), _MOST_RANKS)), terms)
     finding = rules.check_same_batches(readings, terms) or rules.check_seeds(readings) or overlap
     return finding, may_tell and sum(map(len, next(iter(readings.values())).batches)) < _MOST_IMAGES

@@ -43,7 +43,7 @@ class PixelCheck(Check):
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> None:
         if self._has_batch:  # the first forward is over
-            self.rests_until = math.inf if self._has_layer or step.number > _STEPS_WATCHED else 0
+            self.skip_until_step = math.inf if self._has_layer or step.number > _STEPS_WATCHED else 0
             return
         self._has_batch, buffers = True, _buffers_of(self._model)
         images = [each.image[0] for each in truths if isinstance(each.image, torch.Tensor) and each.image.dim() == 3]

@@ -94,7 +94,7 @@ class OptimizedCheck(Check):
             for each in own.values():
                 others.pop(id(each), None)
             lost = [each.shape for each in others.values() if each.requires_grad and each.grad is None]
-            step.run.news.append(rules.not_optimized(names, list(own), lost))
+            step.run.deferred_findings.append(rules.not_optimized(names, list(own), lost))
         return []
 
 
@@ -107,7 +107,7 @@ class EmptyUpdateCheck(Check):
         self._rest_until(0)
 
     def _rest_until(self, number: float) -> None:
-        self.rests_until, self._had_backward = number, False
+        self.skip_until_step, self._had_backward = number, False
         self._steps: set[int] = set()
         self._norms: list[torch.Tensor] = []
         self._before: torch.Tensor | None = None
@@ -142,7 +142,7 @@ class EmptyUpdateCheck(Check):
             self._before = _checksums(step)
         elif len(self._steps) >= _IN_A_ROW:
             finding = rules.updates_without_gradients(_IN_A_ROW, are_zero=are_zero, had_backward=self._had_backward)
-            step.run.news.append(finding)
+            step.run.deferred_findings.append(finding)
             self._rest_until(math.inf)
         return []
 
@@ -226,7 +226,7 @@ class StaleGradientCheck(Check):
         elif look.stale_updates >= _IN_A_ROW:
             self._looks[optimizer] = _Look(math.inf)
             names = (name for name, each in step.run.model.module.named_parameters() if each is parameter)
-            step.run.news.append(rules.gradients_never_cleared(next(names, "a parameter"), _IN_A_ROW))
+            step.run.deferred_findings.append(rules.gradients_never_cleared(next(names, "a parameter"), _IN_A_ROW))
         return []
 
 
@@ -256,7 +256,7 @@ class ModeCheck(Check):
             self._in_eval_mode.append(step.iteration)
             if len(self._in_eval_mode) == _IN_A_ROW:
                 if not any(each.training for each in module.modules()):  # else the modes were chosen one by one
-                    step.run.news.append(rules.left_in_eval_mode(self._sensitive, self._in_eval_mode[0]))
+                    step.run.deferred_findings.append(rules.left_in_eval_mode(self._sensitive, self._in_eval_mode[0]))
                 self._sensitive = ()
 
     def explain(self, step: StepState, error: BaseException, files: Sequence[str]) -> Findings:

@@ -41,7 +41,7 @@ class BufferCheck(Check):
         if is_time_to_refresh(step.number):
             self.on_start(step.run)
         if not self._owners:
-            self.rests_until = next_refresh(step.number)
+            self.skip_until_step = next_refresh(step.number)
 
     def before_forward(self, step: StepState, call: Call) -> None:
         if self._saved_in == step.number:

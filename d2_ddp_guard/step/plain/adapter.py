@@ -164,13 +164,15 @@ class _FirstBatchNotes(Check):
         if not step.forwards:
             return
         name, head = self._adapter.detector.name, self._adapter.detector.head
-        self.rests_until = math.inf if step.truths or head or step.number >= 4 else 0
+        self.skip_until_step = math.inf if step.truths or head or step.number >= 4 else 0
         if not step.truths and head and not self._adapter.reader:
             why = f"no argument of {name} is a list of BoxList, or of dicts with a label for each box"
-            step.run.news.append(not_checked("ground truth", why, "describe your targets with Guard(ground_truth=...)"))
+            step.run.deferred_findings.append(
+                not_checked("ground truth", why, "describe your targets with Guard(ground_truth=...)")
+            )
         elif head is None and any(truth.labels is not None for truth in step.truths):
             why = f"{name} has no class count that the guard knows"
-            step.run.news.append(not_checked("labels", why, "pass Guard(num_classes=...)"))
+            step.run.deferred_findings.append(not_checked("labels", why, "pass Guard(num_classes=...)"))
 
 
 class _PlainFormatCheck(FormatCheck):
@@ -211,7 +213,7 @@ class _FractionsCheck(Check):
             why = f"{detector.name} may convert the boxes itself"
             return [as_warning(finding, why) if detector.may_convert_boxes else finding]
 
-        self.rests_until = 0 if self._pool.is_open else math.inf
+        self.skip_until_step = 0 if self._pool.is_open else math.inf
         # As "xyxy", the table holds the numbers as they are.
         stored = [replace(each, image=None, box_format="xyxy") for each in truths if each.box_format == "cxcywh"]
         return self._pool.add(stored, judge) if stored and not self._adapter.reader else None

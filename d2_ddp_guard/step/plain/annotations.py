@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from d2_ddp_guard.core import Finding, Terms, plain
+from d2_ddp_guard.core import Finding, Vocabulary, plain
 from d2_ddp_guard.data.readers.coco import table_from_json
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
@@ -13,7 +13,7 @@ from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
 _MOST_IMAGES = 1000
 
 
-def check_held_annotations(dataset: Any, terms: Terms) -> list[Finding]:
+def check_held_annotations(dataset: Any, terms: Vocabulary) -> list[Finding]:
     """Warnings, since the dataset's own code may well know the format."""
     while not hasattr(dataset, "coco") and hasattr(dataset, "dataset"):  # a loader, or a subset
         dataset = dataset.dataset

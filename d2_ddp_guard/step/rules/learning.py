@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from d2_ddp_guard.core import Finding, Rule, Terms, counted, listed
+from d2_ddp_guard.core import Finding, Rule, Vocabulary, counted, listed
 from d2_ddp_guard.data.rules.config import LEARNING_RATE_SUSPECT, WEIGHTS_NOT_LOADED
 
 ACTIVATION_TWICE = Rule(
@@ -50,7 +50,7 @@ def lenient_load_matched_nothing(module: str, count: int, renamings: Sequence[st
     )
 
 
-def scored_as_built(weights: str, terms: Terms) -> Finding:
+def scored_as_built(weights: str, terms: Vocabulary) -> Finding:
     return WEIGHTS_NOT_LOADED.finding(
         f"the model under evaluation has its random initial weights, although {terms.weights} is {weights}",
         evidence=["building a model loads nothing, and nor does building a trainer"],

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Terms, counted, listed
+from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Vocabulary, counted, listed
 from d2_ddp_guard.data.rules.config import WEIGHTS_NOT_LOADED
 from d2_ddp_guard.ddp.rules.parameters import by_module
 
@@ -43,7 +43,7 @@ class Stamp(NamedTuple):
 Stamps = Mapping[str, Stamp]
 
 
-class Load:
+class CheckpointLoad:
     """Values show what was loaded, so a script may load in any way of its own. Names then explain the rest."""
 
     def __init__(
@@ -108,7 +108,7 @@ def _difference(old: str, new: str, *, at_the_start: bool = False) -> tuple[str,
     return ".".join(olds[start:]), ".".join(news[start:])
 
 
-def never_loaded(weights: str, terms: Terms, evidence: str) -> Finding:
+def never_loaded(weights: str, terms: Vocabulary, evidence: str) -> Finding:
     return WEIGHTS_NOT_LOADED.finding(
         f"{terms.weights} is {weights}, but it has not been loaded",
         evidence=[evidence],
@@ -117,7 +117,7 @@ def never_loaded(weights: str, terms: Terms, evidence: str) -> Finding:
     )
 
 
-def check_load(load: Load, weights: str, backbone: str, terms: Terms) -> Finding | None:
+def check_load(load: CheckpointLoad, weights: str, backbone: str, terms: Vocabulary) -> Finding | None:
     """`backbone` is the prefix of the part that is always pretrained. New heads are ordinary."""
     fitting = [name for name in load.fitting if not load.stored[load.namesakes[name]].is_constant]
     if len(load.loaded) < _LOADED_SHARE * len(fitting):
@@ -152,14 +152,14 @@ def check_load(load: Load, weights: str, backbone: str, terms: Terms) -> Finding
     )
 
 
-def _trunk(load: Load, body: Stamps, backbone: str) -> Stamps:
+def _trunk(load: CheckpointLoad, body: Stamps, backbone: str) -> Stamps:
     """A file that is all for one module of the backbone says nothing of the others, such as a neck."""
     parts = {name: name.removeprefix(backbone).partition(".")[0] for name in body}
     known = {part for name, part in parts.items() if name in load.loaded or name in load.namesakes}
     return {name: each for name, each in body.items() if len(known) > 1 or parts[name] in known}
 
 
-def _nothing_fits(load: Load, weights: str, terms: Terms) -> Finding:
+def _nothing_fits(load: CheckpointLoad, weights: str, terms: Vocabulary) -> Finding:
     changes = load.renamings(load.missing, "")
     renamed = sum(load.built[name].size for names in changes.values() for name in names)
     is_for_this_model = (
@@ -194,7 +194,7 @@ def renamings_in_words(changes: Mapping[tuple[str, str], Collection[str]]) -> li
     return lines[:4] + [f"and {counted(len(lines) - 4, 'more renaming')}"] * (len(lines) > 4)
 
 
-def check_steps_left(start: int, end: int, terms: Terms) -> Iterator[Finding]:
+def check_steps_left(start: int, end: int, terms: Vocabulary) -> Iterator[Finding]:
     if start and start >= end:
         yield RESUME_MISMATCH.finding(
             f"no step is left to run: the resumed checkpoint has done {counted(start, 'iteration')}, and "
@@ -203,7 +203,7 @@ def check_steps_left(start: int, end: int, terms: Terms) -> Iterator[Finding]:
         )
 
 
-def check_stored_setting(key: str, asked: float, held: Sequence[float], terms: Terms) -> Iterator[Finding]:
+def check_stored_setting(key: str, asked: float, held: Sequence[float], terms: Vocabulary) -> Iterator[Finding]:
     """`held` has the value of each parameter group."""
     if held and not any(math.isclose(asked, each) for each in held):
         usual = Counter(held).most_common(1)[0][0]
@@ -214,7 +214,7 @@ def check_stored_setting(key: str, asked: float, held: Sequence[float], terms: T
         )
 
 
-def check_resumed_shapes(load: Load, checkpoint: str, terms: Terms) -> Iterator[Finding]:
+def check_resumed_shapes(load: CheckpointLoad, checkpoint: str, terms: Vocabulary) -> Iterator[Finding]:
     if misfits := load.misfits:
         yield RESUME_MISMATCH.finding(
             f"the resumed checkpoint {checkpoint} does not fit this model, so the trained "
@@ -226,5 +226,5 @@ def check_resumed_shapes(load: Load, checkpoint: str, terms: Terms) -> Iterator[
         )
 
 
-def _afresh(terms: Terms) -> str:
+def _afresh(terms: Vocabulary) -> str:
     return f"set {terms.weights} to that checkpoint, and start in a new folder without resuming"

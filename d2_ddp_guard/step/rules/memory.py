@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple
 
-from d2_ddp_guard.core import Finding, Rule, Tag, Terms, counted, first_line, format_error
+from d2_ddp_guard.core import Finding, Rule, Tag, Vocabulary, counted, first_line, format_error
 
 OUT_OF_MEMORY = Rule(
     "out-of-memory",
@@ -49,7 +49,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def in_a_step(
-    error: BaseException, batch: Sequence[Image], names: Sequence[Mapping[str, Any]], past: Past, terms: Terms
+    error: BaseException, batch: Sequence[Image], names: Sequence[Mapping[str, Any]], past: Past, terms: Vocabulary
 ) -> Finding:
     """`names` has an example for each image of `batch`."""
     named = [
@@ -86,7 +86,7 @@ def in_loading(error: BaseException, files: Sequence[str], past: Past) -> Findin
     return _grown(error, past) or _finding(error, "as it loaded a batch", fix, [], [{"file_name": it} for it in files])
 
 
-def outside_training(error: BaseException, past: Past, terms: Terms, *, is_evaluating: bool) -> Finding:
+def outside_training(error: BaseException, past: Past, terms: Vocabulary, *, is_evaluating: bool) -> Finding:
     if is_evaluating:
         fix = f"evaluate under torch.no_grad(), keep predictions on the CPU, and lower {terms.test_size}"
         return _grown(error, past) or _finding(error, "in evaluation", fix)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from d2_ddp_guard.core import Finding, Rule, Terms, counted, listed, ranks_named
+from d2_ddp_guard.core import Finding, Rule, Vocabulary, counted, listed, ranks_named
 
 DATA_ORDER_SUSPECT = Rule(
     "data-order-suspect",
@@ -23,7 +23,7 @@ _SET_EPOCH = "call sampler.set_epoch(epoch) before each epoch"
 
 
 @dataclass(frozen=True)
-class Reading:
+class SamplesRead:
     """What one rank has read."""
 
     batches: Sequence[Sequence[int]]
@@ -36,7 +36,7 @@ class Reading:
     """Its checksum, if known. Ranks that each hold a shard may shuffle as they like."""
 
 
-def check_same_batches(readings: Mapping[int, Reading], terms: Terms) -> Finding | None:
+def check_same_batches(readings: Mapping[int, SamplesRead], terms: Vocabulary) -> Finding | None:
     """One batch for ever is a test of the model, or of its speed."""
     steps = min(2 * FEWEST_BATCHES, *(len(each.batches) for each in readings.values()))
     groups: dict[tuple[tuple[int, ...], ...], list[int]] = {}
@@ -53,7 +53,7 @@ def check_same_batches(readings: Mapping[int, Reading], terms: Terms) -> Finding
     )
 
 
-def check_seeds(readings: Mapping[int, Reading]) -> Finding | None:
+def check_seeds(readings: Mapping[int, SamplesRead]) -> Finding | None:
     seeds = {rank: each.seed for rank, each in readings.items()}
     if None in seeds.values() or len(set(seeds.values())) == 1 or len({it.dataset for it in readings.values()}) > 1:
         return None
@@ -66,7 +66,7 @@ def check_seeds(readings: Mapping[int, Reading]) -> Finding | None:
     )
 
 
-def check_overlap(readings: Mapping[int, Reading], terms: Terms) -> tuple[Finding | None, bool]:
+def check_overlap(readings: Mapping[int, SamplesRead], terms: Vocabulary) -> tuple[Finding | None, bool]:
     """Also whether more batches could tell more.
 
     Under repeat factors or replacement, and in a second epoch, an image comes back to its own rank as readily as to
@@ -110,7 +110,7 @@ def epoch_not_set(epoch: int) -> Finding:
     )
 
 
-def order_repeats(images: int, period: int, terms: Terms, *, is_reseeded: bool) -> Finding:
+def order_repeats(images: int, period: int, terms: Vocabulary, *, is_reseeded: bool) -> Finding:
     reseeded = "the loader shuffles, so something resets its seed before each epoch: seed once, before training"
     return DATA_ORDER_SUSPECT.finding(
         "every epoch has the same batches, in the same order",

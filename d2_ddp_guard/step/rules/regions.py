@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from d2_ddp_guard.core import YACS, Finding, Rule, Terms, listed
+from d2_ddp_guard.core import YACS, Finding, Rule, Vocabulary, listed
 from d2_ddp_guard.data import Mask
 from d2_ddp_guard.data.geometry import Floats
 
@@ -54,7 +54,7 @@ def _faulty(boxes: Floats, *, allow_empty: bool) -> Mask:
 
 
 def check_anchors(
-    module: str, levels: Sequence[Floats], *, were_valid: bool, is_fatal: bool, terms: Terms = YACS
+    module: str, levels: Sequence[Floats], *, were_valid: bool, is_fatal: bool, terms: Vocabulary = YACS
 ) -> list[Finding]:
     """detectron2's heads crash on such anchors. An anchor-free head of the user's may take them for points."""
     what = f"anchors from {module} are not finite or have no area"

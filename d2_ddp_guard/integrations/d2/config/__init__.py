@@ -9,10 +9,10 @@ from detectron2.config import CfgNode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from d2_ddp_guard.core import YACS, Settings, SettingsError, Terms, first_line
+from d2_ddp_guard.core import YACS, Settings, SettingsError, Vocabulary, first_line
 
 _MAPPER = "dataloader.train.mapper"
-LAZY = Terms(
+LAZY = Vocabulary(
     settings_in="lazy",
     learning_rate="optimizer.lr",
     weights="train.init_checkpoint",
@@ -89,7 +89,7 @@ def value_at(cfg: Any, key: str, default: Any = None) -> Any:
     return default if cfg is None else cfg
 
 
-def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Terms:
+def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Vocabulary:
     """With no config, the model was built from arguments, and those have the names that a LazyConfig has."""
     if cfg is not None and not is_lazy(cfg):
         return YACS
@@ -107,7 +107,7 @@ def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Terms:
     )
 
 
-def terms_for_rate(cfg: Any, terms: Terms, rate: float) -> Terms:
+def terms_for_rate(cfg: Any, terms: Vocabulary, rate: float) -> Vocabulary:
     """Returns terms that name the config's key for the learning rate only if the optimizer's `rate` is that key's."""
     is_from_config = value_at(cfg, terms.learning_rate, rate) == rate
     return terms if is_from_config else replace(terms, learning_rate="the optimizer's learning rate")

@@ -25,7 +25,7 @@ WHAT = "the test mapper against the training one"
 
 
 @dataclass(frozen=True)
-class Comparison:
+class MapperComparison:
     model: Any
     cfg: Any
     test_set: str

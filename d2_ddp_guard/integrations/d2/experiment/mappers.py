@@ -27,7 +27,7 @@ from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.engine.preflight import Inspected, Preflight
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import is_lazy, lazy, terms_of, value_at
-from d2_ddp_guard.integrations.d2.experiment.comparison import WHAT, Comparison, format_key
+from d2_ddp_guard.integrations.d2.experiment.comparison import WHAT, MapperComparison, format_key
 from d2_ddp_guard.integrations.d2.experiment.painting import Canvas, pixels_of
 from d2_ddp_guard.integrations.d2.experiment.trial import FEWEST_LOOKS, Trial
 from d2_ddp_guard.integrations.d2.loading import datasets
@@ -118,7 +118,7 @@ class _Experiment:
         yield findings
         if test_set and not errors_in(findings):
             facts = self._model, self._cfg, test_set, build_test_loader, self._records, self._folder, self._by(0.88)
-            yield Comparison(*facts).run(training, compares_order=not order)
+            yield MapperComparison(*facts).run(training, compares_order=not order)
         else:
             yield []
 

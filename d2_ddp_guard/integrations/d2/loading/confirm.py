@@ -152,7 +152,7 @@ def _has_declared_sizes(instances: Instances, fault: Fault, image: int) -> bool 
     table, seen = fault.table, _relative_sides(instances)
     size = table.sizes[image]
 
-    def matches(reading: geometry.Reading) -> bool:
+    def matches(reading: geometry.BoxReading) -> bool:
         xyxy = reading.to_corners(table.boxes[table.image == image]).clip(0, np.tile(size, 2))
         expected = np.abs(geometry.sides(xyxy)) / size
         return bool((np.abs(seen[:, None] - expected[None]) < 0.01).all(axis=2).any(axis=1).all())

@@ -5,7 +5,7 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from d2_ddp_guard.core import YACS, Finding, Terms
+from d2_ddp_guard.core import YACS, Finding, Vocabulary
 from d2_ddp_guard.data.probing import probe_image
 from d2_ddp_guard.data.readers.records import table_from_records
 from d2_ddp_guard.data.rules import images
@@ -49,7 +49,7 @@ def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
     return [replace(each, message=f"{file_name} {_IMAGE_FAULTS[each.rule]}") for each in findings]
 
 
-def explain_step(error: BaseException, terms: Terms = YACS) -> list[Finding]:
+def explain_step(error: BaseException, terms: Vocabulary = YACS) -> list[Finding]:
     if "Cannot find field 'gt_masks'" in str(error) and raised_in(error, "roi_heads/mask_head.py"):
         fix = (
             f'have your mapper keep each "segmentation", so that its Instances hold gt_masks; or set {terms.masks_off}'

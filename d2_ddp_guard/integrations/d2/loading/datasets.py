@@ -12,7 +12,7 @@ import numpy as np
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from torch.utils.data import Subset
 
-from d2_ddp_guard.core import YACS, Finding, GuardError, Terms, errors_in, format_frames
+from d2_ddp_guard.core import YACS, Finding, GuardError, Vocabulary, errors_in, format_frames
 from d2_ddp_guard.data import Requirements, Table
 from d2_ddp_guard.data.checks import examine_test_data
 from d2_ddp_guard.data.readers.coco import read_coco
@@ -30,7 +30,7 @@ class Slice(Subset[Any], Sequence[Any]):
 
 
 @dataclass
-class Source:
+class LoadedDataset:
     """A table, and the records behind it, for trying a mapper on."""
 
     table: Table
@@ -66,7 +66,7 @@ def stock_coco_file(name: str | None) -> str | None:
     return os.fspath(path) if is_stock and path and "://" not in os.fspath(path) else None
 
 
-def load(name: str, terms: Terms = YACS) -> tuple[Any, bool]:
+def load(name: str, terms: Vocabulary = YACS) -> tuple[Any, bool]:
     """The dataset, and whether loading it drew random numbers. Raises GuardError with the cause."""
     if name not in DatasetCatalog:
         raise GuardError([sources.not_registered(name, DatasetCatalog.list(), terms)])
@@ -97,13 +97,13 @@ def are_records(records: Any) -> bool:
     return isinstance(records, Sequence) and len(records) > 0 and is_record(records[0])
 
 
-def read_registered(name: str, records: Any = None, terms: Terms = YACS) -> Source | None:
+def read_registered(name: str, records: Any = None, terms: Vocabulary = YACS) -> LoadedDataset | None:
     """None for a dataset that is not a list of records. Give `records` if they are already loaded."""
     if path := stock_coco_file(name):
-        return Source(_read_file(name, path))
+        return LoadedDataset(_read_file(name, path))
     records = load(name, terms)[0] if records is None else records
     if (table := _read_export(name)) is not None:
-        return Source(table, records)
+        return LoadedDataset(table, records)
     return _read_records(name, records) if are_records(records) else None
 
 
@@ -114,14 +114,14 @@ def _read_export(name: str) -> Table | None:
     return function.export.table(name=f'"{name}"') if is_ours else None
 
 
-def read_loaded(name: str | None, records: Sequence[Any]) -> Source:
+def read_loaded(name: str | None, records: Sequence[Any]) -> LoadedDataset:
     """For records that a loader holds: their file if they are all of it, unchanged, and otherwise the records."""
     for each in [name] if name else _may_have_given(records):
         with suppress(GuardError):
             if (path := stock_coco_file(each)) and _are_all_of(table := _read_file(each, path), records):
-                return Source(table, records)
+                return LoadedDataset(table, records)
     if name and (exported := _read_export(name)) is not None and _are_all_of(exported, records):
-        return Source(exported, records)
+        return LoadedDataset(exported, records)
     return _read_records(name, records)
 
 
@@ -141,10 +141,10 @@ def _read_file(name: str, path: Any) -> Table:
     return table
 
 
-def _read_records(name: str | None, records: Sequence[Any]) -> Source:
+def _read_records(name: str | None, records: Sequence[Any]) -> LoadedDataset:
     about = {key: metadata(name, key) for key in ("keypoint_names", "keypoint_flip_map")}
     title = f'"{name}"' if name else "the training set"
-    return Source(
+    return LoadedDataset(
         table_from_records(records, name=title, class_names=metadata(name, "thing_classes"), **about), records
     )
 

@@ -10,7 +10,7 @@ from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.modeling.roi_heads import RROIHeads
 from detectron2.structures import BitMasks, Boxes, Instances, Keypoints, PolygonMasks, RotatedBoxes
 
-from d2_ddp_guard.core import Finding, Terms, first_line
+from d2_ddp_guard.core import Finding, Vocabulary, first_line
 from d2_ddp_guard.integrations.d2.config import needs
 from d2_ddp_guard.step.rules.pixels import wrong_shape
 from d2_ddp_guard.step.rules.samples import SAMPLE_INVALID
@@ -38,7 +38,7 @@ _IN_A_MAPPER = {
 }
 
 
-def explain_fields(error: BaseException, terms: Terms) -> list[Finding]:
+def explain_fields(error: BaseException, terms: Vocabulary) -> list[Finding]:
     if not isinstance(error, _OF_A_BAD_FIELD) or "out of memory" in str(error):
         return []
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if not _is_in(frame, "torch.")]
@@ -68,7 +68,7 @@ def _is_in(frame: Any, package: str) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(package)
 
 
-def _image_shape(model: Any, image: Any, terms: Terms) -> list[Finding]:
+def _image_shape(model: Any, image: Any, terms: Vocabulary) -> list[Finding]:
     if not isinstance(image, torch.Tensor) or not hasattr(model, "pixel_mean"):
         return []
     channels = len(model.pixel_mean)
@@ -80,7 +80,7 @@ def _image_shape(model: Any, image: Any, terms: Terms) -> list[Finding]:
     return [wrong_shape(image.shape, channels, keys)]
 
 
-def _faults(model: Any, sample: Mapping[str, Any], terms: Terms) -> Iterator[_Fault]:
+def _faults(model: Any, sample: Mapping[str, Any], terms: Vocabulary) -> Iterator[_Fault]:
     image = sample.get("image")
     to_tensor = "torch.as_tensor(np.ascontiguousarray(image.transpose(2, 0, 1)))"
     if not isinstance(image, torch.Tensor):
@@ -115,7 +115,7 @@ def _semantic_faults(sample: Mapping[str, Any]) -> Iterator[_Fault]:
         yield f'has a "sem_seg" of shape {tuple(labels.shape)}, for an image of {size}', fix
 
 
-def _instance_faults(model: Any, instances: Any, terms: Terms) -> Iterator[_Fault]:
+def _instance_faults(model: Any, instances: Any, terms: Vocabulary) -> Iterator[_Fault]:
     make = "detection_utils.annotations_to_instances"
     if not isinstance(instances, Instances):
         fix = (

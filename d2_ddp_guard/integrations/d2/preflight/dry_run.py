@@ -10,7 +10,7 @@ from typing import Any
 
 from detectron2.data import DatasetCatalog, DatasetMapper, MetadataCatalog
 
-from d2_ddp_guard.core import GuardError, Settings, Terms
+from d2_ddp_guard.core import GuardError, Settings, Vocabulary
 from d2_ddp_guard.data import Fault, Table
 from d2_ddp_guard.data.inspection import FORMAT_RULES, Inspection
 from d2_ddp_guard.data.probing import Probing
@@ -54,7 +54,7 @@ class _Mapping:
 
     def __init__(self, plan: Blueprint, named: Sequence[tuple[str, Table]]) -> None:
         self._plan, self._names = plan, {id(table): name for name, table in named}
-        self._sources: dict[str, datasets.Source] = {}
+        self._sources: dict[str, datasets.LoadedDataset] = {}
 
     def comes_through(self, fault: Fault) -> bool | None:
         mapper, name = self._plan.mapper, self._names.get(id(fault.table))
@@ -66,13 +66,13 @@ class _Mapping:
             return None
         if name not in self._sources:
             try:
-                self._sources[name] = datasets.Source(fault.table, datasets.load(name)[0])
+                self._sources[name] = datasets.LoadedDataset(fault.table, datasets.load(name)[0])
             except GuardError:  # so no mapper gets to see it
                 return True
         return confirm(fault, self._sources[name], mapper, self._plan.requirements)
 
 
-def _read(names: Sequence[str], terms: Terms, report: Inspection, *, required: bool) -> list[tuple[str, Table]]:
+def _read(names: Sequence[str], terms: Vocabulary, report: Inspection, *, required: bool) -> list[tuple[str, Table]]:
     tables = []
     for name in names:
         try:

@@ -22,7 +22,7 @@ from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.rules import evaluation as rules
 from d2_ddp_guard.data.rules.evaluation import EVALUATION_WOULD_FAIL, EVALUATION_WOULD_MISLEAD
 from d2_ddp_guard.data.rules.inference import check_limits
-from d2_ddp_guard.data.scoring import Comparison
+from d2_ddp_guard.data.scoring import ScoreComparison
 from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.integrations.d2.preflight import private
 
@@ -128,7 +128,7 @@ def _other_ground_truth(evaluator: Any, test: Scored) -> Iterator[Finding]:
     if table.is_coco and not id_of:  # the metadata gets them only when its dataset is loaded
         for each in predictions:
             each["category_id"] = (table.class_ids or ())[each["category_id"]]
-    if comparison := Comparison.of(truth, predictions):
+    if comparison := ScoreComparison.of(truth, predictions):
         yield from rules.other_ground_truth(test.name, f'"{metadata.name}" ({metadata.json_file})', comparison)
 
 
@@ -234,7 +234,7 @@ def _cityscapes(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 
 @dataclass(frozen=True)
-class Kind:
+class EvaluatorKind:
     examine: Callable[[Any, Scored], Iterator[Finding]]
     reads: str
     """Of the model's output."""
@@ -243,13 +243,15 @@ class Kind:
 
 
 KINDS = {
-    evaluation.COCOEvaluator: Kind(_coco, "instances", crashes_without=False),
-    evaluation.RotatedCOCOEvaluator: Kind(_coco, "instances", crashes_without=False),
-    evaluation.LVISEvaluator: Kind(_limits, "instances", crashes_without=False),
-    evaluation.PascalVOCDetectionEvaluator: Kind(_pascal_voc, "instances"),
-    evaluation.SemSegEvaluator: Kind(_semantic, "sem_seg"),
-    evaluation.COCOPanopticEvaluator: Kind(_panoptic, "panoptic_seg"),
-    evaluation.CityscapesInstanceEvaluator: Kind(_cityscapes, "instances", crashes_without=False, is_rehearsed=False),
-    evaluation.CityscapesSemSegEvaluator: Kind(_cityscapes, "sem_seg", is_rehearsed=False),
+    evaluation.COCOEvaluator: EvaluatorKind(_coco, "instances", crashes_without=False),
+    evaluation.RotatedCOCOEvaluator: EvaluatorKind(_coco, "instances", crashes_without=False),
+    evaluation.LVISEvaluator: EvaluatorKind(_limits, "instances", crashes_without=False),
+    evaluation.PascalVOCDetectionEvaluator: EvaluatorKind(_pascal_voc, "instances"),
+    evaluation.SemSegEvaluator: EvaluatorKind(_semantic, "sem_seg"),
+    evaluation.COCOPanopticEvaluator: EvaluatorKind(_panoptic, "panoptic_seg"),
+    evaluation.CityscapesInstanceEvaluator: EvaluatorKind(
+        _cityscapes, "instances", crashes_without=False, is_rehearsed=False
+    ),
+    evaluation.CityscapesSemSegEvaluator: EvaluatorKind(_cityscapes, "sem_seg", is_rehearsed=False),
 }
 """By exact type: a subclass may read other things."""

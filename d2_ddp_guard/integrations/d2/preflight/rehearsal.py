@@ -69,7 +69,7 @@ def examine_test_set(
     examined = Examination() if is_trained_on else examine_test_data(table, training, requirements, probing)
     findings = with_doubts((fault.finding for fault in examined.faults), doubts or {})
     test, parts = Scored(name, table, requirements, examined.not_checked), private.parts_of(evaluator)
-    table.speak(requirements.terms)
+    table.set_vocabulary(requirements.terms)
     if isinstance(evaluator, NotImplementedError) or not parts:
         return [*findings, rules.no_evaluator(name, requirements.terms)], test.not_checked
     if isinstance(evaluator, Exception):

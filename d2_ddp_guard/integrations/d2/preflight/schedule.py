@@ -7,7 +7,7 @@ from detectron2.engine.hooks import LRScheduler
 from detectron2.solver import LRMultiplier
 from fvcore.common.param_scheduler import ParamScheduler
 
-from d2_ddp_guard.core import Finding, Terms
+from d2_ddp_guard.core import Finding, Vocabulary
 from d2_ddp_guard.data.rules import config as rules
 from d2_ddp_guard.integrations.d2.config import terms_for_rate, terms_of, value_at
 from d2_ddp_guard.integrations.d2.preflight.private import factor_of
@@ -29,7 +29,9 @@ def check_trainer(trainer: Any) -> list[Finding]:
     return check_scheduler(scheduler, rate, trainer.max_iter, terms_for_rate(cfg, terms, rate))
 
 
-def check_scheduler(scheduler: LRMultiplier | ParamScheduler, rate: float, steps: int, terms: Terms) -> list[Finding]:
+def check_scheduler(
+    scheduler: LRMultiplier | ParamScheduler, rate: float, steps: int, terms: Vocabulary
+) -> list[Finding]:
     if steps < 1 or not (factor := factor_of(scheduler, steps)):
         return []
     # A warm-up may end anywhere, but most often early.

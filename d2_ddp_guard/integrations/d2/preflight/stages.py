@@ -100,7 +100,7 @@ class DataStages:
             self._share("the training set", partial(self._inspect_registered, names, requirements))
             return None
         # Of the ranks that hold the same records, one does the work.
-        is_shared, does_the_work = self._preflight.sort_out(private.checksum_of(parts.records))
+        is_shared, does_the_work = self._preflight.group_by_checksum(private.checksum_of(parts.records))
         if not is_shared:
             agreement.agree_on_records(self._preflight, records)
         mappers = [unwrapped(mapper) for mapper in parts.mappers]

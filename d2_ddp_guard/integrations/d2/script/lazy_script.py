@@ -113,7 +113,7 @@ def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
         agreement.agree_on_config(guard, cfg)
     model: torch.nn.Module = _build(cfg, "model", guard)
     if guard:
-        guard.speak(terms_of(cfg, model))
+        guard.set_vocabulary(terms_of(cfg, model))
     return model.to(cfg.train.device)
 
 

@@ -20,8 +20,8 @@ from d2_ddp_guard.integrations.d2.step.checks import (
     DoubtfulLabelsCheck,
     FirstSamplesCheck,
     HeadNote,
+    NonFiniteProposalFallback,
     ProposalCheck,
-    Survival,
 )
 from d2_ddp_guard.integrations.d2.step.rate import ZooRateCheck
 from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, SampleFindings, TargetRules
@@ -86,7 +86,13 @@ class Detectron2Adapter(Adapter):
     def checks(self) -> Sequence[Check]:
         module, rules = self.module, self.target_rules()
         criteria = CriterionLabels(module, self._key_with)
-        checks = [AnchorCheck(module), ProposalCheck(module), Survival(module), criteria, ZooRateCheck(self._cfg)]
+        checks = [
+            AnchorCheck(module),
+            ProposalCheck(module),
+            NonFiniteProposalFallback(module),
+            criteria,
+            ZooRateCheck(self._cfg),
+        ]
         checks += [DoubtfulLabelsCheck(rules.head)] if rules.head and rules.silent else []
         checks = checks if criteria.modules() else [HeadNote(), *checks]
         return [*checks, FirstSamplesCheck()] if rules.needs_area and needs.is_stock_model(module) else checks

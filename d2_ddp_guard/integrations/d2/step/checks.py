@@ -17,7 +17,7 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.structures import Boxes, Instances
 
-from d2_ddp_guard.core import YACS, Finding, Tag, Terms, not_checked
+from d2_ddp_guard.core import YACS, Finding, Tag, Vocabulary, not_checked
 from d2_ddp_guard.data import ROUNDING_PIXELS, Head, Table
 from d2_ddp_guard.data.geometry import AS_XYWH
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH, FormatPool, converted_twice
@@ -44,7 +44,7 @@ _FEWEST_BOXES, _FEWEST_IMAGES, _MOST_MASKS = 16, 4, 8
 _TELLING_SHARE, _UNSCALED_SHARE = 0.5, 0.2
 
 
-def check_cell_anchors(model: torch.nn.Module, terms: Terms = YACS) -> list[Finding]:
+def check_cell_anchors(model: torch.nn.Module, terms: Vocabulary = YACS) -> list[Finding]:
     findings = []
     for name, generator in anchor_generators(model).items():
         cells = [each.float().cpu().numpy() for each in getattr(generator, "cell_anchors", ())]
@@ -184,7 +184,7 @@ def _proposal_boxes(proposals: Any) -> list[torch.Tensor] | None:
     return [each.proposal_boxes.tensor for each in proposals]
 
 
-class Survival(Check):
+class NonFiniteProposalFallback(Check):
     """Carries a stock model through a forward pass whose predictions are not finite, so that its step can be skipped.
 
     A rank that raised there would leave the others waiting for it in SyncBN or in backward.
@@ -198,7 +198,7 @@ class Survival(Check):
 
     def begin_step(self, step: StepState) -> None:
         if step.run.settings.on_bad_step != "skip":
-            self.rests_until = math.inf
+            self.skip_until_step = math.inf
             return
         for owner, name, mend in self._methods:
             wrap_method(owner, name, partial(self._call, step, mend), step.undo)
@@ -238,7 +238,7 @@ class FirstSamplesCheck(Check):
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
         findings = self._pool.add(map(_read, samples.batch_in(call)), _judge)
-        self.rests_until = 0 if self._pool.is_open else math.inf
+        self.skip_until_step = 0 if self._pool.is_open else math.inf
         return findings
 
 

@@ -42,7 +42,7 @@ class ZooRateCheck(Check):
         if id(optimizer) not in self._updated:
             self._updated.add(id(optimizer))
             return
-        self.rests_until = math.inf
+        self.skip_until_step = math.inf
         is_resumed = (step.run.history.first_iteration or 0) > 1
         if isinstance(optimizer, torch.optim.SGD) and not is_resumed:
             self._rate = _base_rate(optimizer)
@@ -59,7 +59,9 @@ class ZooRateCheck(Check):
         comm = step.run.comm
         # Ranks that do not vote with this one may still average their gradients with it.
         ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
-        return comm.conclude(self._images, lambda told: self._judge(step, sum(told.values()) * ranks // comm.size))
+        return comm.gather_broadcast(
+            self._images, lambda told: self._judge(step, sum(told.values()) * ranks // comm.size)
+        )
 
     def _judge(self, step: StepState, images: int) -> list[Finding]:
         terms = terms_for_rate(self._cfg, step.run.adapter.terms, self._rate)
