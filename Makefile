@@ -3,7 +3,7 @@ PY = "$$(cat .make/python)"
 # With more threads than free cores, that build of torch spends minutes on a small convolution.
 COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
-COMPAT_TESTS = tests/step tests/engine tests/harm tests/released tests/ddp/test_wrapper.py tests/auto/test_inferred.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_no_harm.py test_samples.py)
+COMPAT_TESTS = tests/step tests/engine tests/runtime tests/released tests/distributed/test_synchronisation.py tests/distributed/test_busy_ranks.py tests/ddp/test_wrapper.py tests/install/test_inferred.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_same_as_stock.py test_samples.py)
 
 .PHONY: demo test test-slow test-differential test-compat test-trainers test-install test-gpu lint docs bench bench-gpu bench-faults bench-reports bench-check bench-stop bench-exits env
 

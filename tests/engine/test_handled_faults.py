@@ -10,6 +10,8 @@ from d2_ddp_guard import GuardError
 from testing.jobs import headlines
 from testing.scripts import Loop
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 needs_cpu_scaler = pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="this torch scales only on CUDA")
 STYLES = ["before backward", "after backward", "zeroed", pytest.param("scaler", marks=needs_cpu_scaler)]
 

@@ -17,6 +17,8 @@ from d2_ddp_guard.stored.runs import read_run, run_path
 from testing.jobs import logged
 from testing.scripts import Loop
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def fold(ending):
     loop = Loop()

@@ -14,6 +14,8 @@ from d2_ddp_guard import Guard
 from testing import ways
 from testing.differential.chores import clone_of
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 class Doubled(ways.Net):
     def __init__(self, other):

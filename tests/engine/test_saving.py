@@ -9,6 +9,8 @@ import torch
 from d2_ddp_guard import Guard, GuardError
 from testing import ways
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def save_after(change, at_the_start=0.0, **options):
     net = ways.Net()

@@ -12,6 +12,8 @@ from d2_ddp_guard import Guard, GuardError
 from d2_ddp_guard.stored.runs import read_run, run_path
 from testing import ways
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def sweep(rank, way, shares_the_model):
     guard_of, results, kept = ways.prepare(way), [], []

@@ -9,6 +9,8 @@ import torch
 from d2_ddp_guard import Guard, GuardError
 from testing import ways
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def train_in_threads(rank, way):
     guard_of, nets = ways.prepare(way), [ways.Net() for _ in range(60)]

@@ -11,6 +11,8 @@ from d2_ddp_guard import GuardError
 from d2_ddp_guard.step.range_test import RateRamp
 from testing import ways
 
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
+
 
 def train_sharpness_aware(rank, way):
     guard_of, model = ways.prepare(way), ways.wrapped(ways.Net())
