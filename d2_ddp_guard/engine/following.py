@@ -148,13 +148,10 @@ def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 
 def _next_batch(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
     with ExitStack() as loading:
-        for driver in (drivers := _listening()):
+        for driver in _listening():
             loading.enter_context(driver.loading())
         _last.dataset = torch_private.dataset_behind(iterator)
-        batch = next_batch(iterator)
-    for driver in drivers:
-        driver.note_batch(batch)
-    return batch
+        return next_batch(iterator)
 
 
 def _before_update(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:

@@ -318,11 +318,6 @@ class Guard:
     def _after_forward(self, output: Any) -> None:
         self._step.after_forward(None, output)
 
-    def note_batch(self, batch: Any) -> None:
-        """Before the loop moves it to the device. Its targets then need not be read back from there."""
-        if self._run.model.is_on_gpu:
-            self._runner.ask("note_batch", batch)
-
     def after_loading(self) -> None:
         self._job.progress.enter(Phase.FORWARD)
 

@@ -117,10 +117,6 @@ class InferredDriver:
         self._has_new_batch = True
         return self.guard.loading() if self.module.training and torch.is_grad_enabled() else nullcontext()
 
-    def note_batch(self, batch: Any) -> None:
-        if self.module.training and torch.is_grad_enabled():
-            self.guard.note_batch(batch)
-
     def end_step(self) -> None:
         was_open, self._is_open, self._forwards = self._is_open, False, 0
         if was_open:

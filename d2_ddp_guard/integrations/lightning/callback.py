@@ -76,7 +76,6 @@ class GuardedSteps:
         driver.iteration = lambda: int(trainer.fit_loop.epoch_loop.total_batch_idx)
         self._running = driver, ExitStack(), ExitStack()
         wrap_method(trainer.strategy, "training_step", self._training_step, self._running[1])
-        wrap_method(trainer.strategy, "batch_to_device", self._batch_to_device, self._running[1])
         wrap_method(trainer, "save_checkpoint", self.guard.save_if_finite, self._running[1])
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
@@ -118,11 +117,6 @@ class GuardedSteps:
         for undo in running[1:] if running else ():
             undo.close()
         return running[0] if running else None
-
-    def _batch_to_device(self, move: Callable[..., Any], batch: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self._running:
-            self._running[0].note_batch(batch)
-        return move(batch, *arguments, **keywords)
 
     def _training_step(self, step: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         assert self._running
