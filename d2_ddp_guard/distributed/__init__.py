@@ -1,1 +1,1 @@
-"""The ranks of a job: the line between them, the one stop, the watchdog and the launcher."""
+"""Coordinates the ranks of a job: messages between them, a stop on all ranks, the watchdog and the launcher."""

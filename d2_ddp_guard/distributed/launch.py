@@ -28,9 +28,9 @@ from d2_ddp_guard.distributed.stopping import exits
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 from d2_ddp_guard.runtime import process, signals, threads
 
-# Once a rank has ended badly, guarded ones follow by themselves within this time.
+# Once a rank has failed, the other guarded ranks exit by themselves within this time.
 _SECONDS_TO_FOLLOW = exits.GRACE + 2.5
-# For a rank that handles SIGTERM. torch's launchers give it as long.
+# Time for a rank that handles SIGTERM to save a checkpoint. torch's launchers allow the same.
 _SECONDS_TO_SAVE = 30.0
 
 
@@ -39,6 +39,7 @@ def under_torchrun() -> bool:
 
 
 def ranks_on_this_machine(asked: int) -> int:
+    """Returns torchrun's number of ranks on this machine, or `asked` if torchrun did not start this process."""
     return int(os.environ["LOCAL_WORLD_SIZE"]) if under_torchrun() else asked
 
 
@@ -52,7 +53,11 @@ def run_on_ranks(
     timeout: timedelta,
     backend: str | None = None,
 ) -> None:
-    """Call `main` on every rank, inside a process group if there are several. torchrun's counts win over these."""
+    """Calls `main` on every rank, inside a process group if there are several ranks.
+
+    Under torchrun, this process is already a rank, and torchrun's counts override the arguments. Otherwise one child
+    process is spawned for each rank of this machine.
+    """
     backend = (backend or ("nccl" if torch.cuda.is_available() else "gloo")).lower()
     per_machine = ranks_on_this_machine(per_machine)
     world_size = int(os.environ["WORLD_SIZE"]) if under_torchrun() else machines * per_machine
@@ -70,6 +75,7 @@ def run_on_ranks(
 
 
 def _run_rank(main: Callable[[], object], per_machine: int, local_rank: int, **group: Any) -> None:
+    """Sets up one rank's device or thread count and its process group, then calls `main`."""
     if group["backend"] == "nccl":
         torch.cuda.set_device(local_rank)
     elif "OMP_NUM_THREADS" not in os.environ:  # ranks that each take every core slow each other down
@@ -80,6 +86,7 @@ def _run_rank(main: Callable[[], object], per_machine: int, local_rank: int, **g
 
 
 def _resolve(url: str | None, machines: int, machine_rank: int) -> str:
+    """Returns the `init_method` for `init_process_group`. On one machine with no address given, picks a free port."""
     if not 0 <= machine_rank < machines:
         raise ValueError(f"the machine rank is {machine_rank}, but must be from 0 to {machines - 1}")
     if url is None and "MASTER_ADDR" in os.environ:
@@ -94,14 +101,22 @@ def _resolve(url: str | None, machines: int, machine_rank: int) -> str:
 
 
 class _Launcher:
+    """Spawns and supervises the ranks of one machine, and turns their failures into one exception in the parent."""
+
     def __init__(self) -> None:
         self._children: dict[int, Any] = {}
         self._pipes: dict[int, Any] = {}
-        """Each carries a rank's exit message. It ends the rank when closed, as it is if this process is killed."""
+        """A pipe to each rank, which carries its exit message.
+
+        The rank exits when its pipe is closed, which also happens if this process is killed.
+        """
         self._messages: list[tuple[Any, ...]] = []
 
     def spawn(self, worker: Callable[..., None], ranks: range) -> None:
-        """Call `worker(local_rank, rank=rank)` in a child for each of `ranks`, and speak for them when they stop."""
+        """Calls `worker(local_rank, rank=rank)` in a child process for each of `ranks`, and waits for them.
+
+        If a rank fails, raises one exception for all of them. The children do not print the cause themselves.
+        """
         context = multiprocessing.get_context("spawn")
         with signals.signals_raised():
             try:
@@ -132,7 +147,11 @@ class _Launcher:
             child.terminate()
 
     def _listen(self, seconds: float = math.inf, *, until_failure: bool = False) -> int | None:
-        """Collect exit messages until all children have exited, or time is up. Returns the first rank that failed."""
+        """Collects exit messages until all children have exited, or `seconds` have passed.
+
+        Returns the lowest rank that has exited with a failure, if any. With `until_failure`, returns as soon as there
+        is one.
+        """
         deadline, children = time.monotonic() + seconds, self._children
         while True:
             running = [rank for rank, child in children.items() if child.is_alive()]
@@ -143,7 +162,7 @@ class _Launcher:
                 except (EOFError, OSError):
                     pipe.close()
             failed = next((rank for rank, child in children.items() if rank not in running and child.exitcode), None)
-            # A frozen rank, once named, is not worth waiting for.
+            # Do not wait for a frozen rank once the others have reported it as stalled.
             cause = self._cause()
             absent = cause.absent if cause and cause.findings[0].rule == RANK_STALLED.id else []
             if (failed is not None and until_failure) or set(running) <= set(absent) or time.monotonic() >= deadline:
@@ -153,6 +172,7 @@ class _Launcher:
             wait(pipes + [children[rank].sentinel for rank in running], 0.2)
 
     def _end_all(self) -> None:
+        """Closes the pipes, which makes the children exit, and kills any child that is still alive after a second."""
         for pipe in self._pipes.values():
             pipe.close()
         threads.wait_until(lambda: not any(child.is_alive() for child in self._children.values()), 1.0)
@@ -161,14 +181,17 @@ class _Launcher:
             threads.wait_until(lambda: not child.is_alive(), 5.0)  # noqa: B023
 
     def _told(self, kind: str) -> list[tuple[int, str]]:
+        """Returns (rank, text) for each exit message of `kind`: "ended" for a stop, "raised" for a traceback."""
         return [(rank, text) for rank, its_kind, text in self._messages if its_kind == kind]
 
     def _cause(self) -> StopCause | None:
+        """Returns the first stop cause with findings that a rank has sent, if any."""
         return next((cause for _, text in self._told("ended") if (cause := StopCause.decode(text)).findings), None)
 
     def _failure(self, rank: int, index: int) -> BaseException:
+        """Returns the exception to raise in the parent for the failed `rank`, whose local rank is `index`."""
         raised, cause, failed = self._told("raised"), self._cause(), self._children[rank]
-        # A rank that raised outside the guard's care looks dead to the others, but we know better.
+        # A rank that raised outside guarded code looks dead to the other ranks. Its traceback is the better cause.
         if cause and not any(each in cause.absent for each, _ in raised):
             finding = cause.findings[0]
             if finding.rule == failures.RANK_FAILED.id and cause.absent == [rank] and not finding.stack:
@@ -190,6 +213,8 @@ class _Launcher:
 
 
 def _child_main(worker: Callable[[], None], pipe: Any) -> None:
+    """Runs `worker` in a spawned rank, and sends the parent its stop cause or traceback through `pipe`."""
+
     def tell(kind: str, text: str) -> None:
         with suppress(OSError):
             pipe.send((kind, text))

@@ -1,4 +1,4 @@
-"""The collective self-test as a job of its own, for `d2-guard doctor`."""
+"""Runs the broadcast and all-reduce self-test as a standalone job, for `d2-guard doctor`."""
 
 import socket
 from datetime import timedelta
@@ -12,13 +12,16 @@ from d2_ddp_guard.distributed.replicas import check_replicas
 from d2_ddp_guard.distributed.stopping.progress import Phase
 from d2_ddp_guard.distributed.transport.comm import Comm
 
-# Nothing here is slow, and a hang is the fault that people come with.
+# The stall limit is short, since nothing here is slow and users often run this to investigate a hang.
 _SETTINGS = Settings(report_after=0, abort_after=60)
 TIMEOUT = timedelta(minutes=5)
 
 
 def test_links() -> None:
-    """On every rank of a process group. Raises GuardError with the cause, or prints one line on rank 0."""
+    """Tests broadcast and all-reduce on the default process group. All ranks must call it.
+
+    Raises GuardError with the cause of a failure. On success, rank 0 prints one line.
+    """
     job, backend = Job(_SETTINGS, Comm.of()), dist.get_backend()
     job.progress.enter(Phase.BETWEEN_STEPS)
     try:

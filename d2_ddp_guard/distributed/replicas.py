@@ -1,4 +1,4 @@
-"""What is checked before a model is wrapped, or before the first step of one that already is."""
+"""Checks the ranks' model replicas before DDP wraps them, or before the first step if they are already wrapped."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -26,9 +26,12 @@ def check_replicas(
     is_wrapped: bool = False,
     broadcasts_buffers: bool = True,
 ) -> list[Finding]:
-    """Collective, with the same result on every rank. Each check is only safe if those before it found no error.
+    """Checks that the ranks' devices and parameters match, and that collectives deliver the right values.
 
-    What DDP will not send may differ: buffers that it does not broadcast, and frozen parameters once the model
+    All ranks must call it, and all get the same findings. It stops at the first check with an error, since the later
+    checks are then unsafe to run.
+
+    Tensors that DDP will not send may differ: buffers that it does not broadcast, and frozen parameters once the model
     `is_wrapped`, such as those of an EMA copy that one rank adds.
     """
     comm = Comm.of(process_group)
@@ -62,6 +65,7 @@ def check_replicas(
 def _placement(
     parameters: dict[str, Any], device_ids: Sequence[Any] | None, process_group: Any, rank: int
 ) -> Placement:
+    """Returns the host, the backend and the devices of this rank's parameters."""
     devices: dict[torch.device, str] = {}
     for name, parameter in parameters.items():
         devices.setdefault(parameter.device, name)
@@ -77,7 +81,10 @@ def _placement(
 
 
 def _self_test(process_group: Any, device: torch.device, comm: Comm) -> list[Finding]:
-    """Sends known patterns through the training group. The verdict travels over the guard's own."""
+    """Broadcasts and all-reduces known patterns on the training process group, and reports wrong values.
+
+    All ranks must call it. The results are exchanged over the guard's own connections, not the group under test.
+    """
     position, wrong = comm.members.index(comm.rank), []
     for length in _LENGTHS:
         # Small whole numbers: their float sum is exact in any order.
@@ -95,6 +102,7 @@ def _self_test(process_group: Any, device: torch.device, comm: Comm) -> list[Fin
 
 
 def _kept(tensor: torch.Tensor, comm: Comm) -> torch.Tensor:
+    """Returns `tensor`, after keeping a CPU tensor alive so that gloo's thread does not free it (see `Comm.keep`)."""
     if tensor.is_cpu:
         comm.keep(tensor[:0])  # a view holds its base as gloo does, from outside Python
     return tensor

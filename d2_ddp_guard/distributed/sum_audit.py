@@ -1,4 +1,4 @@
-"""Finds an all-reduce whose ranks gave it different tensors, and which ended all the same, with a wrong sum."""
+"""Finds an all-reduce that completed with a wrong sum, because its ranks passed different sizes or dtypes."""
 
 from typing import Any
 
@@ -11,18 +11,25 @@ from d2_ddp_guard.distributed.transport.comm import Comm
 
 
 class SumAudit:
-    """Each vote carries a digest of the sums begun so far. The calls themselves travel only if the digests differ."""
+    """Compares the ranks' all-reduce and reduce calls.
+
+    Each vote carries a digest of those started so far. The calls themselves are sent only if the digests differ.
+    """
 
     def __init__(self, comm: Comm) -> None:
         self._comm, self._differences = comm, 0
 
     def ballot(self) -> tuple[int, int]:
+        """Returns the digest and its negation, so that a vote by maximum gives the highest and the lowest digest."""
         digest = sum(each.digest for each in collective_log.logs_among(self._comm.members)) % (1 << 62)
         return digest, -digest
 
     def compare(self, inspector: RankInspector) -> list[Finding]:
-        """Collective. Ranks may rightly differ, as when one begins its call before the vote and another after it,
-        so only the 1st, 2nd, 4th... difference is looked into."""
+        """Gathers the ranks' recent calls, and returns a finding if two that were paired do not match.
+
+        All ranks must call it when the digests differ. They may differ harmlessly, as when one rank starts its call
+        before the vote and another after it, so only the 1st, 2nd, 4th... difference is examined.
+        """
         self._differences += 1
         if self._differences & (self._differences - 1):
             return []
@@ -34,6 +41,7 @@ class SumAudit:
 
 
 def _wrong_sums(told: dict[int, Any]) -> list[Finding]:
+    """Looks for mismatched sums in the channels where all ranks have started the same number of calls."""
     snapshots = {rank: wire.unpack(each) for rank, each in told.items()}
     counts = [{key: channel.begun for key, channel in each.channels.items()} for each in snapshots.values()]
     in_step = {key for key, begun in counts[0].items() if all(each.get(key) == begun for each in counts)}

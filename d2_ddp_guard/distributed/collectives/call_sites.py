@@ -1,4 +1,4 @@
-"""Which line of the script is behind a collective, and what the script calls that collective."""
+"""Finds the line of the user's script that started a collective, and the name by which the script called it."""
 
 import sysconfig
 from contextlib import suppress
@@ -9,7 +9,8 @@ from types import FrameType
 from d2_ddp_guard.core import near
 from d2_ddp_guard.distributed.rules.collectives import JOIN, SYNC_BATCH_NORM
 
-# Part of a file name, and the name of a collective that is begun under it. A dot is followed by the function's.
+# Maps part of a helper's file path to the name of the collectives that start in that file. If the name ends in a dot,
+# the helper function's name is appended.
 _HELPERS = {
     "/torch/distributed/distributed_c10d.py": "dist.",
     "/torch/distributed/nn/functional.py": "dist.nn.",
@@ -24,19 +25,25 @@ _PLUMBING = (*_HELPERS, "/torch/", f"{Path(__file__).parents[2]}/")
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
 _kinds: dict[str, tuple[str | None, bool]] = {}
 scripts: set[str] = set()
-"""Of the files met so far, those at which `name_and_site` stops."""
+"""The files seen so far that are the user's own code. `name_and_site` stops walking the stack at these."""
 
 
 def is_installed(file: str) -> bool:
+    """True if `file` belongs to an installed third-party package."""
     return "/site-packages/" in file or "/dist-packages/" in file
 
 
 def is_standard(file: str) -> bool:
+    """True if `file` belongs to Python's standard library."""
     return file.startswith(_STANDARD) and not is_installed(file)
 
 
 def name_and_site(frame: FrameType | None) -> tuple[str, str]:
-    """Of the outermost helper, and of its caller. For a caller in a library, the script's own line is added."""
+    """Returns the name and the call site of the collective that `frame` is in, by walking up the stack.
+
+    The name is that of the outermost helper, such as `dist.all_reduce`, and the site is that helper's caller. If the
+    caller is in a library, the line of the user's script is appended to the site.
+    """
     name = site = ""
     while frame is not None:
         code = frame.f_code
@@ -53,7 +60,11 @@ def name_and_site(frame: FrameType | None) -> tuple[str, str]:
 
 
 def _kind_of(file: str) -> tuple[str | None, bool]:
-    """The helper's name, empty for other plumbing and None for a caller; and whether it is a library's."""
+    """Classifies a source file and caches the result, as (helper name, whether the file is library code).
+
+    The name is empty for other files of torch, the guard or the standard library, which the stack walk skips. It is
+    None for a file that can be a call site.
+    """
     is_plumbing = is_standard(file) or any(part in file for part in _PLUMBING)
     helper = next((name for part, name in _HELPERS.items() if part in file), "") if is_plumbing else None
     if not (is_plumbing or is_installed(file)):
@@ -63,6 +74,7 @@ def _kind_of(file: str) -> tuple[str | None, bool]:
 
 @lru_cache(maxsize=4096)
 def _place(function: str, file: str, line: int) -> str:
+    """Formats a call site as "function (file:line)", with a shortened path."""
     with suppress(OSError):  # the working directory may have been deleted
         file = file.rpartition("-packages/")[2] if is_installed(file) else near(file)
     return f"{function} ({file}:{line})"

@@ -1,4 +1,7 @@
-"""Whether NCCL has a collective that has not ended. Its rank then waits at the next read, in anyone's code."""
+"""Detects NCCL collectives that have been enqueued but have not finished.
+
+NCCL calls return at once, so a rank with such a collective blocks at its next read from the GPU, in any code.
+"""
 
 import math
 import os
@@ -11,24 +14,30 @@ import torch
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.runtime import threads
 
-# NCCL's own watchdog takes a tenth of a second or two to see that one has ended.
+# Seconds. NCCL's own watchdog takes 0.1 to 0.2 s to notice that a collective has finished.
 _CERTAIN_AFTER = 0.5
 
 
 class PendingCollectives:
-    """torch offers only a wait for them, so a thread waits. A stream could not tell them from a long kernel, and
-    asking one from here would spoil the capture of a CUDA graph."""
+    """Reports whether NCCL collectives are pending, by waiting for them on a helper thread.
+
+    torch offers only a blocking wait for them. Querying a CUDA stream could not distinguish them from a long kernel,
+    and doing so from this thread would break the capture of a CUDA graph.
+    """
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        """The model's."""
+        """The device that the model is on."""
         self.timeout = math.inf
-        """After which NCCL ends this process, for the group that is waited for."""
+        """Seconds after which NCCL aborts this process, for the process group that is being waited for."""
         self._is_waiting: Callable[[], bool] = bool
         self._since = 0.0
 
     def exist(self) -> bool:
-        """To be asked again and again: the first answer is no."""
+        """True if the helper thread has been waiting for a collective for at least `_CERTAIN_AFTER` seconds.
+
+        Poll it repeatedly: the first call only starts the thread, and returns False.
+        """
         if self._is_waiting():
             return time.monotonic() - self._since >= _CERTAIN_AFTER
         if torch_private.nccl_groups():
@@ -36,8 +45,9 @@ class PendingCollectives:
         return False
 
     def _wait(self) -> None:
+        """Waits for the pending collectives of each NCCL process group in turn. Runs on the helper thread."""
         never_aborts = "0" in map(os.environ.get, ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING"))
-        with suppress(RuntimeError):  # the group or the device has gone
+        with suppress(RuntimeError):  # the process group was destroyed, or the device has failed
             for group in torch_private.nccl_groups():
                 self.timeout = math.inf if never_aborts else torch_private.nccl_timeout(group)
                 torch_private.wait_for_collectives(group, self.device)

@@ -1,1 +1,1 @@
-"""Rules about ranks. They import no torch."""
+"""Rules about the ranks of a distributed job. They import no torch."""

@@ -1,4 +1,4 @@
-"""What must be the same on every rank."""
+"""Rules about what must be the same on every rank: config, classes, hooks, datasets, weights and loss names."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -35,7 +35,7 @@ LOSS_KEYS_DIFFER = Rule(
 )
 
 Groups = Sequence[tuple[Sequence[int], Any]]
-"""Each distinct value, with the ranks that hold it."""
+"""Values gathered from the ranks, as one (ranks, value) pair for each distinct value."""
 
 _MOST_KEYS = 8
 _ABSENT = "(absent)"
@@ -69,15 +69,19 @@ def compare(groups: Groups) -> list[Finding]:
 
 
 def compare_leniently(groups: Groups, is_fatal: Callable[[str], object] = lambda key: False) -> list[Finding]:
-    """As `compare`, for facts that may differ on purpose. It gives a warning, unless a key that `is_fatal` differs."""
+    """Returns a warning if the ranks differ in facts that may differ on purpose.
+
+    It takes the same `groups` as `compare`. A difference in a key for which `is_fatal` is true is still an error.
+    """
     fatal = [(ranks, {key: value for key, value in facts.items() if is_fatal(key)}) for ranks, facts in groups]
     return compare(fatal) or [replace(each, severity="warning") for each in compare(groups)]
 
 
 def compare_classes(groups: Groups) -> list[Finding]:
-    """Each group's value has lists of class names under "names", and a checksum of the "records" if one is known.
+    """Compares the ranks' class lists. Returns an error if a class has different ids, or a warning if they only differ.
 
-    Labels are misread if a name has another number on another rank, unless the ranks hold the same labels anyway.
+    Each group's value has lists of class names under "names", and a checksum under "records" if one is known. Different
+    ids mean that labels are misread, unless the checksums show that the ranks hold the same labels anyway.
     """
 
     def is_renumbered(key: str) -> bool:
@@ -93,7 +97,10 @@ def compare_classes(groups: Groups) -> list[Finding]:
 
 
 def compare_hooks(groups: Groups) -> list[Finding]:
-    """Each group's value lists its hooks. Those that only some ranks have are left out."""
+    """Returns a warning if the hooks that all ranks share are in different orders.
+
+    Each group's value is a list of hook names. Hooks that only some ranks have are ignored.
+    """
     shared = {name for name in groups[0][1] if len({names.count(name) for _, names in groups}) == 1}
     return compare_leniently(
         [(ranks, {"hooks": [name for name in names if name in shared]}) for ranks, names in groups]
@@ -101,7 +108,11 @@ def compare_hooks(groups: Groups) -> list[Finding]:
 
 
 def compare_records(groups: Groups) -> list[Finding]:
-    """Each group's value has a `count`, digests of the `order` and the `content`, and a `sketch` of record digests."""
+    """Returns a warning if the ranks' training sets differ in order or content, or a note if each has its own shard.
+
+    Each group's value has a `count`, the `first` image, digests of the `order` and the `content`, and a `sketch`: a
+    sample of the records' digests.
+    """
     if len(groups) == 1:
         return []
     evidence = [
@@ -123,7 +134,10 @@ def compare_records(groups: Groups) -> list[Finding]:
 
 
 def first_of_each_rule(stored_by_rank: Iterable[Sequence[Any]]) -> list[Any]:
-    """Ranks word one fault in their own ways, so of each rule, the first rank that has found it speaks."""
+    """Merges the ranks' JSON findings, keeping for each rule only those of the first rank that has any.
+
+    Ranks may word the same fault differently, so comparing whole findings would leave duplicates.
+    """
     kept: list[Any] = []
     for stored in stored_by_rank:
         told = {each["rule"] for each in kept}
@@ -139,7 +153,11 @@ def trainable_on_some_ranks(change: str, rank: int, others: Sequence[int]) -> Fi
 def replicas_drifted(
     spreads: Mapping[str, float], differing: int, total: int, groups: Groups, since: int | None
 ) -> Finding:
-    """`spreads` has the largest difference in some of the `differing` parameters; `since`, the last equal iteration."""
+    """Returns the finding for parameters whose values differ between ranks.
+
+    `spreads` has the largest difference for a sample of the `differing` parameters. `since` is the last iteration at
+    which they were equal, or None if they never were.
+    """
     fix = "load or initialise the weights before the model is wrapped, or load the same file on every rank"
     if since is not None:
         fix = f"{_CALL_THE_WRAPPER}; change weights, learning rates and the optimizer's state alike on every rank"
@@ -159,7 +177,10 @@ def replicas_drifted(
 
 
 def updates_not_averaged(norms: Mapping[int, float]) -> Finding:
-    """`norms` has the gradient norm of each of two ranks, in its first update that followed no all-reduce."""
+    """Returns the finding for ranks that update the model with gradients that were not all-reduced.
+
+    `norms` has the gradient norm on each of two ranks, in its first such update.
+    """
     return REPLICAS_DRIFTED.finding(
         "the ranks update the model with different gradients, since DDP has not averaged them",
         evidence=[f"the gradient norm on rank {rank} was {norm:.4g}" for rank, norm in norms.items()],
@@ -168,6 +189,7 @@ def updates_not_averaged(norms: Mapping[int, float]) -> Finding:
 
 
 def loss_keys_differ(missing_on: Mapping[str, Sequence[int]]) -> Finding:
+    """Returns the finding for losses that only some ranks return. `missing_on` maps each to the ranks that lack it."""
     guilty = {rank for ranks in missing_on.values() for rank in ranks}
     return LOSS_KEYS_DIFFER.finding(
         f"only some ranks return {listed(list(missing_on))}",
@@ -181,7 +203,7 @@ def loss_keys_differ(missing_on: Mapping[str, Sequence[int]]) -> Finding:
 
 
 def _regroup(groups: Groups) -> list[tuple[list[int], Any]]:
-    """The largest group first."""
+    """Merges the groups that have equal values, and returns them with the largest group first."""
     merged: dict[str, tuple[list[int], Any]] = {}
     for ranks, value in groups:
         merged.setdefault(repr(value), ([], value))[0].extend(ranks)
@@ -190,12 +212,12 @@ def _regroup(groups: Groups) -> list[tuple[list[int], Any]]:
 
 
 def _is_the_rank(groups: Groups) -> bool:
-    """People keep the rank in their config."""
+    """True if each rank's value is its own rank number. Users store that in their config, and it is no mismatch."""
     return all(type(value) is int and list(ranks) == [value] for ranks, value in groups)
 
 
 def _side_by_side(groups: Groups) -> dict[str, str]:
-    """Long lists are shown from where they first differ."""
+    """Formats the values of up to four groups for an example. Long lists are shown from their first difference."""
     values = [value for _, value in groups]
     start = 0
     if all(isinstance(value, list) for value in values) and max(map(len, values)) > 6:

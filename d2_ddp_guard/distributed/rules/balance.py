@@ -1,4 +1,4 @@
-"""Is one rank steadily slower, or larger, than the rest?"""
+"""Rules that find a rank that is steadily slower than the others, or uses much more memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,14 @@ _LARGER_IMAGES = "its images are larger", "share large and small images evenly b
 
 @dataclass(frozen=True)
 class RankWorkload:
-    """One rank's recent steps. Time spent waiting for other ranks is left out."""
+    """Timings and memory use of one rank's recent steps. Time spent waiting for other ranks is excluded."""
 
     data: float
+    """The median seconds that a step spends loading data."""
     compute: float
-    """Median seconds."""
+    """The median seconds that a step spends in forward and backward."""
     quartiles: Sequence[float]
-    """Of their sum: the lower and the upper."""
+    """The lower and upper quartiles of a step's data time plus compute time."""
     memory: int
     """Peak bytes on the device, or in the process for a CPU rank."""
     work: float = 0.0
@@ -36,6 +37,7 @@ class RankWorkload:
 
 
 def check_speed(loads: Mapping[int, RankWorkload]) -> list[Finding]:
+    """Returns a note if the slowest rank's fast steps take much longer than the other ranks' slow steps."""
     rank = max(loads, key=lambda each: loads[each].quartiles[0])
     slow, typical = loads[rank], _typical(loads, rank)
     if slow.quartiles[0] < max(_RATIO * typical.quartiles[1], typical.quartiles[1] + _FEWEST_SECONDS):
@@ -55,6 +57,7 @@ def check_speed(loads: Mapping[int, RankWorkload]) -> list[Finding]:
 
 
 def check_memory(loads: Mapping[int, RankWorkload]) -> list[Finding]:
+    """Returns a note if one rank's peak memory is far above the median of the others."""
     rank = max(loads, key=lambda each: loads[each].memory)
     large, typical = loads[rank], _typical(loads, rank)
     if large.memory < max(_RATIO * typical.memory, typical.memory + _FEWEST_BYTES):
@@ -73,6 +76,7 @@ def _has_more_work(load: RankWorkload, typical: RankWorkload) -> bool:
 
 
 def _typical(loads: Mapping[int, RankWorkload], but: int) -> RankWorkload:
+    """Returns the median workload of all ranks except `but`."""
     others = [load for rank, load in loads.items() if rank != but]
     return RankWorkload(
         data=median(load.data for load in others),

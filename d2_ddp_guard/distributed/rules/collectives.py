@@ -1,4 +1,8 @@
-"""Can ranks that all wait ever go on? A group pairs collectives by their order, so counting them proves it."""
+"""Decides whether blocked ranks are deadlocked, and describes collectives that do not match.
+
+A process group pairs its ranks' collectives by their order. So the number of calls that each rank has started proves
+whether a wait can ever end.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,38 +47,47 @@ _FIXES = {
 
 
 class CollectiveCall(NamedTuple):
-    """A collective that Python has begun, or a run of them that native code has."""
+    """One collective started from Python, or a run of consecutive collectives started by native code."""
 
     number: int
-    """Its place in its channel, from 1."""
+    """The call's sequence number in its channel, from 1."""
     name: str
-    """As the script knows it."""
+    """The name by which the script knows the call, such as "dist.all_reduce"."""
     site: str = ""
     operation: str = ""
-    """As the backend knows it. Empty for a run."""
+    """The backend's operation, such as "all_reduce". Empty for a run of native collectives."""
     signature: str = ""
-    """What must be equal on all ranks, besides the operation."""
+    """What must be equal on all ranks besides the operation, such as the tensor's size and the root rank."""
     tensor: str = ""
+    """The tensor's shape and dtype, formatted for messages."""
 
 
 class Channel(Struct):
-    """One rank's view of calls that pair by order: a group's collectives, one pair's messages, or the guard's votes."""
+    """One rank's view of a sequence of calls that ranks pair by order.
+
+    A channel is the collectives of a process group, the point-to-point messages of two ranks, or the guard's votes.
+    """
 
     begun: int
+    """The number of calls that this rank has started."""
     base: int = 0
-    """How many came before the recording. If ranks differ in it, their numbers may mean different things."""
+    """The number of calls made before recording began. If ranks differ in it, their numbers are not comparable."""
     calls: list[CollectiveCall] = []
     known_from: int = 1
-    """From this number on, one that is not in `calls` was begun by native code."""
+    """The first number that `calls` covers. From there on, a call that is not listed was started by native code."""
     members: list[int] = []
     needs: int | None = None
-    """This rank cannot go on before this one has ended."""
+    """The number of the call that must finish before this rank can continue. None if it does not wait here."""
     is_exact: bool = False
-    """It is inside that very call, as against waiting for all that it has begun."""
+    """True if the rank is blocked inside call `needs` itself. False if it waits for all calls up to that one."""
     unless: str = ""
-    """A channel that voids this one's counts on any member that has it, as a receive from any rank does."""
+    """The key of a channel, such as that of receives from any rank, that invalidates this one's counts.
+
+    They are not compared if any member has that channel.
+    """
 
     def call_at(self, number: int) -> CollectiveCall:
+        """Returns the recorded call or native run that covers `number`, or else an unnamed native call."""
         latest = next((call for call in reversed(self.calls) if call.number <= number), None)
         return (
             latest if latest and (latest.number == number or not latest.operation) else CollectiveCall(number, NATIVE)
@@ -82,7 +95,7 @@ class Channel(Struct):
 
 
 class RankSnapshot(Struct):
-    """Where one rank is."""
+    """The state of one rank at one moment: its phase, step count, stack, batch and collectives."""
 
     phase: str = ""
     position: list[int] = []
@@ -90,31 +103,33 @@ class RankSnapshot(Struct):
     steps: int = 0
     loop_began_after: int = 0
     ran_out: bool = False
-    """Its loop has ended for want of batches."""
+    """True if the rank's loop has ended because it ran out of batches."""
     has_finished: bool = False
     last: CollectiveCall | None = None
     frames: list[tuple[str, int, str]] = []
     site: str = ""
-    """Of `frames`, the place in the script."""
+    """The call site in the user's script, taken from the same stack as `frames`."""
     worker: str = ""
-    """The loader worker that it waits for, with its stack."""
+    """The DataLoader worker that the rank waits for, with that worker's stack."""
     batch: list[str] = []
     channels: dict[str, Channel] = {}
     loaders: list[int] = []
-    """The length of its training DataLoader, or those of all its DataLoaders if that one is not known."""
+    """The length of the rank's training DataLoader, or of all its DataLoaders if that one is not known."""
 
 
 Snapshots = Mapping[int, RankSnapshot]
 
 
 class _Side(NamedTuple):
+    """One side of a mismatch: the ranks that made the same call, and the members of that call's channel."""
+
     ranks: list[int]
     call: CollectiveCall
     members: Sequence[int]
 
 
 def is_deadlock(snapshots: Snapshots) -> bool:
-    """For ranks that are all blocked at one instant: whether each waits for a call that no rank will make."""
+    """True if every rank waits for a call that no rank will make. All must have been blocked at the same instant."""
     inside = {
         (key, *each.call_at(each.needs)[3:5]) if each.needs and each.is_exact else rank
         for rank, snapshot in snapshots.items()
@@ -137,10 +152,11 @@ def is_deadlock(snapshots: Snapshots) -> bool:
 
 
 def deadlock(snapshots: Snapshots) -> Finding:
+    """Returns the finding that describes a deadlock. Call it only if `is_deadlock` is true for `snapshots`."""
     lowest, clashes = _lowest_counts(snapshots), _clashes(snapshots)
 
     def place(snapshot: RankSnapshot) -> tuple[str, int]:
-        """The first call that went wrong, which over NCCL may be long before the wait."""
+        """Returns (channel key, number) of the rank's first wrong call. Over NCCL it may be long before the wait."""
         needs = {key: each.needs for key, each in snapshot.channels.items() if each.needs is not None and key in lowest}
         wrong = [(key, at) for key, needed in needs.items() for at in clashes.get(key, ()) if at <= needed]
         lone = [(key, min(max(lowest[key] + 1, 1), needed)) for key, needed in needs.items() if lowest[key] < needed]
@@ -151,7 +167,10 @@ def deadlock(snapshots: Snapshots) -> Finding:
 
 
 def clash(snapshots: Snapshots, outcome: str, *, sums_only: bool = False) -> Finding | None:
-    """Two calls that were paired and do not fit. `outcome` says what came of it."""
+    """Returns a finding for two calls that were paired but differ in operation or signature, or None.
+
+    `outcome` says what came of the mismatch. With `sums_only`, only all-reduce and reduce calls count.
+    """
     for key, numbers in _clashes(snapshots).items():
         for number in numbers:
             there = [rank for rank, each in snapshots.items() if each.channels.get(key, _UNSEEN).begun >= number]
@@ -162,7 +181,7 @@ def clash(snapshots: Snapshots, outcome: str, *, sums_only: bool = False) -> Fin
 
 
 def finished_early(snapshots: Snapshots) -> Finding:
-    """Some ranks have finished, and others need them."""
+    """Returns the finding for ranks that have finished while others still wait for them in a collective."""
     calls = {rank: each.last or CollectiveCall(0, NATIVE) for rank, each in snapshots.items() if not each.has_finished}
     sides = [_Side(ranks, calls[ranks[0]], ()) for ranks in _grouped(calls, lambda rank: calls[rank][1:3])]
     steps = min(each.steps for each in snapshots.values() if each.has_finished)
@@ -183,7 +202,10 @@ _UNSEEN = Channel(begun=-1)
 
 
 def _views(snapshots: Snapshots) -> dict[str, list[Channel]]:
-    """Of each channel whose numbers can be compared, what its members see. Ranks outside the job have no say."""
+    """Returns the members' views of each channel whose call numbers are comparable between ranks.
+
+    Members without a snapshot, such as ranks outside the job, are ignored.
+    """
     known = {key: each for one in snapshots.values() for key, each in one.channels.items() if each.members}
     held = {
         key: [snapshots[rank].channels for rank in each.members if rank in snapshots] for key, each in known.items()
@@ -197,13 +219,16 @@ def _views(snapshots: Snapshots) -> dict[str, list[Channel]]:
 
 
 def _lowest_counts(snapshots: Snapshots) -> dict[str, int]:
+    """Returns, for each comparable channel, the fewest calls that any of its members has started."""
     return {key: min(view.begun for view in views) for key, views in _views(snapshots).items()}
 
 
 def _clashes(snapshots: Snapshots) -> dict[str, list[int]]:
+    """Returns, for each comparable channel, the call numbers at which members differ in operation or signature."""
+
     def kinds(views: list[Channel], number: int) -> set[tuple[str, str]]:
         calls = [view.call_at(number) for view in views if view.known_from <= number <= view.begun]
-        return {(call.operation, call.signature) for call in calls if call.name != JOIN}  # it stands in for any
+        return {(call.operation, call.signature) for call in calls if call.name != JOIN}  # join() may match any call
 
     return {
         key: [at for at in sorted({call.number for view in views for call in view.calls}) if len(kinds(views, at)) > 1]
@@ -212,7 +237,7 @@ def _clashes(snapshots: Snapshots) -> dict[str, list[int]]:
 
 
 def _grouped(ranks: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]:
-    """The largest group first."""
+    """Groups `ranks` by `key`, and returns the largest group first."""
     groups: dict[Any, list[int]] = {}
     for rank in sorted(ranks):
         groups.setdefault(key(rank), []).append(rank)
@@ -220,7 +245,11 @@ def _grouped(ranks: Iterable[int], key: Callable[[int], Any]) -> list[list[int]]
 
 
 def _sides(snapshots: Snapshots, places: Mapping[int, tuple[str, int]]) -> list[_Side]:
-    """The odd one first: the fewest ranks, then a call of the script's own, then one that the others have passed."""
+    """Groups the ranks by their call at `places`, and returns first the side that is most likely at fault.
+
+    That is the side with the fewest ranks. A tie goes to a call of the script's own rather than DDP's or the guard's,
+    and then to the side that is furthest behind.
+    """
     channels = {rank: snapshots[rank].channels[key] for rank, (key, _) in places.items()}
     calls = {rank: channels[rank].call_at(number) for rank, (_, number) in places.items()}
     calls = {rank: call._replace(site=call.site or snapshots[rank].site) for rank, call in calls.items()}
@@ -230,11 +259,13 @@ def _sides(snapshots: Snapshots, places: Mapping[int, tuple[str, int]]) -> list[
 
 
 def _oddness(side: _Side, snapshots: Snapshots) -> tuple[Any, ...]:
+    """Returns the sort key of `_sides`. The lower it is, the more likely the side is at fault."""
     routine = _ROUTINE[::-1].index(side.call.name) if side.call.name in _ROUTINE else -1
     return len(side.ranks), routine, snapshots[side.ranks[0]].position
 
 
 def _finding(snapshots: Snapshots, sides: list[_Side], outcome: str) -> Finding:
+    """Returns the finding for mismatched `sides`: uneven batch counts, different tensors or different calls."""
     odd, usual = sides[0], sides[-1]
     is_tie = _oddness(odd, snapshots) == _oddness(sides[1 % len(sides)], snapshots)
     by_tensor = len({side.call.name for side in sides}) == 1 < len({side.call.signature for side in sides})
@@ -298,13 +329,19 @@ def _ran_out(snapshots: Snapshots, sides: Sequence[_Side]) -> list[int]:
 
 
 def _has_used_up_a_loader(behind: RankSnapshot, ahead: RankSnapshot) -> bool:
-    """Infers it for a loop that is not the guard's. The rank has gone through a loader, and the rank ahead has a longer
-    one in its place. A short loader beside the one that both have is for something else, such as validation."""
+    """True if the rank `behind` seems to have exhausted its training loader, in a loop that the guard does not drive.
+
+    Its step count must be a multiple of the length of one of its loaders, and the rank `ahead` must have a longer
+    loader in place of that one. A short loader beside one that both ranks have is for something else, such as
+    validation.
+    """
     longest = max(set(ahead.loaders) - set(behind.loaders), default=0)
     return any(0 < length < longest and behind.steps % length == 0 for length in {*behind.loaders} - {*ahead.loaders})
 
 
 def _batch_counts(snapshots: Snapshots) -> list[str]:
+    """Returns lines of evidence that give the ranks' step counts and loader lengths."""
+
     def count(rank: int) -> str:
         steps, loaders = counted(snapshots[rank].steps, "step"), snapshots[rank].loaders
         held = "its loader has" if len(loaders) == 1 else "its loaders have"

@@ -1,4 +1,4 @@
-"""Is each rank on a sound device of its own? Pure functions of plain facts, so they are tested without a GPU."""
+"""Rules that check that each rank has a working device of its own. They take plain values, so tests need no GPU."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -37,19 +37,20 @@ def check_gpu_count(ranks: int, gpus: int) -> list[Finding]:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where one rank's model is."""
+    """The host, backend and devices of one rank's model."""
 
     rank: int
     host: str
     backend: str
     devices: Mapping[str, str]
-    """Each device that holds parameters, such as "cuda:0", with the first of them."""
+    """Maps each device that holds parameters, such as "cuda:0", to the name of the first parameter on it."""
     wrapped_for: str | None = None
     """The device that `device_ids` names."""
     gpu_uuid: str | None = None
 
 
 def check_placements(placements: Sequence[Placement]) -> list[Finding]:
+    """Returns findings for parameters on the wrong device, and for NCCL ranks that share a GPU."""
     misplaced = [finding for placement in placements if (finding := _misplaced(placement))]
     worst = errors_in(misplaced) or misplaced
     return [
@@ -59,6 +60,7 @@ def check_placements(placements: Sequence[Placement]) -> list[Finding]:
 
 
 def _shared(placements: Sequence[Placement]) -> list[Finding]:
+    """Returns an error if two NCCL ranks use the same GPU."""
     sharing: dict[tuple[str, str], list[int]] = {}
     for each in placements:
         if each.backend == "nccl" and each.gpu_uuid:
@@ -71,6 +73,7 @@ def _shared(placements: Sequence[Placement]) -> list[Finding]:
 
 
 def _misplaced(placement: Placement) -> Finding | None:
+    """Returns a finding if one rank's parameters do not fit its `device_ids` or backend, or mix device types."""
     rank, devices, fix = placement.rank, placement.devices, _FIX
     if placement.wrapped_for and set(devices) == {"cpu"}:
         problem, fix = "device_ids is set, but the model is on the CPU", f"pass device_ids=None, or {_FIX}"
@@ -92,7 +95,7 @@ def _misplaced(placement: Placement) -> Finding | None:
 
 
 def corrupt_collectives(wrong: Mapping[int, Sequence[str]], backend: str) -> Finding:
-    """`wrong` says, for each rank, which operations of the self-test gave it wrong values."""
+    """Returns the finding for a failed self-test. `wrong` lists the operations that gave each rank wrong values."""
     guilty = [rank for rank, operations in wrong.items() if operations]
     return COLLECTIVE_CORRUPT.finding(
         f"a known pattern sent over {backend} arrived wrong on {ranks_named(guilty)}",

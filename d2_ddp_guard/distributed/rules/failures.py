@@ -1,4 +1,4 @@
-"""A rank that raised, died or left."""
+"""Builds the findings for a rank that raised an exception, died or left training early."""
 
 import os
 import re
@@ -35,17 +35,20 @@ _KILLED_FIX = (
 
 
 def is_symptom(error: BaseException) -> bool:
-    """Whether `error` is what a rank sees when another one has failed."""
+    """True if `error` is a lost connection, which is what a rank sees when another rank has failed."""
     return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
 
 
 def is_device_fault(error: BaseException) -> bool:
-    """Whether a kernel has failed. Every later call to the device then fails too."""
+    """True if `error` reports a failed GPU kernel. Every later call to that device then fails too."""
     return isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
 
 
 def device_fault(error: BaseException, rank: int, classes: int | None) -> Finding:
-    """`classes` is the count against which the guard has checked this step's labels, if it has."""
+    """Returns the finding for a failed GPU kernel.
+
+    `classes` is the class count against which the guard checked this step's labels, or None if it did not check them.
+    """
     is_exact = os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
     late = "kernels run behind the host, so the stack shows where the fault was noticed, and not its cause"
     labels = f"the guard has checked this step's boxes, and its labels against {counted(classes or 0, 'class')}"
@@ -64,7 +67,12 @@ def device_fault(error: BaseException, rank: int, classes: int | None) -> Findin
 def raised(
     error: BaseException, rank: int, phase: str | None, iteration: int | None, images: Sequence[Mapping[str, Any]]
 ) -> Finding:
-    if error.__cause__ and _DEAD_WORKER.match(str(error.__cause__)):  # a signal handler raises it, under any code
+    """Returns the finding for an exception on `rank`.
+
+    For one from a DataLoader worker, it quotes the worker's error.
+    """
+    # A signal handler raises it, and other code may wrap it.
+    if error.__cause__ and _DEAD_WORKER.match(str(error.__cause__)):
         error = error.__cause__
     text = str(error).strip()
     # A loader worker's exception arrives as its whole traceback, which ends with the cause.
@@ -90,13 +98,17 @@ def raised(
 
 
 def caught_by_the_script(finding: Finding) -> Finding:
-    """Turns the account of an exception that ended training into a warning, since the script may have expected it."""
+    """Returns the finding for an exception that ended training as a warning, since the script caught it.
+
+    The script may have expected that exception.
+    """
     told = "the script caught this exception, and this model has taken no step since"
     fix = "unless the script expects this exception, correct the cause at the end of this stack"
     return replace(finding, severity="warning", evidence=[*finding.evidence, told], fix=fix)
 
 
 def died(ranks: Sequence[int], iteration: int | None, exit_code: int | None = None) -> Finding:
+    """Returns the finding for ranks that died without an exception, when at most the exit code is known."""
     if exit_code is None:
         how = "died without raising an exception: it was killed, or crashed in native code"
     elif exit_code < 0:
@@ -114,21 +126,22 @@ def died(ranks: Sequence[int], iteration: int | None, exit_code: int | None = No
 
 @dataclass(frozen=True)
 class Death:
-    """What a rank on the same machine can tell."""
+    """What is known about a dead rank, from its crash record. Only ranks on the same machine can read that."""
 
     phase: str
     crash: str
-    """Such as "Segmentation fault"."""
+    """The fatal error that the rank crashed with, such as "Segmentation fault". Empty if none was recorded."""
     sees_crashes: bool
-    """If not, an empty `crash` shows nothing."""
+    """True if the rank was set up to record crashes. If not, an empty `crash` proves nothing."""
     for_memory: bool | None
-    """Whether the kernel's count of processes killed for memory rose as it died, if there is such a count."""
+    """True if the kernel's count of out-of-memory kills rose as the rank died. None if there is no such count."""
     memory: int
     stack: str
     batch: Sequence[str]
 
 
 def died_so(ranks: Sequence[int], iteration: int | None, death: Death) -> Finding:
+    """Returns the finding for dead ranks, with the cause that `death` shows: a crash, an OOM kill or another kill."""
     who, held = ranks_named(ranks), f"it held {death.memory >> 20:,} MiB"
     batch = [{"file_name": name} for name in death.batch[:MAX_EXAMPLES]]
     finding = replace(died(ranks, iteration), examples=batch)

@@ -1,4 +1,4 @@
-"""Which rank holds up a job that makes no progress?"""
+"""Finds the rank that holds up a job which makes no progress."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,21 +18,21 @@ RANK_STALLED = Rule(
 
 @dataclass(frozen=True)
 class Status:
-    """What one rank's main thread is doing."""
+    """A report of what one rank's main thread is doing, posted when a rank suspects a stall."""
 
     position: list[int]
-    """Votes completed, and phase: the further along, the greater."""
+    """The rank's completed votes and its phase. A rank that is further along compares greater."""
     phase: str
     iteration: int | None
     quiet: float
     """Seconds without progress."""
     patient: bool = False
-    """In something that may take any time."""
+    """True if the rank is doing something that may take any time, such as evaluation or saving a checkpoint."""
     waiting: bool = False
-    """In a collective."""
+    """True if the rank is blocked in a collective."""
     waits_for_nccl: bool = False
     is_timing_out: bool = False
-    """NCCL is about to abort it, whatever the others are doing."""
+    """True if NCCL's timeout is about to abort the rank, whatever the other ranks are doing."""
     stack: str = ""
     files: Sequence[str] = field(default_factory=list)
 
@@ -40,7 +40,11 @@ class Status:
 def find_stall(
     statuses: Mapping[int, Status | None], quiet: float, terms: Vocabulary = YACS
 ) -> tuple[Finding, float] | None:
-    """The stall and its age in seconds. A rank that did not answer is None; `quiet` is the caller's own wait."""
+    """Returns a finding that names the stalled ranks, and the stall's age in seconds.
+
+    Returns None while any rank is `patient`, unless NCCL is about to time out. A rank that did not answer has None in
+    `statuses`. `quiet` is the caller's own time without progress.
+    """
     answered = {rank: status for rank, status in statuses.items() if status is not None}
     timing_out = [status.quiet for status in answered.values() if status.is_timing_out]
     if any(status.patient for status in answered.values()) and not timing_out:
@@ -56,7 +60,7 @@ def find_stall(
             fix="on its machine, see its state with `ps` and its stack with `py-spy dump --native`",
         ), quiet
 
-    # Over NCCL, a rank that waits may be anywhere, at its next read.
+    # Over NCCL, a waiting rank blocks at its next read from the GPU, so its position says little.
     over_nccl = any(status.waits_for_nccl for status in answered.values())
     snapshot = {rank: (over_nccl and each.waiting, each.position, each.waiting) for rank, each in answered.items()}
     worst = min(snapshot.values())
@@ -90,7 +94,7 @@ def find_stall(
 
 
 def was_suspended(rank: int, seconds: float, iteration: int | None, terms: Vocabulary) -> Finding:
-    """Describes a rank that has stood still for longer than the others wait, and finds them gone."""
+    """Returns the finding for a rank that was suspended past the stall limit, and resumes after the others exited."""
     return RANK_STALLED.finding(
         f"rank {rank} stood still for {seconds:.0f} s, and other ranks have ended meanwhile",
         rank=rank,

@@ -1,4 +1,4 @@
-"""What the main thread does, as another thread can tell from its stack and its CPU time."""
+"""Infers what the main thread is doing from its stack and its CPU time, as sampled by the watchdog thread."""
 
 import os
 import sys
@@ -49,13 +49,18 @@ _Stack = list[tuple[CodeType, int]]
 
 
 class Activity:
+    """Classifies the main thread as busy, waiting for other ranks, or in code that may take any time (`patient`)."""
+
     def __init__(self) -> None:
         self.busy = self.waiting = self.patient = self.in_explicit_collective = self.in_own_wait = False
         self.collectives, self.waits_for_nccl = PendingCollectives(), False
         self.still = 0.0
-        """Seconds for which the stack has not changed."""
+        """Seconds for which the stack has not changed and no new collective has started."""
         self.slow_code: Callable[[], Mapping[CodeType, bool]] = dict
-        """Whether a framework's function may take any time. Of those on the stack, the innermost decides."""
+        """Returns a map from a framework's functions to whether each may take any time.
+
+        If several of them are on the stack, the innermost decides.
+        """
         self.is_evaluating: Callable[[], bool] = bool
         self.thread = threading.get_ident()
         self._stack: _Stack = []
@@ -64,12 +69,20 @@ class Activity:
         self._cpu = self._cpu_times()
 
     def observe(self, elapsed: float, *, has_moved: bool, may_evaluate: bool) -> None:
+        """Samples the stack and CPU time, and updates the flags.
+
+        The watchdog calls it, `elapsed` s after its last call.
+
+        If the main thread `has_moved` to a new phase or step since then, its stack is not read. With `may_evaluate`,
+        evaluation and code under a `no_grad` decorator count as `patient`.
+        """
         before, self._cpu = self._cpu, self._cpu_times()
         own, everyones = ((now - then) / elapsed for now, then in zip(self._cpu, before, strict=True))
         stack_before, self._stack = self._stack, [] if has_moved else self._stack_of_training()
         codes = [code for code, _ in self._stack]
         top = codes[-1].co_filename if codes else ""
-        # A rank that is quicker than another is always seen at the same read, but in ever new collectives.
+        # A rank that is faster than another is always sampled at the same GPU read, but it keeps starting new
+        # collectives.
         begun_before, self._begun = self._begun, collectives_begun() if codes else 0
         self.still = self.still + elapsed if codes and (self._stack, self._begun) == (stack_before, begun_before) else 0
         on_gpu, others_work = torch.cuda.is_initialized(), everyones > _BUSY_SHARE_OF_PROCESS
@@ -85,7 +98,7 @@ class Activity:
         # Setting up a communicator spins too, before any collective is pending.
         works = works and not (on_gpu and self.still and self.in_explicit_collective)
         self.waiting = self.in_own_wait or self.waits_for_nccl or (not works and any(part in top for part in _MAY_WAIT))
-        # It may have handed its work to other threads.
+        # The main thread may have handed its work to other threads.
         self.busy = not self.waiting and (works or others_work)
         # By identity, since the code that torch.compile makes may hold constants that cannot be hashed.
         slow = {id(code): is_slow for code, is_slow in self.slow_code().items()} if codes else {}
@@ -98,26 +111,35 @@ class Activity:
 
     @property
     def is_timing_out(self) -> bool:
-        """NCCL is about to abort this rank. Its clock began a little before the wait, and a stop takes some seconds."""
+        """True if NCCL's timeout is about to abort this rank.
+
+        It turns true early, because NCCL's clock started a little before the wait, and a stop takes some seconds.
+        """
         timeout = self.collectives.timeout
         return self.waits_for_nccl and self.still >= max(timeout / 3, min(timeout - 8, 0.98 * timeout))
 
     def stack(self) -> str:
+        """Returns the training stack as text, followed by that of the DataLoader worker that it waits for, if any."""
         own = format_frames([traceback.FrameSummary(*frame) for frame in self.frames()])
         return "\n".join(filter(None, [own, self.workers.answer()]))
 
     def frames(self) -> list[tuple[str, int, str]]:
+        """Returns the training stack as (file, line, function), without the guard's wrappers around a collective."""
         frames = [(code.co_filename, line or 0, code.co_name) for code, line in self._stack_of_training()]
         while frames and frames[-1][0].endswith(_AROUND_A_RECORDED_CALL):
             frames.pop()
         return frames
 
     def tops(self) -> dict[int, FrameType]:
-        """The main thread's. In backward it goes on in autograd's thread for a device, which Python did not start."""
+        """Returns the innermost frame of each thread that runs training code, by thread id.
+
+        That is the main thread. During backward on a GPU, its work continues on autograd's device threads, which are
+        recognised as threads that Python did not start.
+        """
         tops = sys._current_frames()
         own: FrameType | None = tops.pop(threading.get_ident())
         while own and own.f_code.co_filename.startswith(_OWN_WAITS):
-            own = own.f_back  # a frame that held itself would keep the others, and their models, alive
+            own = own.f_back  # a frame that refers to itself would keep its callers and their models alive
         main = own if threading.get_ident() == self.thread else tops.get(self.thread)
         chosen = {self.thread: main} if main else {}
         if main and torch.cuda.is_initialized() and "/torch/autograd/" in main.f_code.co_filename:
@@ -133,7 +155,10 @@ class Activity:
         return awaited_worker(frame for top in self.tops().values() for frame, _ in traceback.walk_stack(top))
 
     def _cpu_times(self) -> tuple[float, float]:
-        """The main thread's, and the process's."""
+        """Returns the CPU seconds of the main thread and of the process.
+
+        Without a thread clock, both are the latter.
+        """
         if hasattr(time, "pthread_getcpuclockid") and self.thread == threading.main_thread().ident:
             return time.clock_gettime(time.pthread_getcpuclockid(self.thread)), time.process_time()
         return time.process_time(), time.process_time()

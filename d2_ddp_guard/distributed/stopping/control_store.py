@@ -1,4 +1,4 @@
-"""What the ranks of a job post in the c10d store. No call here waits for another rank."""
+"""Exchanges stop causes, counters and status between ranks through the c10d store. No call waits for a rank."""
 
 import json
 from dataclasses import dataclass
@@ -9,52 +9,68 @@ import torch.distributed as dist
 
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 
-# One counter carries all the news, so that a quiet poll is a single request. Each kind starts at one of its bits.
+# All fields of `News` are packed into one counter, so that an idle poll is a single request. This maps each field to
+# its lowest bit.
 _BITS = {"ended": 0, "left": 14, "done": 28, "host_left": 42, "provisional": 43, "search": 44, "status_calls": 45}
 
 
 class StoreLost(Exception):
-    """The process that serves the store has gone."""
+    """Raised when the store cannot be reached, usually because the process that serves it has exited."""
 
 
 @dataclass(frozen=True)
 class News:
+    """The job's event counters, as read in one poll of the store."""
+
     ended: int = 0
+    """How many times a rank has proposed a cause for stopping the job."""
     left: int = 0
+    """How many times a rank has left training."""
     done: int = 0
-    """How many ranks need nobody to wait for them."""
+    """How many ranks no longer need the others to wait for them."""
     host_left: int = 0
+    """Nonzero once the first rank, which hosts the store, is about to exit."""
     provisional: int = 0
+    """Nonzero once a rank has posted an error whose cause it is still looking for."""
     search: int = 0
-    """A rank has lost a connection, and finds its own peers alive."""
+    """Nonzero once a rank has lost a connection but finds its own peers alive. All ranks then probe theirs."""
     status_calls: int = 0
+    """How many times a rank has asked all ranks to post their status, to find a stall."""
 
 
 class ControlStore:
+    """Wraps the job's c10d store. After one request has failed, every call raises StoreLost."""
+
     def __init__(self, store: dist.Store) -> None:
         self.is_lost = False
         self._store = store
 
     def news(self, add: str | None = None) -> News:
-        """After adding one to the field named `add`."""
+        """Returns the event counters, after adding one to the field named `add`, if given."""
         total = self._call("add", "news", 1 << _BITS[add] if add else 0)
         return News(*(total % (1 << above) >> bit for bit, above in pairwise((*_BITS.values(), 63))))
 
     def propose(self, cause: StopCause) -> StopCause:
-        """The first proposal is the job's cause; every caller gets that one."""
+        """Proposes `cause` for stopping the job, and returns the job's cause: the first that any rank proposed."""
         return self._first("ended", cause)
 
     def leave(self, cause: StopCause) -> StopCause:
-        """Returns the cause of the first rank to leave."""
+        """Posts that the rank `cause.leaver` has left training, and returns the cause of the first rank to leave."""
         self.post(f"left/{cause.leaver}", True)
         return self._first("left", cause)
 
     def cause(self, kind: str) -> StopCause:
-        """The first that is "ended", "left" or "provisional". Only after the news said so."""
+        """Returns the first cause posted as `kind`, which is "ended", "left" or "provisional".
+
+        Call it only after `news` has shown that there is one, since the store blocks on a missing key.
+        """
         return StopCause.decode(self._call("get", kind))
 
     def post_provisional(self, cause: StopCause, seconds: float) -> bool:
-        """Whether this is the first: unless another is proposed within `seconds`, it will be the job's cause."""
+        """Posts `cause` as the job's provisional error and returns True, or returns False if there already is one.
+
+        It becomes the job's cause unless another is proposed within `seconds`.
+        """
         if self.count("provisional", 1) > 1:
             return False
         self.post("provisional", seconds)
@@ -62,22 +78,24 @@ class ControlStore:
         return True
 
     def count(self, what: str, add: int = 0) -> int:
+        """Adds `add` to the shared counter named `what`, and returns its new value."""
         return int(self._call("add", f"count/{what}", add))
 
     def post(self, key: str, value: Any) -> None:
         self._call("set", f"post/{key}", json.dumps(value))
 
     def read(self, key: str) -> Any:
-        """None if nothing was posted."""
+        """Returns the value posted under `key`, or None if there is none. It does not block."""
         return json.loads(self._call("compare_set", f"post/{key}", "", "null"))
 
     def _first(self, kind: str, cause: StopCause) -> StopCause:
+        """Stores `cause` under the key `kind` unless one is there, counts the event, and returns the stored cause."""
         winner = StopCause.decode(self._call("compare_set", kind, "", cause.encode()))
         self.news(add=kind)
         return winner
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        # torch prints a C++ stack for each failed request, so one is all we make.
+        # torch prints a C++ stack for each failed request, so none is made after the first failure.
         if not self.is_lost:
             try:
                 return getattr(self._store, method)(*arguments)

@@ -1,7 +1,10 @@
-"""Proves a deadlock. A rank posts where it stands once it has been blocked for a while, and withdraws if it moves.
+"""Detects deadlocks between ranks, through the store.
 
-The last rank to post judges. If none can go on, it asks all to confirm that they have not moved since they posted:
-they were then all blocked at one instant. Waiting for a rank that works costs two requests and no judgement.
+A rank posts a snapshot of its collectives once it has been blocked for a while, and withdraws it if it moves on. The
+last rank to post examines all snapshots. If no rank can continue, it asks all to confirm that they have not moved since
+they posted, which proves that they were all blocked at the same instant.
+
+Waiting for a rank that is still working costs only the post and its withdrawal, and no snapshots are examined.
 """
 
 import gc
@@ -26,12 +29,15 @@ from d2_ddp_guard.distributed.transport import wire
 from d2_ddp_guard.pytorch.live import running_passes
 
 BLOCKED_FOR = 8.0
-"""Seconds before a rank posts. The proof does not rest on it, but the reading of a wait in native code does."""
+"""Seconds that a rank must be blocked before it posts its snapshot.
+
+The proof does not depend on this delay, but taking a wait in native code for a wait in a collective does.
+"""
 _ON_MANY_THREADS = ("torch", "tqdm", "d2_ddp_guard")
 
 
 class DeadlockDetector:
-    """Used by the watchdog alone."""
+    """One rank's part in deadlock detection. Only the watchdog thread uses it."""
 
     def __init__(self, stopper: Stopper) -> None:
         self._stopper, self._comm, self._progress = stopper, stopper.comm, stopper.progress
@@ -42,7 +48,8 @@ class DeadlockDetector:
         self._suspected: tuple[int, dict[int, int], dict[int, RankSnapshot]] | None = None
 
     def poll(self, store: ControlStore) -> StopCause | None:
-        # In this order: a confirmation must rest on a look that came after the question.
+        """Takes the next step of the protocol. Returns the cause to stop with once a deadlock is confirmed."""
+        # Read the request first: a confirmation must be based on a sample taken after it was requested.
         asked, wait = store.count("deadlock/asked") if self._is_posted else 0, self._current_wait()
         if wait != self._wait:
             self._wait, self._since, self._suspected = wait, time.monotonic() if wait else math.inf, None
@@ -60,7 +67,10 @@ class DeadlockDetector:
         return None
 
     def _current_wait(self) -> Any:
-        """Changes whenever this rank moves. None unless it is blocked."""
+        """Returns a value that identifies this rank's wait, and changes whenever the rank makes progress.
+
+        Returns None if the rank is not blocked in a collective, or if another of its threads may still start one.
+        """
         if not (self._is_on and self._progress.blocked) or _another_thread_may_call([*self._progress.activity.tops()]):
             return None
         channels = self._stopper.inspector.channels()
@@ -69,6 +79,7 @@ class DeadlockDetector:
         return self._progress.position, {key: (each.begun, each.needs) for key, each in channels.items()}
 
     def _post(self, store: ControlStore) -> None:
+        """Posts this rank's snapshot. If all ranks have now posted and none can continue, asks them to confirm."""
         self._posts, self._is_posted = self._posts + 1, True
         snapshot = self._stopper.inspector.snapshot(with_channels=True)
         self._confirmed = store.count("deadlock/asked")
@@ -84,6 +95,7 @@ class DeadlockDetector:
     def _conclude(
         self, store: ControlStore, asked: int, posts: dict[int, int], snapshots: dict[int, RankSnapshot]
     ) -> StopCause | None:
+        """Returns the deadlock's cause once all ranks have confirmed, or only reports it if it is not an error."""
         for rank in list(posts):
             answered, post, snapshots[rank].loaders = store.read(f"confirmed/{rank}") or (0, 0, [])
             if answered < asked or post != posts[rank]:
@@ -98,9 +110,12 @@ class DeadlockDetector:
 
 
 def _another_thread_may_call(training: Collection[int]) -> bool:
-    """It could then make the call that is missing. One that only logs, or waits to be given work, will not."""
+    """True if a thread other than the `training` threads might still make the collective call that is missing.
+
+    A thread that only logs, or that waits on a queue for work, does not count.
+    """
     threads, tops = {each.ident: each for each in threading.enumerate()}, sys._current_frames()
-    del tops[threading.get_ident()]  # a frame that held itself would keep the others, and their models, alive
+    del tops[threading.get_ident()]  # a frame that refers to itself would keep its callers and their models alive
     files = {
         ident: [frame.f_code.co_filename for frame, _ in traceback.walk_stack(top)]
         for ident, top in tops.items()
@@ -121,14 +136,15 @@ def _another_thread_may_call(training: Collection[int]) -> bool:
 
 
 def _package(file: str) -> str:
+    """Returns the installed top-level package that `file` belongs to, or "" if it is not in one."""
     return file.rpartition("-packages/")[2].partition("/")[0] if is_installed(file) else ""
 
 
 def _loader_lengths(steps: int) -> list[int]:
-    """Returns the length of the training loader, if a running pass has given one batch for each of the `steps` of this
-    epoch. Otherwise returns those of all loaders.
+    """Returns the length of the training DataLoader, or the lengths of all DataLoaders if it cannot be identified.
 
-    Call it only once a deadlock has been shown, since it calls the script's samplers.
+    The training loader is one whose live iterator has yielded one batch for each of the `steps` of this epoch. Call
+    this only once a deadlock has been shown, since it calls the script's samplers.
     """
     with suppress(Exception):
         if training := {each.length for each in running_passes() if each.taken == steps % each.length}:

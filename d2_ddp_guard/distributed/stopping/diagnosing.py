@@ -1,6 +1,6 @@
-"""The time between a rank's error and the job's stop, in which the cause is looked for and written down.
+"""Coordinates the ranks between an error and the job's stop, while the cause is diagnosed and an incident written.
 
-The error is posted as provisional first. If the search hangs, crashes or is killed, the job ends with that error.
+The error is first posted as provisional. If the diagnosis hangs, crashes or is killed, the job ends with that error.
 """
 
 from collections.abc import Sequence
@@ -17,30 +17,36 @@ SECONDS_TO_RECORD = 4.0
 
 
 class StepDiagnoser(Protocol):
-    """What a job asks of the step that has failed. None of it talks to another rank, or raises."""
+    """The interface through which a job diagnoses its failed step. No method communicates with a rank, or raises."""
 
     seconds: float
-    """After which a diagnosis gives up by itself. One that is stuck, or its incident, gets three times as long."""
+    """The time after which a diagnosis gives up by itself.
+
+    The job waits three times as long for a diagnosis that is stuck, or for its incident to be written.
+    """
 
     def explain(self, error: BaseException, known: Sequence[Finding]) -> list[Finding]:
-        """The error that is the cause of the exception, if the step shows one or one is `known`."""
+        """Returns the error finding that caused the exception, if the step shows one or one is already `known`."""
 
     def images(self) -> Sequence[dict[str, Any]]: ...
 
     def can_diagnose(self, errors: list[Finding]) -> bool: ...
 
     def diagnose(self, errors: list[Finding]) -> tuple[list[Finding], bool]:
-        """The errors with their cause, and whether this rank fails by itself."""
+        """Returns the errors with their cause added, and whether the step also fails on this rank alone."""
 
     def record(self, errors: list[Finding], raised: BaseException | None = None) -> list[Finding]:
-        """Called on one rank of the job. Returns the errors to stop with."""
+        """Writes the incident, and returns the errors to stop with. It is called on one rank of the job."""
 
     def undo(self, errors: list[Finding]) -> None:
-        """Called on every rank that raises the stop: takes back what the failed step has changed."""
+        """Reverts what the failed step has changed. It is called on every rank that raises the stop."""
 
 
 def settle_on_cause(errors: list[Finding], diagnoser: StepDiagnoser, stopper: Stopper) -> None:
-    """Returns once the job is stopping. A NaN may have spread to many ranks: one that fails alone speaks."""
+    """Diagnoses `errors`, and has one rank write the incident and propose the cause. Returns once the job is stopping.
+
+    A NaN may have spread to many ranks through the all-reduce, so a rank whose step fails by itself is preferred.
+    """
     diagnosable, limit = diagnoser.can_diagnose(errors), 3 * diagnoser.seconds
     speaks = stopper.post_provisional(StopCause(errors), limit if diagnosable else SECONDS_TO_RECORD)
     with suppress(StoreLost):
@@ -62,7 +68,10 @@ def settle_on_cause(errors: list[Finding], diagnoser: StepDiagnoser, stopper: St
 def record_uncaught(
     errors: list[Finding], raised: BaseException | None, diagnoser: StepDiagnoser, stopper: Stopper
 ) -> list[Finding]:
-    """For an exception that the script was left to catch. The first rank writes the incident, and the others wait."""
+    """Diagnoses an exception that the script could have caught but did not, and returns the errors to stop with.
+
+    The first rank to get here writes the incident, and the others wait for the job's cause.
+    """
     diagnosable = diagnoser.can_diagnose(errors)
     limit = 3 * diagnoser.seconds if diagnosable else SECONDS_TO_RECORD
     with suppress(StoreLost):
@@ -73,10 +82,15 @@ def record_uncaught(
 
 
 def _count(stopper: Stopper, what: str, add: int) -> int:
+    """Adds to a counter in the store, and returns its value. Returns 1 if the job has no store."""
     return stopper.store.count(what, add) if stopper.store else 1
 
 
 def _all_are_cleared(stopper: Stopper) -> bool:
+    """Posts that this rank does not fail by itself, and waits until every diagnosing rank has posted the same.
+
+    Returns False if the job's cause was decided meanwhile.
+    """
     _count(stopper, "cleared", 1)
     while stopper.store and not wait_until(lambda: stopper.stop.is_certain, 1.5 * stopper.poll_seconds):
         if stopper.store.count("cleared") >= stopper.store.count("suspects"):

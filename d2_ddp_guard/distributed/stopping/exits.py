@@ -1,4 +1,4 @@
-"""How a rank's process ends after a stop: the cause is printed last, and once for each terminal."""
+"""Ends a rank's process after a stop. The cause is printed last, and once for each terminal."""
 
 import gc
 import io
@@ -16,20 +16,25 @@ from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.runtime import process, threads
 
 GRACE = 3.0
-"""Seconds that a main thread may stay blocked after a stop, before the watchdog ends the process under it."""
+"""Seconds that the main thread may stay blocked after a stop, before the watchdog ends the process."""
 
 tell_launcher: Callable[[StopCause], None] | None = None
-"""Set in ranks whose parent process prints for all of them."""
+"""Sends the cause to the guard's launcher. It is set only in ranks whose parent process prints for all of them."""
 
 
 class Exit:
+    """Prints the cause of a stop and exits the process, from the main thread or the watchdog."""
+
     def __init__(self, comm: Comm) -> None:
         self._comm = comm
         self._once = threading.Lock()
         self._has_spoken_early = False
 
     def after_unwinding(self, cause: StopCause) -> NoReturn:
-        """On the main thread, once the stop's exception has reached the top."""
+        """Runs the exit handlers, flushes open files and exits.
+
+        The main thread calls it once the stop's exception has reached the top of the stack.
+        """
         process.run_exit_handlers()
         for candidate in gc.get_objects():
             if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
@@ -38,22 +43,28 @@ class Exit:
         self.now(cause)
 
     def print_early(self, cause: StopCause) -> None:
-        """For a rank that is left to finish its work. A launcher may end it before it does."""
+        """Prints the cause in one line, once, for a rank that is still working.
+
+        A launcher may kill it before it ends.
+        """
         if cause.findings and not self._has_spoken_early:
             self._has_spoken_early = True
             terminal.say(f"rank {self._comm.rank} is still at work, and then stops for {headline(cause.findings[0])}")
 
     def now(self, cause: StopCause) -> NoReturn:
+        """Prints the cause and exits at once. If a second thread calls it, that thread blocks until the exit."""
         self._once.acquire()
         self.print_cause(cause)
         process.exit_now(cause.exit_code)
 
     def print_cause(self, cause: StopCause) -> None:
+        """Sends the cause to the guard's launcher, or prints it unless an earlier rank on this terminal does."""
         if tell_launcher:
             tell_launcher(cause)
         elif cause.findings:
             _tell_torchrun(cause)
-            # A launcher kills the others as soon as one rank exits, so each waits for those before it to speak.
+            # A launcher kills the other ranks as soon as one exits, so each waits for the earlier ranks to print and
+            # exit.
             speakers = [rank for rank in self._comm.on_my_terminal if rank not in cause.absent]
             before = speakers[: speakers.index(self._comm.rank)] if self._comm.rank in speakers else speakers
             seconds = GRACE + 1.2 + 0.3 * len(before)
@@ -62,7 +73,7 @@ class Exit:
 
 
 def _tell_torchrun(cause: StopCause) -> None:
-    """torchrun ends with a summary of its own, and quotes this file in it."""
+    """Writes the cause to torchrun's error file, which torchrun quotes in its final summary."""
     path = os.environ.get("TORCHELASTIC_ERROR_FILE")
     if path:
         headlines = "\n".join(map(headline, cause.findings))

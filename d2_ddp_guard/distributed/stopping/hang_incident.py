@@ -1,4 +1,7 @@
-"""The incident of a stall, a deadlock or a death: where every rank stood. No step has failed, so none is stored."""
+"""Writes the incident for a stall, a deadlock or a dead rank: each rank's phase, stack and last collective.
+
+No step has failed, so none is stored for replay.
+"""
 
 import platform
 from collections.abc import Callable
@@ -21,23 +24,28 @@ _SECONDS_FOR_ANSWERS, _SECONDS_IN_ALL = 1.5, 4.0
 
 
 class HangIncident:
-    """Every rank says where it stood, and the first that is left writes it down. A thread does so: the store or the
-    disk may be what hangs."""
+    """Collects a snapshot from every rank, which the first surviving rank writes to disk.
+
+    The work runs on a helper thread, since the store or the disk may be what hangs.
+    """
 
     def __init__(self, settings: Settings, comm: Comm, reporter: Reporter, inspector: RankInspector) -> None:
         self._settings, self._comm, self._reporter, self._witness = settings, comm, reporter, inspector
         self._is_at_work: Callable[[], bool] = bool
 
     def begin(self, cause: StopCause, store: ControlStore | None) -> None:
-        with suppress(Exception):  # nothing may come between a stop and its cause
+        """Takes this rank's final snapshot, and starts the helper thread. It never raises."""
+        with suppress(Exception):  # a failure here must not hide the cause of the stop
             own, store = self._witness.note(is_final=True), None if self._comm.members[0] in cause.absent else store
             self._is_at_work = threads.start_thread("incident", lambda: self._work(cause, own, store)).is_alive
 
     def finish(self) -> None:
+        """Waits a few seconds at most for the helper thread."""
         threads.wait_until(lambda: not self._is_at_work(), _SECONDS_IN_ALL)
         self._is_at_work = bool
 
     def _work(self, cause: StopCause, own: RankSnapshot, store: ControlStore | None) -> None:
+        """Writes the incident on the first surviving rank. On other ranks, posts their snapshots to the store."""
         present = [rank for rank in self._comm.members if rank not in cause.absent]
         try:
             if present[:1] == [self._comm.rank]:
@@ -51,6 +59,7 @@ class HangIncident:
             terminal.say(f"no incident could be written: {first_line(error)}")
 
     def _gather(self, cause: StopCause, own: RankSnapshot, store: ControlStore | None) -> dict[int, RankSnapshot]:
+        """Returns the snapshots that arrive in time, from this machine's crash records or else from the store."""
         known, members = {self._comm.rank: own}, self._comm.members
 
         def all_have_told() -> bool:
@@ -73,6 +82,7 @@ class HangIncident:
         return known
 
     def _left_by(self, ranks: list[int]) -> dict[int, RankSnapshot]:
+        """Returns the last snapshots in the crash records of those `ranks` that are on this machine."""
         return {rank: record.seen.snapshot for rank in ranks if (record := self._witness.read(rank, is_dead=True))}
 
     def _write(self, cause: StopCause, snapshots: dict[int, RankSnapshot]) -> None:
@@ -94,6 +104,7 @@ class HangIncident:
 
 
 def _stored(rank: int, snapshot: RankSnapshot | None) -> incidents.RankState:
+    """Converts a rank's snapshot to the form in which an incident stores it."""
     if snapshot is None:
         return incidents.RankState(rank)
     last = ", in ".join(filter(None, snapshot.last[1:3])) if snapshot.last else ""

@@ -1,4 +1,4 @@
-"""Says where this rank stands and what it waits for, and reads what the ranks beside it have left."""
+"""Describes what this rank is doing and waiting for, and reads the crash records of other ranks on its machine."""
 
 import re
 import threading
@@ -24,6 +24,8 @@ _SECONDS_BETWEEN_COUNTS = 1.0
 
 
 class RankInspector:
+    """Takes snapshots of this rank, keeps its crash record current, and explains why another rank died or left."""
+
     def __init__(self, settings: Settings, comm: Comm, progress: Progress, terms: Callable[[], Vocabulary]) -> None:
         self._comm, self._progress, self._activity = comm, progress, progress.activity
         self._names_mismatches = collectives.COLLECTIVE_MISMATCH.id not in settings.ignore
@@ -33,7 +35,7 @@ class RankInspector:
         self._lock = threading.RLock()
 
     def channels(self) -> dict[str, Channel]:
-        """All that this rank has begun, and what it needs to go on."""
+        """Returns this rank's channels by key: the calls that it has started, and the ones that it is waiting for."""
         activity, tops, channels, accounts = (
             self._activity,
             self._activity.tops(),
@@ -65,6 +67,7 @@ class RankInspector:
         return channels
 
     def snapshot(self, *, with_channels: bool = False) -> RankSnapshot:
+        """Returns this rank's current state, with its stack and batch, and with its `channels` if asked."""
         progress, site = self._progress, _name_and_site(self._activity.tops())[1]
         snapshot = self.outline(
             CollectiveCall(0, VOTE, site) if self._comm.is_in_flight else collective_log.last_call()
@@ -76,7 +79,10 @@ class RankInspector:
         return snapshot
 
     def note(self, *, is_final: bool = False) -> RankSnapshot:
-        """In the black box. At a tick, only a rank that has not moved since the last has a stack worth taking."""
+        """Writes this rank's snapshot to its crash record, and returns it. A final snapshot is never replaced.
+
+        On a watchdog tick, the stack is taken only if the rank has made no progress since the previous tick.
+        """
         with self._lock:
             seen = self._seen
             if not seen.is_final:
@@ -92,17 +98,21 @@ class RankInspector:
             return seen.snapshot
 
     def note_cause(self, finding: Finding) -> None:
-        """Leaves the cause of the job's stop in the black box, for a rank that looks only after the store has gone."""
+        """Writes the cause of the job's stop to the crash record, for ranks that look after the store has gone."""
         with self._lock:
             self._seen.cause = replace(finding, stack="").to_json()
             crash_record.own.write_seen(self._seen)
 
     def see(self, error: BaseException) -> None:
-        """The wait has ended in `error`, and its stack is where this rank stood."""
+        """Keeps the traceback of `error`, which ended this rank's wait, as the stack for later snapshots."""
         frames = traceback.walk_tb(error.__traceback__)
         self._unwound = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
 
     def read(self, rank: int, *, is_dead: bool = False) -> crash_record.CrashRecord | None:
+        """Returns the crash record of `rank`, or None if it cannot be read from this machine.
+
+        With `is_dead`, a snapshot that is not final is updated with the rank's last phase, crash stack and collective.
+        """
         neighbours = self._comm.neighbours
         if not neighbours or not (record := neighbours.read(rank)):
             return None
@@ -116,12 +126,14 @@ class RankInspector:
         return record
 
     def others_know_more(self, dead: Sequence[int]) -> bool:
+        """True if the first `dead` rank was on another machine, where a surviving rank can read its crash record."""
         machines = self._comm.neighbours.elsewhere if self._comm.neighbours else ()
         return any(dead[0] in ranks and not set(ranks) <= set(dead) for ranks in machines)
 
     def explain_death(self, dead: list[int]) -> Finding:
+        """Returns a finding that says why the `dead` ranks are gone, using the first one's crash record if possible."""
         record = self.read(dead[0], is_dead=True)
-        if record and record.seen.cause:  # it has left for the job's stop, of which this rank had not heard
+        if record and record.seen.cause:  # it exited because of a stop that this rank had not yet seen
             return Finding.from_json(record.seen.cause)
         if not record:
             if 0 < self._abort_after <= (pause := process.recent_pause()):
@@ -144,7 +156,10 @@ class RankInspector:
         return failures.died_so(dead, snapshot.iteration, death)
 
     def explain_leaver(self, cause: StopCause) -> list[Finding]:
-        """For a rank that this one needs."""
+        """Returns the findings to stop with when this rank needs the rank that has left, `cause.leaver`.
+
+        If that rank finished normally, they name the collective that the others wait in. Otherwise they are its own.
+        """
         if cause.steps is None or cause.leaver is None or not self._names_mismatches:
             return cause.findings
         snapshots = {rank: each for rank, each in self._beside().items() if each.has_finished or each.frames}
@@ -153,7 +168,7 @@ class RankInspector:
         return [collectives.finished_early(snapshots)]
 
     def needs(self, leaver: int) -> bool:
-        """Whether this rank waits for a collective that `leaver`, which has gone, never began."""
+        """True if this rank waits for a collective that `leaver`, which has exited, never started."""
         if not (record := self.read(leaver, is_dead=True)):
             return False
         theirs = record.seen.snapshot.channels
@@ -168,26 +183,32 @@ class RankInspector:
         )
 
     def outline(self, last: CollectiveCall | None = None) -> RankSnapshot:
+        """Returns a cheap snapshot with only this rank's progress and `last` call: no stack, batch or channels."""
         progress = self._progress
         place = progress.phase_name, progress.position, progress.iteration, progress.steps
         return RankSnapshot(*place, progress.loop_began_after, progress.ran_out, progress.has_finished, last)
 
     def _beside(self) -> dict[int, RankSnapshot]:
+        """Returns the latest snapshots in the crash records of the ranks on this machine."""
         ranks = self._comm.neighbours.ranks if self._comm.neighbours else ()
         return {rank: record.seen.snapshot for rank in ranks if (record := self.read(rank))}
 
     def _mismatch_behind(self, dead: list[int]) -> Finding | None:
-        """gloo aborts a rank that is sent more than its own collective expects, from a thread of its own."""
+        """Returns a finding if mismatched collectives explain why the `dead` ranks aborted, or None.
+
+        gloo aborts a rank, from one of its own threads, when that rank is sent more data than its collective expects.
+        """
         if not (self._names_mismatches and self._comm.neighbours):
             return None
         self.note()
-        time.sleep(2.5 * process.TICK if self._comm.size > 2 else 0)  # for the others' counts
+        time.sleep(2.5 * process.TICK if self._comm.size > 2 else 0)  # until the others have recorded their counts
         snapshots = self._beside()
         snapshots[self._comm.rank] = self.snapshot(with_channels=True)
         own = snapshots[self._comm.rank].channels
         for rank in snapshots.keys() & set(dead):
             record, last = self.read(rank, is_dead=True), self._comm.neighbours.last_call(rank)
-            # It has begun the run that it announced, unless a call of Python's comes first in that run, as it did here.
+            # Assume that the dead rank started the run of native collectives that it recorded last, unless that run
+            # opens with a call from Python, as it did on this rank.
             if record and last and last[0] in own and "Current thread" not in record.crash:
                 channel, call = snapshots[rank].channels[last[0]], last[1]
                 if all(each[:2] != call[:2] for each in own[last[0]].calls):
@@ -208,11 +229,12 @@ def _name_and_site(tops: dict[int, FrameType]) -> tuple[str, str]:
 
 
 def _inside(call: CollectiveCall, members: list[int]) -> Channel:
+    """Returns the channel of a rank that is blocked inside `call`."""
     return Channel(call.number, calls=[call], members=members, needs=call.number, is_exact=True)
 
 
 def _crash_frames(crash: str) -> list[tuple[str, int, str]]:
-    """Of the thread that crashed, or else of the main one, which comes last."""
+    """Parses a faulthandler dump into the frames of the crashed thread, or else of the main one, which comes last."""
     threads = [each for each in crash.split("\n\n") if "most recent call first" in each]
     thread = next((each for each in threads if "Current thread" in each), threads[-1] if threads else "")
     return [(file, int(line), name) for file, line, name in re.findall(r'File "(.*)", line (\d+) in (.*)', thread)][

@@ -1,4 +1,4 @@
-"""Finds a stalled rank. Ranks say what they are doing only when one that has waited too long asks."""
+"""Finds a stalled rank. Ranks post their status to the store when one that has waited too long asks for it."""
 
 import time
 from dataclasses import asdict, replace
@@ -13,7 +13,7 @@ _MOST_SECONDS_BETWEEN_CALLS = 30.0
 
 
 class StallDetector:
-    """Used by the watchdog alone."""
+    """One rank's part in stall detection. The watchdog thread polls it."""
 
     def __init__(self, stopper: Stopper) -> None:
         self._comm, self._reporter, self._progress = stopper.comm, stopper.reporter, stopper.progress
@@ -26,8 +26,13 @@ class StallDetector:
         self._reported = ""
 
     def poll(self, store: ControlStore, news: News, *, may_call: bool) -> StopCause | None:
+        """Answers status requests and, if `may_call`, makes one when this rank has waited too long.
+
+        Returns the cause to stop with, once the answers show a stall that is an error.
+        """
         now = time.monotonic()
-        # Patience is posted unasked: scoring in native code, or a debugger, may freeze this thread next.
+        # A change of `patient` is posted without a request: evaluation in native code, or a debugger, may freeze this
+        # thread next.
         if news.status_calls != self._answered or self._progress.patient != self._said_patient:
             if news.status_calls != self._answered:
                 self._answered, self._answered_at = news.status_calls, now
@@ -39,17 +44,17 @@ class StallDetector:
         is_due = self._progress.overdue(self.limit) and now - self._answered_at >= self._interval
         if may_call and (is_due or (self._progress.activity.is_timing_out and self.limit < float("inf"))):
             number = store.news(add="status_calls").status_calls
-            if number == self._answered + 1:  # or another rank was quicker
+            if number == self._answered + 1:  # otherwise another rank asked first
                 self._called = (number, now)
         return None
 
     def excuse(self, store: ControlStore) -> None:
-        """This rank has left training, and may take any time over what it does next."""
+        """Posts that this rank has left training, so that it is not reported as stalled however long it takes."""
         status = Status(self._progress.position, self._progress.phase_name, self._progress.iteration, 0.0, patient=True)
         store.post(f"status/{self._comm.rank}", [self._answered, asdict(status)])
 
     def judge(self, statuses: dict[int, Status | None], store: ControlStore | None = None) -> StopCause | None:
-        """Warn of a stall, or return the ending that it has earned."""
+        """Returns the cause to stop with if `statuses` show a stall that is an error. Warns once of a shorter stall."""
         finding, age = find_stall(statuses, self._progress.quiet, self._reporter.terms) or (None, 0.0)
         is_timing_out = any(status and status.is_timing_out for status in statuses.values())
         if finding is None or (age < self.limit and not is_timing_out):
@@ -59,7 +64,7 @@ class StallDetector:
         stall = StopCause(findings, absent=[rank for rank, status in statuses.items() if status is None], is_hang=True)
         if findings[0].severity == "error":
             return stall
-        # Callers take turns, so the one warning that a stall gets is noted where all can see it.
+        # Different ranks may judge the same stall, so a counter in the store keeps it to one warning.
         identity = f"stall/{finding.rank}/{finding.iteration}"
         if identity != self._reported and (not store or store.count(identity, 1) == 1):
             # As a stall ends, the rank that has waited for it may be the furthest behind for a moment.
@@ -70,6 +75,7 @@ class StallDetector:
         return None
 
     def _collect(self, store: ControlStore, number: int, since: float) -> StopCause | None:
+        """Reads the answers to status request `number`, and judges them once all have arrived or time is up."""
         if self._answered < number:
             return None
         statuses: dict[int, Status | None] = {}

@@ -1,4 +1,4 @@
-"""Whether a job is stopping: one state, one cause and one deadline, changed only by `next_state`."""
+"""Defines the state machine of a job's stop: a state, a cause and a deadline, changed only by `next_state`."""
 
 import json
 import math
@@ -10,20 +10,20 @@ from d2_ddp_guard.core import Finding
 
 @dataclass(frozen=True)
 class StopCause:
-    """Why a job ends early: findings, or a signal that is nobody's fault."""
+    """The reason that a job ends early: findings, or a signal, which is no rank's fault."""
 
     findings: list[Finding] = field(default_factory=list)
     signal: int | None = None
     absent: list[int] = field(default_factory=list)
-    """Ranks that will neither confirm nor print: they are dead, frozen or gone."""
+    """Ranks that will neither acknowledge the stop nor print it, because they are dead, frozen or gone."""
     leaver: int | None = None
-    """Set while the cause is only that this rank has left training. That is no fault until another needs it."""
+    """The rank that has left training, while that is the only cause. It is no fault until another rank needs it."""
     votes: int = 0
-    """How many the leaver took part in."""
+    """The number of votes that the leaver took part in."""
     steps: int | None = None
-    """How many the leaver took, if it has finished as against having been thrown out."""
+    """The number of steps that the leaver took, if it finished normally. None if it left by an exception."""
     is_hang: bool = False
-    """A stall, a deadlock or a death. No step has failed, so the incident says where each rank stood."""
+    """True for a stall, a deadlock or a death. No step has failed, so the incident holds each rank's snapshot."""
 
     @property
     def exit_code(self) -> int:
@@ -39,9 +39,11 @@ class StopCause:
 
 
 class State(Enum):
+    """The stages of a job's stop, as one rank sees them."""
+
     RUNNING = auto()
     DIAGNOSING = auto()
-    """Some rank has an error, and looks for its cause. Whatever ends the job now, that error is why."""
+    """Some rank has an error, and is looking for its cause. Whatever ends the job now, that error is reported."""
     CATCHABLE = auto()
     """Some rank has left training: it is done, or has an exception or a signal that the script may handle."""
     FINISHING = auto()
@@ -49,19 +51,21 @@ class State(Enum):
     STOPPING = auto()
     """The cause is certain, and the main thread has yet to carry out the stop."""
     RAISED = auto()
-    """An exception is on its way up the main thread."""
+    """An exception is propagating up the main thread's stack."""
     CLOSED = auto()
     KILLED = auto()
-    """The only state that ends a process under the user's code."""
+    """The watchdog is ending the process. This is the only state that does so while the user's code is running."""
 
 
 class Event(Enum):
+    """The inputs of the state machine."""
+
     PROVISIONAL = auto()
     """A rank has an error, whose cause it will look for."""
     DIAGNOSED = auto()
-    """The result of that search, or whichever cause the ranks have settled on."""
+    """The diagnosis has a result, or the ranks have agreed on a cause through the store."""
     FINAL = auto()
-    """Any other certain cause: an error, a death, a stall, or a rank that has left and is needed."""
+    """Another certain cause has occurred: an error, a death, a stall, or a rank that has left and is needed."""
     LEFT = auto()
     CLOSE = auto()
     ALL_LEFT = auto()
@@ -75,14 +79,16 @@ class Event(Enum):
 
 @dataclass(frozen=True)
 class Stop:
+    """An immutable state of the machine, with its cause and deadline."""
+
     state: State = State.RUNNING
     cause: StopCause | None = None
     deadline: float = math.inf
-    """On the monotonic clock."""
+    """The `time.monotonic()` at which the watchdog feeds `Event.DEADLINE`."""
 
     @property
     def is_certain(self) -> bool:
-        """Whether the job has failed, whatever the script does next."""
+        """True if the job has failed, whatever the script does next."""
         return self.cause is not None and self.cause.leaver is None and self.state not in _UNDECIDED
 
 
@@ -90,7 +96,10 @@ _UNDECIDED = (State.RUNNING, State.DIAGNOSING, State.CATCHABLE, State.FINISHING)
 
 
 def next_state(stop: Stop, event: Event, cause: StopCause | None = None, deadline: float = math.inf) -> Stop:
-    """`cause` comes with the event. `deadline` is the one to take if the event starts a diagnosis or a stop."""
+    """Returns the state after `event`, or `stop` itself if the event does not apply to it.
+
+    `cause` is the event's cause. `deadline` is used only if the event starts a diagnosis or a stop.
+    """
     match stop.state, event:
         case State.RUNNING | State.CATCHABLE | State.FINISHING, Event.PROVISIONAL:
             return Stop(State.DIAGNOSING, cause, deadline)

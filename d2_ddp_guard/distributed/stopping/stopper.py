@@ -1,4 +1,4 @@
-"""Feeds one rank's stop machine, from the main thread, the watchdog and the store. The first cause posted wins."""
+"""Drives one rank's stop state machine with events from the main thread, the watchdog and the store."""
 
 import math
 import threading
@@ -25,6 +25,11 @@ OnEnd = Callable[[str], None]
 
 
 class Stopper:
+    """Holds this rank's `Stop` state under a lock, and keeps it in step with the other ranks through the store.
+
+    The first cause that any rank posts becomes the cause on all ranks.
+    """
+
     def __init__(
         self, settings: Settings, comm: Comm, store: Any, reporter: Reporter, progress: Progress, on_end: OnEnd
     ) -> None:
@@ -32,7 +37,7 @@ class Stopper:
         self.stop = Stop()
         self.store = ControlStore(store) if store else None
         self.poll_seconds = max(process.TICK, comm.size / 1000)
-        """A large job polls less often, so that the store never gets over 1,000 polls a second."""
+        """Seconds between polls of the store. A large job polls less often, to stay within 1,000 polls a second."""
         self.inspector = RankInspector(settings, comm, progress, lambda: reporter.terms)
         self.incident = HangIncident(settings, comm, reporter, self.inspector)
         self._on_end: OnEnd | None = on_end
@@ -46,11 +51,14 @@ class Stopper:
 
     @property
     def age(self) -> float:
-        """Seconds in this state."""
+        """Seconds since the state last changed."""
         return time.monotonic() - self._changed_at
 
     def feed(self, event: Event, cause: StopCause | None = None, seconds: float | None = None) -> None:
-        """A cause that becomes certain is logged before any thread can act on it."""
+        """Applies `event` to the state machine. `seconds` overrides the time until the deadline that it may set.
+
+        A cause that becomes certain is logged before any thread can act on it.
+        """
         with self._lock:
             before, now = self.stop, time.monotonic()
             after = next_state(before, event, cause, now + (self._patience(cause) if seconds is None else seconds))
@@ -67,19 +75,22 @@ class Stopper:
             self.stop = after
 
     def feed_unless_changed(self, seen: Stop, event: Event) -> None:
-        """For an event that was judged from `seen`, which the other thread may have left since."""
+        """Applies `event` only if the state is still `seen`, since another thread may have changed it meanwhile."""
         with self._lock:
             if self.stop is seen:
                 self.feed(event)
 
     def record_provisional(self, findings: Sequence[Finding]) -> None:
-        """Not once the cause is in the log, where nothing would take their place."""
+        """Logs `findings` as provisional, unless the final cause is already logged: nothing would replace them then."""
         with self._lock:
             if not self.stop.is_certain:
                 self.reporter.record_provisional(findings)
 
     def post_provisional(self, cause: StopCause, seconds: float) -> bool:
-        """Whether this rank's error is the job's first."""
+        """Posts this rank's error as provisional, with `seconds` to diagnose it.
+
+        Returns True if it is the job's first error.
+        """
         self.record_provisional(cause.findings)
         with suppress(StoreLost):
             if self.store and not self.store.post_provisional(cause, seconds):
@@ -89,8 +100,8 @@ class Stopper:
         return True
 
     def propose(self, cause: StopCause, event: Event = Event.FINAL) -> None:
-        """The job stops: with `cause`, unless an earlier one is known to some rank."""
-        if self.store and not self.stop.is_certain:  # no rank that has gone can be left to print it
+        """Stops the job with `cause`, or with the cause that some rank has posted earlier."""
+        if self.store and not self.stop.is_certain:  # mark ranks that have exited as absent: they cannot print it
             others = [rank for rank in self.comm.on_my_terminal if rank != self.comm.rank]
             lost = self.comm.members[:1] if self.store.is_lost else []
             gone = [rank for rank in others if rank in lost or self.comm.is_gone(rank)]
@@ -105,7 +116,10 @@ class Stopper:
         self.feed(event, cause)
 
     def await_cause(self, seconds: float) -> StopCause | None:
-        """For a rank that exits with an exception: the job's cause, if another rank has found one."""
+        """Returns the job's cause if another rank has found one, waiting up to `seconds` for a running diagnosis.
+
+        It is called on a rank that is exiting with an exception.
+        """
         with suppress(StoreLost):
             if self.store and not self.stop.is_certain and (news := self.hear()) and (news.provisional or news.ended):
                 threads.wait_until(lambda: self.hear().ended, seconds)
@@ -114,7 +128,7 @@ class Stopper:
         return self.stop.cause if self.stop.is_certain else None
 
     def leave(self, cause: StopCause) -> None:
-        """This rank takes no more steps."""
+        """Tells all ranks that this one takes no more steps, and why."""
         cause = replace(cause, leaver=self.comm.rank, votes=self.progress.votes)
         if self.store:
             self.inspector.note()
@@ -123,29 +137,32 @@ class Stopper:
         self.feed(Event.LEFT, cause)
 
     def announce_done(self) -> None:
-        """No rank need wait in `close` to hear how this one ends."""
+        """Posts, once, that no rank has to wait in `close` to learn how this one ends."""
         was_done, self._is_done = self._is_done, True
         if self.store and not was_done and not self.stop.is_certain:
             with suppress(StoreLost):
                 self.store.news(add="done")
 
     def all_are_done(self) -> bool:
-        """Or some rank waits for this one in a collective of the script's own, which comes after `close` here."""
+        """True if `close` may stop waiting: all ranks are done, the store is lost, or some rank waits for this one.
+
+        Such a rank is in a collective of the script's own, which this rank reaches only after `close` returns.
+        """
         with suppress(StoreLost):
             return not self.store or self.hear().done >= self.comm.size or self.store.count("waiting") > 0
         return True
 
     def stop_for_leaver(self) -> None:
-        """This rank cannot go on without the one that has left."""
+        """Stops the job if a rank has left training. Call it when this rank cannot continue without that one."""
         stop = self.stop
         if stop.state is State.CATCHABLE and stop.cause and stop.cause.leaver is not None:
             findings, is_hang = self.inspector.explain_leaver(stop.cause), stop.cause.is_hang
             cause = StopCause(findings, stop.cause.signal, [stop.cause.leaver], is_hang=is_hang)
-            # Another rank may yet handle the same signal in its own way.
+            # A signal stops only this rank, since another rank may still handle it in its own way.
             self.feed(Event.FINAL, cause) if cause.signal else self.propose(cause)
 
     def hear(self) -> News:
-        """Feeds what is new in the store. Raises StoreLost."""
+        """Polls the store, feeds new events to the state machine, and returns the counters. May raise StoreLost."""
         assert self.store
         news, before = self.store.news(), self._heard
         if news.provisional and not before.provisional:
@@ -158,9 +175,12 @@ class Stopper:
         return news
 
     def look_for_the_dead(self) -> bool:
-        """Whether the job is stopping, once the store has been asked and every connection tried."""
+        """Probes this rank's peers, polls the store, and stops the job if a peer has died.
+
+        Returns True if the job is stopping.
+        """
         if self.store and not self.stop.is_certain:
-            # In this order: a rank that went on purpose has posted why before it went.
+            # Probe before reading the store: a rank that exits on purpose posts the reason before it exits.
             gone = list(filter(self.comm.is_gone, self.comm.peers))
             try:
                 self.hear()
@@ -173,7 +193,10 @@ class Stopper:
         return self.stop.is_certain
 
     def await_death(self) -> None:
-        """After an error that a rank's going would explain. In a large job, only the peers of that rank can tell."""
+        """Waits briefly for evidence that a rank has died or left, after an error such as a lost connection.
+
+        In a large job only that rank's peers can detect it, so all ranks are asked to probe theirs.
+        """
 
         def is_explained() -> bool:
             return self.look_for_the_dead() or self.state is State.CATCHABLE
@@ -187,7 +210,11 @@ class Stopper:
         threads.wait_until(is_explained, seconds)
 
     def blame_store_host(self) -> None:
-        """Like any rank that leaves, the host is at fault only if this one needs it."""
+        """Handles the loss of the store as the departure of its host, the first rank.
+
+        As with any rank that leaves, this stops the job only if this rank needs the host: before a vote, or during a
+        diagnosis.
+        """
         if self.state in (State.RUNNING, State.DIAGNOSING):
             host, iteration = self.comm.members[0], self.progress.iteration
             died = host != self.comm.rank and threads.wait_until(lambda: self.comm.is_gone(host), 1.0)
@@ -198,12 +225,12 @@ class Stopper:
                 self.feed(Event.LEFT, StopCause(findings, leaver=host, is_hang=died))
 
     def linger(self) -> None:
-        """Stay until every rank has heard the cause: this one's exit may make a launcher kill the rest."""
+        """Waits briefly until every rank has seen the cause, since a launcher may kill the rest when this one exits."""
         store, cause = self.store, self.stop.cause
         self.incident.finish()
         if not store or not cause:
             return
-        # Only the store's host can poll it safely now. For the others, two of the watchdogs' polls must do.
+        # Only the store's host can still poll it safely. The other ranks wait for two watchdog polls instead.
         if self.comm.is_first and self.stop.is_certain and not cause.signal:
             with suppress(StoreLost):
                 expected = self.comm.size - len(cause.absent)
@@ -212,13 +239,15 @@ class Stopper:
             time.sleep(max(0.0, 2.5 * self.poll_seconds - self.age))
 
     def sum_up(self, how: str = "stopped") -> None:
+        """Reports the totals of recurring findings and calls `on_end(how)`, at most once. It never raises."""
         on_end, self._on_end = self._on_end, None
-        with suppress(Exception):  # nothing may come between a stop and its cause
+        with suppress(Exception):  # a failure here must not hide the cause of the stop
             if on_end:
                 self.reporter.report_totals()
                 on_end(how)
 
     def _adopt(self, cause: StopCause, event: Event) -> None:
+        """Feeds a cause read from the store, and acknowledges it there so that the host can stop lingering."""
         with self._lock:
             was_certain = self.stop.is_certain
             self.feed(event, cause)
@@ -228,6 +257,6 @@ class Stopper:
                 self.store.count("confirmed", 1)
 
     def _patience(self, cause: StopCause | None) -> float:
-        """How long a main thread that is not blocked may go on with its work."""
+        """Returns the seconds for which a main thread that is not blocked may keep working after a stop."""
         stalled = cause and any(each.rule == RANK_STALLED.id for each in cause.findings)
         return GRACE if stalled and self.progress.quiet >= 1.0 else max(GRACE, self.settings.abort_after or math.inf)

@@ -1,6 +1,7 @@
-"""Tells the few ranks of one machine whether all hold the same ballot, which is then its own tally.
+"""Checks over Unix sockets whether the few ranks of a one-machine job all hold the same ballot.
 
-gloo hands each collective to a thread, and that to another. Here the calling thread sends a few bytes itself.
+If they do, that ballot is the result of the vote, and no collective is needed. This is faster than gloo, which passes
+each collective through two other threads: here the calling thread sends a few bytes itself.
 """
 
 import os
@@ -16,6 +17,8 @@ _CREDENTIALS = struct.Struct("3i")
 
 
 class LocalVote:
+    """A Unix socket to each other rank. A receive times out after `patience` seconds, and is then retried."""
+
     def __init__(self, connections: list[socket.socket], patience: float) -> None:
         self._connections = connections
         self._unheard: deque[socket.socket] = deque()
@@ -27,7 +30,11 @@ class LocalVote:
     def connect(
         cls, name: str, position: int, size: int, on_any_rank: Callable[[bool], bool], patience: float
     ) -> "LocalVote | None":
-        """Collective. None on all ranks if one cannot reach the others, as from a container of its own."""
+        """Connects every pair of ranks. All ranks must call it.
+
+        Returns None on all ranks if one cannot reach the others, for example from a container of its own. `on_any_rank`
+        is a collective that returns whether its argument is true on any rank.
+        """
         connections: list[socket.socket] = []
         with _new_socket() as door, ExitStack() as unless_kept:
 
@@ -52,11 +59,14 @@ class LocalVote:
         return local_vote
 
     def is_unanimous(self, token: bytes, while_waiting: Callable[[], None]) -> bool:
-        """Collective. A rank that is gone disagrees, so the vote that follows fails as any collective would."""
+        """Sends `token` to all other ranks, and returns True if they all sent the same. All ranks must call it.
+
+        A rank that has exited counts as disagreeing, so the full vote that follows fails as any collective would.
+        """
         for connection in self._connections:
             with suppress(ConnectionError):
                 connection.send(token, socket.MSG_NOSIGNAL)
-        self._unheard += self._connections  # after those of a call that an exception has cut short
+        self._unheard += self._connections  # queued after any left unread by an interrupted call
         heard = {}
         while self._unheard:
             heard[self._unheard[0]] = _next_token(self._unheard[0], while_waiting)
@@ -65,6 +75,7 @@ class LocalVote:
 
 
 def _next_token(connection: socket.socket, while_waiting: Callable[[], None]) -> bytes:
+    """Returns the next token, or b"" if the peer has exited. Calls `while_waiting` each time the receive times out."""
     while True:
         try:
             return connection.recv(TOKEN_BYTES)
@@ -76,12 +87,15 @@ def _next_token(connection: socket.socket, while_waiting: Callable[[], None]) ->
 
 
 def _new_socket() -> socket.socket:
-    """No stage of connecting waits, since the ranks vote between them."""
+    """Returns a non-blocking socket. No stage of connecting has to wait, since the ranks vote between the stages."""
     return socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
 
 
 def _address(name: str, position: int) -> str:
-    """One that is no file, so not even a kill leaves it behind."""
+    """Returns a socket address in Linux's abstract namespace.
+
+    It is not a file, so even a kill leaves nothing behind.
+    """
     return f"\0d2-guard/{name}/{position}"
 
 

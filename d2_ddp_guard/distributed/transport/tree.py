@@ -1,10 +1,16 @@
-"""Which small groups carry a vote. One gloo group connects every pair, and its ring takes a hop for every member."""
+"""Arranges the ranks in a tree of small groups that carries a vote.
+
+A single gloo group scales badly: it connects every pair of ranks, and its ring takes one hop for every member.
+"""
 
 FAN = 8
 
 
 def branches_of(position: int, size: int) -> list[range]:
-    """The members of each, from the lowest up. The first carries the result up, and brings the total back down."""
+    """Returns the members of each group that `position` belongs to, from the leaves of the tree upwards.
+
+    The first member of a group carries its result up the tree, and brings the total back down.
+    """
     branches, stride = [], 1
     while stride < size and position % stride == 0:
         span = stride * FAN
@@ -17,4 +23,5 @@ def branches_of(position: int, size: int) -> list[range]:
 
 
 def peers_of(position: int, size: int) -> set[int]:
+    """Returns the other positions that share a group with `position`."""
     return {member for members in branches_of(position, size) for member in members} - {position}

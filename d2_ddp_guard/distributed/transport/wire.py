@@ -1,4 +1,7 @@
-"""How values travel between ranks. What each rank sends or gets must not grow with the job, so ranks go as runs."""
+"""Serialises the values that ranks exchange.
+
+Lists of ranks are run-length encoded, so that what each rank sends or receives does not grow with the job.
+"""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ _FINDING = "\0finding"
 
 
 def dumps(value: Any) -> str:
-    """JSON, which may hold findings."""
+    """Returns `value` as JSON. It may contain `Finding` objects, which `loads` restores."""
     return json.dumps(value, default=lambda finding: {_FINDING: [finding.to_json(), finding.tags.value]})
 
 
@@ -28,7 +31,7 @@ def loads(text: str) -> Any:
 
 
 def as_runs(ranks: Sequence[int]) -> list[int]:
-    """The first rank, the step and the length of each run in turn."""
+    """Encodes `ranks` as arithmetic runs: a flat list with the first rank, the step and the length of each run."""
     runs: list[int] = []
     for rank in ranks:
         if runs and runs[-1] == 1:
@@ -41,11 +44,12 @@ def as_runs(ranks: Sequence[int]) -> list[int]:
 
 
 def ranks_in(runs: Sequence[int]) -> list[int]:
-    """Equal runs give one list, which is not to be changed."""
+    """Decodes the result of `as_runs`. The list is cached and shared between callers, so do not modify it."""
     return _expanded(*runs)
 
 
 def pack(snapshot: RankSnapshot) -> Any:
+    """Converts `snapshot` to JSON-ready values, with each channel's members encoded as runs. `unpack` reverses it."""
     fields = msgspec.to_builtins(snapshot)
     for channel in fields["channels"].values():
         channel["members"] = as_runs(channel["members"])
