@@ -1,4 +1,4 @@
-"""Looks at the autograd graph behind a model's outputs. Nothing here changes a gradient."""
+"""Inspects the autograd graph behind a model's outputs. Nothing here changes a gradient."""
 
 import inspect
 import re
@@ -15,6 +15,7 @@ _COLLECTIVE = re.compile(r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|
 
 
 def accumulator_of(parameter: torch.Tensor) -> Any:
+    """Returns the `AccumulateGrad` node of `parameter`."""
     with torch.enable_grad():
         view = parameter.view_as(parameter)
     assert view.grad_fn
@@ -22,7 +23,7 @@ def accumulator_of(parameter: torch.Tensor) -> Any:
 
 
 def custom_functions(roots: Sequence[Any]) -> set[type]:
-    """The Python `autograd.Function`s in the graph below `roots`."""
+    """Returns the Python `autograd.Function` classes in the graph below the nodes `roots`."""
     seen, stack = set(roots), list(roots)
     while stack:
         for node, _ in stack.pop().next_functions:
@@ -34,21 +35,28 @@ def custom_functions(roots: Sequence[Any]) -> set[type]:
 
 
 def runs_own_backward(function: type) -> bool:
-    """Like a reentrant checkpoint, whose parameters are not in the graph and still get gradients."""
+    """True if `function` seems to run a nested backward pass, judging by its name and those in its `backward`.
+
+    A reentrant checkpoint does. Its parameters are not in the graph, but still get gradients.
+    """
     return bool(_REENTRANT.search(_words_of(function)))
 
 
 def communicates(function: type) -> bool:
+    """True if `function` seems to run a collective in backward, judging by its name and those in its `backward`."""
     return bool(_COLLECTIVE.search(_words_of(function)))
 
 
 @cache
 def _words_of(function: Any) -> str:
+    """Returns the name of `function`, and the global and attribute names that its `backward` uses."""
     backward = inspect.unwrap(function.backward)
     return " ".join([function.__name__, *getattr(getattr(backward, "__code__", None), "co_names", ())])
 
 
 class _Tie(torch.autograd.Function):
+    """An autograd function that takes parameters, returns zero, and gives them no gradient."""
+
     @staticmethod
     def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
         ctx.count = len(parameters)
@@ -60,6 +68,6 @@ class _Tie(torch.autograd.Function):
 
 
 def tie(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A scalar whose graph reaches `parameters`. Its backward runs their accumulators and gives no gradient."""
+    """Returns a scalar whose graph reaches `parameters`. Its backward runs their accumulators with no gradient."""
     with torch.enable_grad():
         return _Tie.apply(*parameters)  # type: ignore[no-any-return]

@@ -1,1 +1,1 @@
-"""Rules about ranks. They take plain facts, so they import no torch."""
+"""Rules about how a model uses DDP. They take plain values, so they import no torch."""

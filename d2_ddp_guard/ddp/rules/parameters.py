@@ -1,4 +1,4 @@
-"""Parameters that get no gradient, change their role, or are used in a way DDP cannot reduce."""
+"""Rules about parameters that get no gradient, are frozen or unfrozen, or are used in a way DDP cannot reduce."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -70,7 +70,10 @@ def unused_parameters(
     action: str | None,
     terms: Vocabulary,
 ) -> Finding:
-    """`skipped_on` gives the ranks for each parameter. Without an `action`, the guard stops."""
+    """Returns the finding for parameters that got no gradient. `skipped_on` maps each to the ranks that skipped it.
+
+    `action` says what the guard does about them. Without one, the finding is an error and the guard stops.
+    """
     examples = []
     kinds = {name: (tuple(ranks), name in never_used) for name, ranks in skipped_on.items()}
     for ranks, never in dict.fromkeys(kinds.values()):
@@ -104,9 +107,12 @@ def unused_parameters(
 
 
 def mostly_unused(sizes: Mapping[str, int], never_used: Collection[str], steps: int) -> list[Finding]:
-    """`sizes` holds the number of weights in each trainable parameter."""
+    """Returns a warning if most of the model has never had a gradient.
+
+    `sizes` maps each trainable parameter to its number of elements.
+    """
     weights = sum(sizes[name] for name in never_used) / max(sum(sizes.values()), 1)
-    # Weights and tensors count alike: one huge idle classifier is not most of a model.
+    # The shares of elements and of tensors are averaged: one huge unused classifier is not most of a model.
     if (weights + len(never_used) / max(len(sizes), 1)) / 2 <= 0.5:
         return []
     examples = [{"module": module, "parameters": len(names)} for module, names in by_module(never_used, sizes).items()]
@@ -118,6 +124,7 @@ def mostly_unused(sizes: Mapping[str, int], never_used: Collection[str], steps: 
 
 
 def what_changed(before: Collection[str], after: Collection[str], everything: Sequence[str]) -> str:
+    """Returns a phrase that names the modules frozen and unfrozen between two sets of trainable parameters."""
     changes = {"frozen": set(before) - set(after), "unfrozen": set(after) - set(before)}
     told = [f"{listed(list(by_module(names, everything)))} {how}" for how, names in changes.items() if names]
     return f"the trainable parameters changed ({'; '.join(told)})"
