@@ -1,4 +1,4 @@
-"""Runs a command so that signals reach it as they would if this process were not in between."""
+"""Runs a command as a child process, and forwards signals so that it gets them as if it had been run directly."""
 
 import signal
 import subprocess
@@ -8,12 +8,14 @@ from contextlib import ExitStack, suppress
 
 from d2_ddp_guard.runtime import signals
 
-# Left out: those of job control, which a terminal sends to the whole group, and those of this process's own faults.
+# Not forwarded: job-control signals, which a terminal sends to the whole process group, and signals for this process's
+# own faults.
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU", "ABRT")
 
-# A handler cannot tell whether its signal was sent to this process alone or to the whole job, as a terminal, SLURM
-# and systemd send theirs. A helper process in the same group can: it then gets that signal too. So it forwards each
-# signal that it is told of and did not get itself. Its input ends only if this process is killed.
+# A handler cannot tell whether its signal was sent to this process alone or to the whole job, as a terminal, SLURM and
+# systemd send theirs. A helper process in the same process group can, because it then gets that signal too. So this
+# process writes each signal's number to the helper, which forwards those that it did not get itself. The helper's stdin
+# reaches EOF only if this process is killed.
 _FORWARDER = """
 import os, shutil, signal, sys, time
 arrived = {}
@@ -35,9 +37,10 @@ finally:
 
 
 def run_command(words: Sequence[str], environment: Mapping[str, str], scratch: str) -> int:
-    """Returns the command's exit status, or minus the signal that killed it. Raises OSError if it cannot be started.
+    """Runs the command `words`, and returns its exit status, or minus the signal that killed it.
 
-    If this process is killed, so is the command, and the folder `scratch` is removed.
+    Raises OSError if it cannot be started. If this process is killed, so is the command, and the folder `scratch` is
+    removed.
     """
     numbers = [getattr(signal, f"SIG{name}") for name in _PASSED_ON]
     with ExitStack() as undo:
@@ -62,10 +65,10 @@ def run_command(words: Sequence[str], environment: Mapping[str, str], scratch: s
 
 
 def _start_forwarder(numbers: Sequence[int], words: Sequence[str], scratch: str) -> "subprocess.Popen[bytes]":
-    """The helper starts with the signals blocked, so that none can end it before it handles them."""
+    """Starts the helper process with the signals blocked, so that none can kill it before its handlers are set."""
     earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
-        # It carries the command's words, so that a `pkill -f` which matches the command matches it too.
+        # Its arguments include the command's, so that a `pkill -f` which matches the command matches it too.
         return subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _FORWARDER, scratch, *words],
             stdin=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""Spreads work over the processor's cores, in a process that is ours to fork."""
+"""Spreads work over CPU cores with forked workers, but only in a process that the guard owns."""
 
 import multiprocessing
 import os
@@ -10,14 +10,17 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# More would wait for the process that collects their results.
+# More workers would only wait for the process that collects their results.
 _MOST_WORKERS, _FEWEST_TASKS_EACH = 6, 16
 _cores = ContextVar("cores", default=1)
 
 
 @contextmanager
 def all_cores() -> Iterator[None]:
-    """For the command line. A user's script may hold threads and devices that a fork would upset."""
+    """Lets `in_order` fork workers inside this context, on Linux.
+
+    Only the guard's command line uses it: a user's script may hold threads and devices that a fork would break.
+    """
     token = _cores.set(len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1)
     try:
         yield
@@ -26,7 +29,10 @@ def all_cores() -> Iterator[None]:
 
 
 def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
-    """`map(work, range(count))`. What a worker cannot do, for any reason, is done here, and so raises here."""
+    """Yields `work(0)` to `work(count - 1)` in order, from forked workers if `all_cores` is active.
+
+    A task that a worker fails to deliver, for any reason, is run in this process, so its exception is raised here.
+    """
     workers = min(_cores.get(), _MOST_WORKERS, count // _FEWEST_TASKS_EACH)
     with ExitStack() as ending:
         lines: dict[int, Any] = {}
@@ -42,6 +48,7 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
 
 
 def _start(work: Callable[[int], Any], tasks: Sequence[int], ending: ExitStack) -> Any:
+    """Forks a worker for `tasks`, and returns the pipe that carries its results. Closing `ending` kills the worker."""
     # Unlike a pool's, these workers need no thread or semaphore, and end by themselves when their parent is killed.
     ours, theirs = multiprocessing.Pipe()
 

@@ -1,6 +1,7 @@
-"""Runs the user's code in a forked process, so that nothing of it reaches training.
+"""Runs the user's code in a forked process, so that its side effects do not reach training.
 
-A copy of a mapper would still share its closures, its globals and its caches. This guards against accidents only.
+A copy of a mapper would still share its closures, its globals and its caches. This protects against accidents only, and
+is not a security boundary.
 """
 
 import gc
@@ -29,10 +30,14 @@ _SECONDS_AS_AN_ORPHAN = 30
 
 
 def isolated(work: Callable[[], Iterable[T]], folder: str, seconds: float) -> list[T]:
-    """What `work` yields in time. It may write to `folder` alone."""
+    """Runs `work` in a forked process, and returns what it yields within `seconds`.
+
+    It may write files only under `folder`, and may not connect or start subprocesses. If it raises, a RuntimeError with
+    its traceback is raised here.
+    """
     deadline, (reader, writer) = time.monotonic() + seconds, Pipe(duplex=False)
     with reader, writer, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about threads, which a loader's workers bear as well
+        warnings.simplefilter("ignore")  # Python warns of forking with threads; DataLoader does so too
         if (child := os.fork()) == 0:
             _work_and_exit(work, folder, writer)
         writer.close()
@@ -51,13 +56,14 @@ def isolated(work: Callable[[], Iterable[T]], folder: str, seconds: float) -> li
 
 
 def _work_and_exit(work: Callable[[], Iterable[Any]], folder: str, writer: Any) -> NoReturn:
+    """Restricts the forked process, sends each result of `work` to the parent, and exits without clean-up."""
     try:
-        gc.disable()  # the parent's garbage may hold a device, or workers
+        gc.disable()  # collecting the parent's garbage could release its devices or loader workers
         signal.alarm(_SECONDS_AS_AN_ORPHAN)
         torch.set_num_threads(1)
         _part_with_open_files(writer.fileno())
         sys.addaudithook(partial(_refuse_writing, folder))
-        # These two write from C++, where no audit sees it.
+        # These two write from C++, where the audit hook does not see it.
         for module, name in ((torch, "save"), (sys.modules.get("cv2", torch), "imwrite")):
             setattr(module, name, _refuse)
         for result in work():
@@ -69,7 +75,11 @@ def _work_and_exit(work: Callable[[], Iterable[Any]], folder: str, writer: Any) 
 
 
 def _part_with_open_files(kept: int) -> None:
-    """An inherited file shares its position with the parent. Logs, pipes and sockets are cut off."""
+    """Detaches the forked process from all inherited file descriptors except `kept`.
+
+    Read-only files are reopened, since an inherited descriptor shares its position with the parent. Everything else,
+    such as logs, pipes and sockets, is redirected to /dev/null.
+    """
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {kept}:
         with suppress(OSError):
             path = f"/proc/self/fd/{descriptor}"
@@ -81,6 +91,7 @@ def _part_with_open_files(kept: int) -> None:
 
 
 def _refuse_writing(folder: str, event: str, arguments: tuple[Any, ...]) -> None:
+    """Raises PermissionError on a connection, a subprocess or a write outside `folder`. It is an audit hook."""
     writes = event in _CHANGES or (event == "open" and arguments[2] & _WRITING and not isinstance(arguments[0], int))
     if event in _REACHES_OUT or (writes and not str(arguments[0]).startswith((folder, os.devnull))):
         _refuse()
