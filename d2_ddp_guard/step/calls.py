@@ -1,4 +1,4 @@
-"""A call of the model, and what is kept of it for running it again."""
+"""Holds the arguments of a model call, and the state needed to run that call again."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,21 +11,27 @@ from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt
 
 
 class Call(NamedTuple):
+    """The positional and keyword arguments of one call of a module."""
+
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
 
 @dataclass
 class Forward:
-    """It holds the batch itself, and no copy of its tensors."""
+    """One forward pass, kept for a replay: its arguments, random state and autocast dtype.
+
+    It refers to the batch's own tensors, and does not copy them.
+    """
 
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     random: RandomState
     autocast: torch.dtype | None = None
     first_image: int = 0
-    """Where its images start among those of the step."""
+    """The index of this forward's first image among all images of the step."""
     edits: tuple[list[torch.Tensor], list[int]] = ([], [])
+    """The argument tensors, and their version counters at the time that they were stored."""
 
     @classmethod
     def of(cls, call: Call, device: torch.device, first_image: int) -> "Forward":
@@ -34,7 +40,7 @@ class Forward:
         return forward
 
     def take(self, call: Call) -> None:
-        """In containers of its own, since some models pop keys from their input."""
+        """Stores the arguments of `call` in new containers, since some models pop keys from their input."""
         tensors: list[torch.Tensor] = []
 
         def keep(value: Any) -> Any:
@@ -46,10 +52,12 @@ class Forward:
         self.edits = tensors, torch_private.edits_of(tensors)
 
     def was_edited(self) -> bool:
+        """True if any of the argument tensors has been modified in place since `take`."""
         return torch_private.edits_of(self.edits[0]) != self.edits[1]
 
 
 def _autocast_type(device: str) -> torch.dtype | None:
+    """Returns the autocast dtype that is active for the device type `device`, or None if autocast is off."""
     if hasattr(torch, "get_autocast_dtype"):
         is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         return torch.get_autocast_dtype(device) if is_on else None

@@ -1,4 +1,4 @@
-"""Gathers the facts of a load once it is over, so the guard may be set up before it or after."""
+"""Compares a checkpoint with a model and optimizer after loading, so the guard may be set up before or after it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from numbers import Real
@@ -15,7 +15,10 @@ _VALUES_SAMPLED = 16
 
 
 def read(path: str) -> Mapping[str, Any]:
-    """Raises NotChecked: a trainer's own reader may know more formats."""
+    """Returns the contents of the checkpoint at `path`.
+
+    Raises NotChecked if it cannot be read, since the trainer's own reader may support more formats.
+    """
     try:
         return dict(read_checkpoint(path))
     except Exception as error:
@@ -25,9 +28,10 @@ def read(path: str) -> Mapping[str, Any]:
 def compare(
     file: Mapping[str, Any], stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False
 ) -> CheckpointLoad:
-    """Compares `model` with `stored`, the entry of `file` that a trainer loads. A script may have loaded any other.
+    """Compares `model` with `stored`, which is the entry of the checkpoint `file` that a trainer loads.
 
-    With `by_suffix`, the trainer gives a tensor to the one whose name ends in its name.
+    The file's other tensors are searched too, since a script may have loaded another entry. With `by_suffix`, a stored
+    tensor matches the model's tensor whose name ends in the stored name.
     """
     stored = {str(name).removeprefix("module."): each for name, each in stored.items()}
     elsewhere = _leaves(file, {id(each) for each in _floats(stored).values()})
@@ -37,6 +41,7 @@ def compare(
 def compare_as_named(
     stored: Mapping[str, Any], model: torch.nn.Module, *, by_suffix: bool = False, elsewhere: Iterable[Any] = ()
 ) -> CheckpointLoad:
+    """Compares `model` with `stored`, taking its keys as they are. `elsewhere` has the checkpoint's other values."""
     built = _floats({**dict(model.named_parameters()), **dict(model.named_buffers())})
     precisions = {each.dtype for each in built.values()}
     others = _stamps(_floats({str(at): each for at, each in enumerate(elsewhere)}), precisions)
@@ -58,15 +63,18 @@ def _leaves(file: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def has_trained(model: torch.nn.Module) -> bool:
-    """In this process, so that it no longer holds what was loaded."""
+    """True if `model` has gradients, and so has trained in this process and no longer holds what was loaded."""
     return any(each.grad is not None for each in model.parameters())
 
 
 def check_optimizer(
     optimizer: Any, asked: Mapping[str, tuple[str, Any]], base_rates: Any, terms: Vocabulary
 ) -> Iterator[Finding]:
-    """`asked` has a config key and its value for some of the optimizer's options. Loading a state leaves `defaults`
-    alone, so they show whether the optimizer was built from that key."""
+    """Yields a finding for each optimizer option whose configured value was overridden by a resumed checkpoint.
+
+    `asked` maps options such as "lr" to their config key and value. `load_state_dict` leaves the optimizer's `defaults`
+    unchanged, so those show whether it was built from that key.
+    """
     if any("max_lr" in group or "max_momentum" in group for group in getattr(optimizer, "param_groups", ())):
         return  # a cyclic schedule sets both from arguments of its own
     for option, (key, value) in asked.items():
@@ -78,6 +86,8 @@ def check_optimizer(
 
 
 def _floats(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the entries of `values` that are non-empty, dense floating-point tensors or arrays."""
+
     def is_usable(each: Any) -> bool:
         if isinstance(each, np.ndarray):
             return each.dtype.kind == "f" and each.size > 0
@@ -89,6 +99,7 @@ def _floats(values: Mapping[str, Any]) -> dict[str, Any]:
 
 @torch.no_grad()
 def _stamps(tensors: Mapping[str, Any], precisions: Collection[torch.dtype]) -> dict[str, Stamp]:
+    """Returns a fingerprint of each tensor, with its sampled values rounded to each of `precisions`, if given."""
     stamps = {}
     for name, each in tensors.items():
         flat = each.reshape(-1)

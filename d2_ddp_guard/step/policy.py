@@ -1,6 +1,6 @@
-"""What becomes of a faulty sample or step: a report, a drop, a skip or a stop.
+"""Decides what happens to a faulty sample or step: it is reported, dropped or skipped, or it stops the run.
 
-The budgets say how much may be dropped, replaced or skipped before the run is no longer the one that was meant.
+Budgets limit how much may be dropped, replaced or skipped before the run is no longer the one that the user intended.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -19,7 +19,7 @@ MOST_SHARE, MOST_SHARE_OF_FEW_FILES = 0.05, 0.25
 
 
 class SamplePolicy:
-    """For one rank."""
+    """Sets the severity of findings about samples, and keeps one rank's budgets for dropped and replaced data."""
 
     def __init__(self, lost_files: list[str]) -> None:
         self._files = lost_files
@@ -32,7 +32,10 @@ class SamplePolicy:
     def judge(
         self, step: StepState, faults: Sequence[Fault], dropped: Sequence[Fault], earlier: SampleFindings
     ) -> Iterator[tuple[Finding, Hashable]]:
-        """Each finding at its final severity, with the key under which it recurs. `dropped` are among `faults`."""
+        """Yields each finding at its final severity, with the key by which the reporter counts its repeats.
+
+        `dropped` are those of `faults` whose objects were removed. `earlier` holds what was found in the loader.
+        """
         run, gone = step.run, [*earlier.dropped, *(fault.finding for fault in dropped)]
         for finding in earlier.replaced:
             spent, key = self._spend_image(finding, run.adapter.terms)
@@ -51,7 +54,7 @@ class SamplePolicy:
                 yield spent, None
 
     def _spend_objects(self, finding: Finding, terms: Vocabulary) -> Finding:
-        """`finding` as a warning that says what was dropped, or as an error once too much was."""
+        """Counts the dropped objects. Returns `finding` as a warning, or as an error once they exceed the budget."""
         self._dropped += finding.count
         if self._dropped <= max(FREE_OBJECTS, MOST_SHARE * self._objects):
             told = f"the guard dropped the object and went on ({terms.setting('on_bad_sample', 'drop')})"
@@ -60,7 +63,11 @@ class SamplePolicy:
         return _as("error", finding, f"{told}, past its budget of {MOST_SHARE:.0%}")
 
     def _spend_image(self, finding: Finding, terms: Vocabulary) -> tuple[Finding, str | None]:
-        """With a key for naming each file once. In a small dataset, one bad file is a large share of every epoch."""
+        """Counts a replaced image. Returns `finding` as a warning, or as an error once the budget is exceeded.
+
+        It also returns a key with which each file is reported once. The budget is larger while few files are bad,
+        because in a small dataset one bad file is a large share of every epoch.
+        """
         self._replaced += 1
         name = str(finding.examples[0].get("file_name"))
         if name not in self._files and len(self._files) < MOST_FILES_NAMED:
@@ -76,7 +83,7 @@ class SamplePolicy:
 
 @dataclass
 class SkipBudget:
-    """The same on every rank."""
+    """Counts skipped steps, and limits them in total and in a row. Its state is the same on every rank."""
 
     skipped: int = 0
     in_a_row: int = 0
@@ -84,7 +91,7 @@ class SkipBudget:
 
     @property
     def key(self) -> int:
-        """For the reporter: the first skips are reported one by one."""
+        """The key by which the reporter counts repeats. Each of the first skips has its own, so each is reported."""
         return min(self.skipped, FREE_STEPS)
 
     def spend(self, step: int) -> None:
@@ -92,7 +99,7 @@ class SkipBudget:
         self.skipped, self.last = self.skipped + 1, step
 
     def judge(self, finding: Finding, step: int, terms: Vocabulary) -> Finding:
-        """`finding` as a warning that says its step is skipped, or as an error if one more skip is too many."""
+        """Returns `finding` as a warning that its step is skipped, or as an error if one more skip is too many."""
         if step == self.last + 1 and self.in_a_row >= MOST_STEPS_IN_A_ROW:
             told = f"the guard has skipped the {self.in_a_row} steps before this one, which is its budget"
         elif self.skipped >= max(FREE_STEPS, MOST_SHARE * step):

@@ -24,7 +24,7 @@ class RateRamp:
     _longest_wait: int = 0
 
     def note(self, rate: float, step: int) -> None:
-        """Takes the rate of an update, and the number of the step that makes it."""
+        """Records the learning rate of an update, and the number of the step that makes it."""
         if rate == self._latest:
             return
         rise = math.log(rate / self._latest) if rate > self._latest > 0 else 0.0
@@ -38,11 +38,11 @@ class RateRamp:
         self._latest, self._rose_in = rate, step
 
     def is_range_test(self, step: int) -> bool:
-        """True if the rate has grown far, and has not stayed where it is for longer than it did on the way."""
+        """True if the rate has grown far, and has not been constant for longer than it was between earlier rises."""
         has_grown = self._rises >= _FEWEST_RISES and self._latest >= _SMALLEST_GROWTH * self._first
         return has_grown and step - self._rose_in <= self._longest_wait + 1
 
     @property
     def span(self) -> tuple[float, float]:
-        """The first and the latest rate."""
+        """The first and the latest learning rate of the current ramp."""
         return self._first, self._latest

@@ -1,1 +1,1 @@
-"""The checks that every guarded step gets."""
+"""The checks that run during a guarded training step."""

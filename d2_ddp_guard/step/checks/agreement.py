@@ -1,4 +1,4 @@
-"""What the ranks must have alike: the names of their losses, the iteration at which they start, and their news."""
+"""Checks that the ranks agree on their loss names and first iteration, and shares deferred findings among them."""
 
 from d2_ddp_guard.core import Finding
 from d2_ddp_guard.distributed.rules.agreement import compare, compare_leniently, first_of_each_rule, loss_keys_differ
@@ -8,6 +8,8 @@ from d2_ddp_guard.step.state import StepState
 
 
 class LossNamesCheck(Check):
+    """Checks that all ranks log the same loss names, by adding a digest of them to each vote."""
+
     label, ballot_width = "loss names", 2
     _reported: frozenset[str] = frozenset()
     _last: tuple[object, int] = None, 0
@@ -18,7 +20,7 @@ class LossNamesCheck(Check):
         return [self._last[1], -self._last[1]]
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
-        """The names themselves travel only when they differ."""
+        """Gathers the names if the digests differ, and sets `step.missing_losses` to those that this rank lacks."""
         step.missing_losses = ()
         if tally[0] == -tally[1]:
             return None
@@ -28,6 +30,10 @@ class LossNamesCheck(Check):
         return findings
 
     def _judge(self, everyones: dict[int, list[str]]) -> tuple[list[str], list[str], list[Finding]]:
+        """Returns all names, those newly found missing on some rank, and the finding for them.
+
+        Runs on the first rank.
+        """
         everything = sorted({name for names in everyones.values() for name in names})
         lacking = {name: [rank for rank, names in everyones.items() if name not in names] for name in everything}
         news = {name: ranks for name, ranks in lacking.items() if ranks and name not in self._reported}
@@ -35,17 +41,22 @@ class LossNamesCheck(Check):
 
 
 class ResumeCheck(Check):
+    """Checks in the first vote that all ranks start from the same iteration."""
+
     label = "the first iteration"
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
         if step.run.rounds > 1 or step.voted:
             return None
-        # Under a trainer, a rank that starts later takes fewer steps. A loop of the user's may count as it likes.
+        # Under a trainer, a rank that starts later takes fewer steps, which is an error. A user's loop may count as it
+        # likes, so it gets a warning.
         rule = compare if step.run.setup.is_trainer else compare_leniently
         return step.run.comm.compare({"resume iteration": str(step.run.history.first_iteration)}, rule)
 
 
 class NewsCheck(Check):
+    """Merges the `deferred_findings` of all ranks in the next vote, so that each is reported once."""
+
     label, ballot_width = "what other ranks have found", 1
 
     def ballot(self, step: StepState) -> list[int]:

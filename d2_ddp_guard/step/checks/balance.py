@@ -1,4 +1,4 @@
-"""Times each rank's own part of a step, and compares the ranks now and then."""
+"""Times each rank's own part of a step, and periodically compares the ranks' speed and memory use."""
 
 import sys
 from collections import deque
@@ -17,6 +17,8 @@ _COMPARED_AFTER = frozenset({10, 20, 50, 200, 1_000, 10_000, 100_000})
 
 
 class BalanceCheck(Check):
+    """Notes a rank that is steadily slower than the others, or uses much more memory."""
+
     label = "the balance between ranks"
 
     def __init__(self) -> None:
@@ -28,7 +30,7 @@ class BalanceCheck(Check):
         self._device = run.model.device
 
     def settle(self, step: StepState, tally: list[int]) -> list[Finding]:
-        """Each kind of imbalance is noted once."""
+        """Records this step's times, and compares the ranks at fixed step counts. Each imbalance is noted once."""
         comm, self._count = step.run.comm, self._count + 1
         self._steps.append((*step.seconds, step.pixels))
         self._device = step.run.model.device
@@ -43,6 +45,7 @@ class BalanceCheck(Check):
         return [check(loads) for check in self._checks]
 
     def load(self) -> RankWorkload:
+        """Returns this rank's median times over its recent steps, and its peak memory."""
         steps = np.array(list(self._steps) or [(0.0, 0.0, 0.0)])
         data, compute, work = np.median(steps, axis=0).tolist()
         quartiles = np.quantile(steps[:, :2].sum(axis=1), [0.25, 0.75]).tolist()
@@ -50,6 +53,7 @@ class BalanceCheck(Check):
 
 
 def _peak_memory(device: torch.device) -> int:
+    """Returns the peak bytes allocated on a GPU, or else the process's peak resident size. 0 on a Windows CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""Says what cannot be checked on a model of this kind."""
+"""Reports what the guard cannot check for this model or job."""
 
 from collections.abc import Iterator
 
@@ -10,6 +10,8 @@ _NEEDS_THE_FORWARD = "ground truth, statistics and the cause of a bad step"
 
 
 class CoverageNotes(Check):
+    """Reports `not-checked` for a model that takes no hooks, is sharded or is called unseen, or if gloo fails."""
+
     label = "what is not checked"
 
     def on_start(self, run: RunState) -> Iterator[Finding]:

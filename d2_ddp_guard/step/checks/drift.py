@@ -1,4 +1,4 @@
-"""Compares a checksum of the weights from time to time, and the weights themselves if it differs."""
+"""Detects replicas that drift apart: ranks periodically compare a checksum of the weights, and then the values."""
 
 import math
 
@@ -14,9 +14,9 @@ from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import RunState, StepState
 
 PERIOD = 50
-"""Steps 1, 2, 4, 8, 16 and 32 are checked too: most drift starts at once."""
+"""The number of steps between checksums. Steps 1, 2, 4, 8, 16 and 32 are checked too: most drift starts at once."""
 
-# Unlike devices round an update differently. That leaves differences far below this share of a tensor's scale.
+# Different models of device round an update differently, by far less than this fraction of a tensor's scale.
 _ROUNDING = 1e-4
 _MOST_COMPARED = 8
 _MOST_VALUES_COMPARED = 1 << 20
@@ -24,7 +24,7 @@ _SAME_SIZE_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class DriftCheck(Check):
-    """Compares the weights as they were in the first step after a vote, and warns once.
+    """Warns once if the ranks' weights differ. It samples them at the start of the first step after a vote.
 
     Later in a step they may differ on purpose, as in sharpness-aware training. So if the checksums differ, the values
     are copied at that same point of the next step, and compared in its vote.
@@ -51,7 +51,10 @@ class DriftCheck(Check):
         self._values, self._awaits_vote = _sampled(parameters, self._suspects) if self._suspects else {}, True
 
     def probe(self, step: StepState) -> None:
-        """The checksums stay on the device. A digest of them joins the step's read-back, in floats that are exact."""
+        """Adds a digest of the checksums to the step's read-back, as four 16-bit parts that floats hold exactly.
+
+        The checksums themselves stay on the device.
+        """
         if self._checksums is not None:
             weights = torch.arange(1, 2 * len(self._checksums), 2, device=self._checksums.device)
             mixed = (self._checksums * weights).sum()
@@ -74,7 +77,11 @@ class DriftCheck(Check):
         return findings
 
     def _compare(self, step: StepState) -> list[Finding]:
-        """Collective, once the checksums are known to differ."""
+        """Finds the parameters whose checksums differ, and returns a finding if they differ by more than rounding.
+
+        All ranks must call it, once the digests differ. The first call only picks a few suspects, whose values the next
+        step compares. The last iteration compares them at once.
+        """
         run, suspects, self._suspects = step.run, self._suspects, []
         parameters, own = _replicated(run), [] if self._checksums is None else self._checksums.tolist()
 
@@ -86,7 +93,7 @@ class DriftCheck(Check):
         if not (differing := run.comm.compare(own, names_that_differ)):
             return []
         if not suspects:
-            # A different few each time, so that rounding in some cannot hide drift in others for ever.
+            # Pick a different few each time, so that rounding in some cannot hide drift in others for ever.
             stride, self._rounds = 1 + (len(differing) - 1) // _MOST_COMPARED, self._rounds + 1
             suspects = differing[self._rounds % stride :: stride]
             if step.iteration != run.setup.last_iteration:
@@ -114,12 +121,16 @@ def _sampled(parameters: dict[str, torch.nn.Parameter], names: list[str]) -> dic
 
 
 def _replicated(run: RunState) -> dict[str, torch.nn.Parameter]:
+    """Returns the parameters that DDP keeps equal across the voting ranks, by name. Empty without such a wrapper."""
     controller = controller_of(run.model.wrapper)
     return controller.usage.parameters if controller and controller.comm is run.comm else {}
 
 
 def checksums_of(parameters: list[torch.nn.Parameter]) -> torch.Tensor:
-    """Sums of the bits as integers: exact, so the same on any device and with any number of threads."""
+    """Returns one checksum for each parameter: the sum of its bits, viewed as integers.
+
+    An integer sum is exact, so it is the same on any device and with any number of threads.
+    """
     sums = []
     for values in map(values_of, parameters):
         bits = values.view(_SAME_SIZE_INTEGERS.get(values.element_size(), torch.int8))

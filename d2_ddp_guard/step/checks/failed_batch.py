@@ -1,4 +1,4 @@
-"""An exception in a step may be a symptom of its batch: a matcher raises on NaN before there is a loss to judge."""
+"""Explains an exception in a step by its batch. A matcher, for example, raises on NaN before any loss exists."""
 
 import math
 import re
@@ -24,6 +24,8 @@ _SMALLEST_IMAGE = 17
 
 
 class FailedBatchCheck(Check):
+    """Looks for the cause of a step's exception: a label out of range, non-finite pixels or NaN predictions."""
+
     label = "the batch of a step that raised"
 
     def explain(self, step: StepState, error: BaseException, files: Sequence[str]) -> Iterator[Finding]:
@@ -44,7 +46,10 @@ class FailedBatchCheck(Check):
 
 
 def _label_that_was_refused(step: StepState, error: BaseException) -> Finding | None:
-    """For a model whose class count the guard could not read: cross-entropy says which target it has no class for."""
+    """Returns a finding that names the objects with the label that cross-entropy rejected as out of bounds.
+
+    It applies only to a model whose class count the guard could not read, and returns None otherwise.
+    """
     refused = re.match(r"Target (\d+) is out of bounds", str(error))
     examples = [
         {"file_name": truth.file_name, "image_id": truth.image_id, "object": int(row), "label": int(refused[1])}
@@ -60,13 +65,19 @@ def _label_that_was_refused(step: StepState, error: BaseException) -> Finding | 
 
 
 def _is_image(tensor: torch.Tensor) -> bool:
-    """Targets may hold NaN on purpose, as velocities that are not known."""
+    """True if `tensor` looks like an image or a batch of images.
+
+    Only images are searched for NaN, since targets may hold it on purpose, as for unknown velocities.
+    """
     is_dense = tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested
     return is_dense and tensor.ndim in (3, 4) and tensor.shape[-3] <= 4 and min(tensor.shape[-2:]) >= _SMALLEST_IMAGE
 
 
 def _tensors_where_raised(error: BaseException) -> Iterator[torch.Tensor]:
-    """Never those of the loop's own frame, which may be left from an earlier step."""
+    """Yields the local tensors of the innermost frames of `error` that are inside a module and outside torch.
+
+    The training loop's own frame is never searched, since its tensors may be left from an earlier step.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     inside = next(
         (at for at, each in enumerate(frames) if isinstance(each.f_locals.get("self"), torch.nn.Module)), None

@@ -1,4 +1,4 @@
-"""The format of the boxes in the first batches, where no pre-flight has judged the dataset."""
+"""Checks the box format of the first batches, for runs in which no pre-flight has checked the dataset."""
 
 import math
 from collections.abc import Sequence
@@ -15,19 +15,22 @@ from d2_ddp_guard.step.state import StepState
 
 
 class FormatCheck(Check):
+    """Pools the ground truth of the first batches, and reports boxes that are in the wrong format for the model."""
+
     label = "the format of the first boxes"
 
     def __init__(self) -> None:
         self._pool: FormatPool[GroundTruth] = FormatPool()
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
-        # As stored: one more pixel would hide the sides of a box in another format.
+        # Use the boxes as stored. The extra pixel of an inclusive format would hide the signs of another format.
         stored = (replace(each, image=None, box_format=each.box_format.removesuffix("_inclusive")) for each in truths)
         findings = self._pool.add(stored, lambda pooled: self._judge_pooled(pooled, step.run.adapter.terms))
         self.skip_until_step = 0 if self._pool.is_open else math.inf
         return findings
 
     def judge(self, table: Table) -> list[Finding] | None:
+        """Returns the findings for the boxes pooled so far, or None if they show nothing yet."""
         return [finding] if (finding := check_pooled_format(table, in_pixels=False)) else None
 
     def _judge_pooled(self, truths: Sequence[GroundTruth], terms: Vocabulary) -> list[Finding] | None:

@@ -1,4 +1,4 @@
-"""The norm of a step's gradients: one number that shows whether any is not finite."""
+"""Computes the norm of a step's gradients: a single number that shows whether any of them is not finite."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,16 @@ from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.model import is_time_to_refresh
 from d2_ddp_guard.step.state import Gradients, StepState
 
-# On a CPU, a dot product reads memory several times as fast as a norm does. Small tensors are joined first.
+# On a CPU, a dot product is several times as fast as a norm. Tensors below this size are concatenated first.
 _FEWEST_ALONE = 1 << 14
 
 
 class GradientCheck(Check):
-    """After the all-reduce every rank holds the NaN, so each measures its own gradients just before."""
+    """Measures the gradient norm, and stores it in `step.gradients`.
+
+    Each rank measures its own gradients just before DDP writes the averages back, because after the all-reduce every
+    rank holds the NaN.
+    """
 
     label = "gradients"
     _own: Sequence[torch.Tensor] = ()
@@ -38,7 +42,7 @@ class GradientCheck(Check):
         self._own = self._norms(gradients)
 
     def after_reduction(self, step: StepState) -> None:
-        # The reducer writes into the gradients that it finds, and makes those that are missing.
+        # The reducer writes into the existing gradients in place, and creates those that are missing.
         were_all = len(self._measured) >= self._trainable
         self._reduced, self._measured = _stamp(self._measured if were_all else _gradients_in(step)), []
 
@@ -47,7 +51,7 @@ class GradientCheck(Check):
         self._own, self._reduced, step.gradients = [], None, None
         if not gradients:
             return
-        # The user may have changed them since, and a comm hook may overflow on the way.
+        # Measure again if they changed after the all-reduce: the user may edit them, and a comm hook may overflow.
         latest = [] if own and reduced == _stamp(gradients) else self._norms(gradients)
         scale = [] if scaler is None else [scaler.scale(torch.ones((), device=(own or latest)[0].device))]
         is_scaled = bool(own) or scaler is None or not torch_private.has_unscaled(scaler)
@@ -68,17 +72,24 @@ class GradientCheck(Check):
         step.probes.add([*own, *latest, *scale], judge)
 
     def _norms(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Sorting the tensors takes longer than the kernels' launch."""
+        """Returns vectors of partial norms for `gradients`.
+
+        If all parameters have one device and dtype, it skips the grouping, which takes longer than launching the
+        kernels.
+        """
         if self._are_alike and gradients:
             try:
                 return [_norms_of_parts(gradients)]
-            except RuntimeError:  # a sparse one, or the model has been moved
+            except RuntimeError:  # a sparse gradient, or the model has been moved
                 self._are_alike = False
         return norms_by_kind(gradients)
 
 
 def norms_by_kind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """A vector for each device and type. The norm of all their values is that of `tensors`."""
+    """Returns a vector of partial norms for each device and dtype.
+
+    The norm of all their values is that of `tensors`.
+    """
     groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for values in map(values_of, tensors):
         groups.setdefault((values.device, values.dtype), []).append(values)
@@ -94,11 +105,15 @@ def _not_finite_in(step: StepState) -> list[str]:
 
 
 def _stamp(gradients: Sequence[torch.Tensor]) -> tuple[list[int], list[int]]:
+    """Returns the ids and version counters of `gradients`, which change if one is replaced or edited in place."""
     return list(map(id, gradients)), torch_private.edits_of(gradients)
 
 
 def _norms_of_parts(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The host makes one norm of them, which is quicker than launching another kernel."""
+    """Returns a vector of partial norms for tensors of one device and dtype.
+
+    The host combines them into one norm, which is faster than launching another kernel.
+    """
     if not tensors[0].is_cpu or tensors[0].element_size() < 4:
         return _fused_norms(tensors)
     vectors, small, large = list[torch.Tensor](), list[torch.Tensor](), list[torch.Tensor]()

@@ -1,4 +1,4 @@
-"""Weights that training starts from although the script meant others, where no config names a file."""
+"""Finds training that starts from random weights by mistake, in scripts where no config names a checkpoint."""
 
 import math
 import weakref
@@ -19,7 +19,10 @@ _empty_loads: "weakref.WeakKeyDictionary[torch.nn.Module, tuple[Stamps, Finding]
 
 
 def note_empty_load(module: torch.nn.Module, stored: Mapping[str, Any]) -> None:
-    """No key of `stored` has matched. That counts if one renaming would have loaded most of the module."""
+    """Records a `load_state_dict` call in which no key of `stored` matched `module`, for `EmptyLoadCheck`.
+
+    It is recorded only if one renaming of the keys would have loaded most of the module.
+    """
     load = loading.compare_as_named(stored, module)
     changes = load.renamings(load.missing, "")
     if not load.loaded and len(changes) == 1 and 2 * sum(map(len, changes.values())) > len(load.built):
@@ -29,7 +32,10 @@ def note_empty_load(module: torch.nn.Module, stored: Mapping[str, Any]) -> None:
 
 
 class EmptyLoadCheck(Check):
-    """A script may try one naming after another. So the module must still be as that load has left it."""
+    """Warns in the first step of a module into which `load_state_dict(strict=False)` loaded nothing.
+
+    A script may try one key naming after another, so the module's weights must be unchanged since that load.
+    """
 
     label = "what load_state_dict has loaded"
 
@@ -45,7 +51,11 @@ class EmptyLoadCheck(Check):
 
 
 class FrozenStemCheck(Check):
-    """For torchvision's detectors. Any training moves a normalisation's scale and shift from exactly 1 and 0."""
+    """Warns if the first layers of a torchvision detector are frozen with their random initial weights.
+
+    Any training moves a norm layer's scale and shift away from exactly 1 and 0, so those values show it was never
+    trained.
+    """
 
     label = "the frozen layers"
 

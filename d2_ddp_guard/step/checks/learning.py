@@ -1,4 +1,4 @@
-"""What keeps a run from learning, and shows without a read from any device."""
+"""Finds mistakes that keep a run from learning, and that show without reading anything from a device."""
 
 import math
 from collections.abc import Iterator
@@ -13,19 +13,21 @@ from d2_ddp_guard.step.state import StepState
 
 _MOST_NODES = 2000
 _REARRANGING = ("View", "Reshape", "UnsafeView", "Permute", "Transpose", "Squeeze", "Unsqueeze", "Clone", "ToCopy")
-# The operations from a loss back to the activation that it repeats.
+# Chains of autograd nodes, from a loss back to the activation that it repeats, with the names for the message.
 _REPEATS = {
     ("NllLoss", "LogSoftmax", "Softmax"): ("softmax", "cross_entropy"),
     ("NllLoss2D", "LogSoftmax", "Softmax"): ("softmax", "cross_entropy"),
     ("BinaryCrossEntropyWithLogits", "Sigmoid"): ("sigmoid", "binary_cross_entropy_with_logits"),
 }
 
-# Four decays by a tenth are an ordinary schedule.
+# The fraction of the peak rate that counts as collapsed. Four tenfold decays are still an ordinary schedule.
 _COLLAPSED = 2e-6
 _FEWEST_IDLE_STEPS, _STEPS_WATCHED, _STEPS_BETWEEN_LOOKS = 50, 5000, 5
 
 
 class ActivationCheck(Check):
+    """Searches the first step's autograd graph for a softmax or sigmoid whose loss applies that function again."""
+
     label = "the input of the loss"
 
     def probe(self, step: StepState) -> None:
@@ -47,7 +49,7 @@ def _kind(node: Any) -> str:
 
 
 def _way_back(node: Any) -> Iterator[str]:
-    """Along each operation's first input, without those that only rearrange it."""
+    """Yields the operations from `node` backwards along each first input, skipping views, copies and casts."""
     while node is not None:
         if _kind(node) not in _REARRANGING:
             yield _kind(node)
@@ -55,7 +57,10 @@ def _way_back(node: Any) -> Iterator[str]:
 
 
 class RateCheck(Check):
-    """Many schedules end near zero. A run that then goes on for as long again was not planned so."""
+    """Warns if the learning rate has collapsed to almost zero, and training goes on.
+
+    Many schedules end near zero, so it warns only once the run has continued for as many steps again.
+    """
 
     label = "the learning rate"
 
@@ -79,7 +84,7 @@ class RateCheck(Check):
         self._peak = 0.0 if step.run.in_range_test else max(self._peak, rate)
         if rate > _COLLAPSED * self._peak:  # of any of the model's optimizers
             self._fell_in = 0
-        elif rate and not self._fell_in:  # a rate that is set to 0 at once is meant so
+        elif rate and not self._fell_in:  # a rate that drops straight to 0 is intended
             self._fell_in = step.number
         elif self._fell_in and step.number - self._fell_in >= max(self._fell_in, _FEWEST_IDLE_STEPS):
             self.skip_until_step = math.inf

@@ -1,4 +1,4 @@
-"""Each loss term is finite, and their sum does not run away."""
+"""Checks that each loss term is finite, and that their sum does not keep growing."""
 
 import math
 from typing import Any
@@ -12,11 +12,13 @@ from d2_ddp_guard.step.rules.losses import check_losses, loss_growing
 from d2_ddp_guard.step.rules.pixels import blamed_on
 from d2_ddp_guard.step.state import StepState
 
-# Far above where the run began, for several steps: a single spike is not divergence.
+# The loss must exceed its first value by this factor for this many steps: a single spike is not divergence.
 _GROWTH, _STEPS_OF_GROWTH = 100, 5
 
 
 class LossCheck(Check):
+    """Reads back the step's losses, records them in the history, and reports those that are not finite or run away."""
+
     label, ballot_width = "losses", 1
     _was_growing, _steps_far_above = False, 0
 
@@ -51,6 +53,7 @@ class LossCheck(Check):
 
 
 def _scalar(loss: Any) -> torch.Tensor:
+    """Returns the sum of `loss` as a detached float32 scalar. `loss` is a tensor, a number, or a list of them."""
     if type(loss) is torch.Tensor and loss.dtype is torch.float32 and not loss.ndim:
         return loss.detach()
     if isinstance(loss, (list, tuple)):

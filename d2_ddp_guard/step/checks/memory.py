@@ -1,4 +1,4 @@
-"""Remembers what the steps that fitted were like, to explain the one that does not."""
+"""Records the image sizes and memory use of successful steps, to explain a step that runs out of memory."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _MOST_IMAGES = 256
 
 
 class MemoryCheck(Check):
+    """Explains an out-of-memory exception by comparing the failed step with the earlier ones."""
+
     label = "the use of memory"
 
     def __init__(self) -> None:
@@ -24,7 +26,10 @@ class MemoryCheck(Check):
         self._held: list[tuple[int | None, int]] = []
 
     def begin_step(self, step: StepState) -> None:
-        """Asking the allocator takes as long as a check, so the measurements grow ever further apart."""
+        """Records the previous step's images, and samples the memory in use at growing intervals.
+
+        Querying the allocator takes as long as a whole check, so it is not done in every step.
+        """
         for image in self._latest:
             self._most_objects = max(self._most_objects, image.objects)
             self._most_pixels = max(self._most_pixels, image.pixels)
@@ -63,5 +68,5 @@ def _measured(truth: GroundTruth) -> rules.Image:
 
 
 def _in_use(device: torch.device) -> int:
-    """0 if that cannot be told."""
+    """Returns the bytes allocated on a GPU, or else those that the process holds. Returns 0 if that is unknown."""
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else memory_in_use()

@@ -1,4 +1,4 @@
-"""Compares fingerprints of the batches between ranks, within the vote, and between epochs."""
+"""Checks the data order by comparing fingerprints of batches: between ranks during the vote, and between epochs."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -22,20 +22,23 @@ _COMPARED_AFTER = (4, 8, 16, 64, 256, 1024)
 _MOST_IMAGES, _MOST_RANKS = 2048, 8
 _FIRST_BATCHES = 2 * rules.FEWEST_BATCHES
 _MOST_TENSORS, _MOST_VALUES = 8, 256
-# Chance does not put so many images in one order twice.
+# The "opening" is the run's first batches, up to this many distinct images: too many to repeat in order by chance.
 _IMAGES_OF_AN_OPENING, _LONGEST_OPENING = 12, 64
-# A shorter epoch that is not meant to be shuffled is a trial of the script.
+# An unshuffled epoch with fewer steps than this is taken for a smoke test of the script.
 _SHORTEST_EPOCH = 20
-# One return to the start may be a second training, as after a search for the learning rate.
+# One return to the opening may be a second training run, as after a learning-rate search.
 _FEWEST_RETURNS, _MOST_RETURNS = 2, 3
 _MOST_SEARCHES = 12
-# From one update to the next. A linear warm-up climbs more slowly after its first 100 updates.
+# The ratio of consecutive learning rates. A linear warm-up rises more slowly after its first 100 updates.
 _STEEP_CLIMB = 1.01
 _STEPS_OF_TWO_UPDATES = 64
 
 
 class OrderCheck(Check):
-    """Of each step, it reads the first batch."""
+    """Warns if ranks read the same or overlapping data, or if every epoch has the same order.
+
+    It looks only at the first batch of each step.
+    """
 
     label = "the order of the data"
 
@@ -75,6 +78,7 @@ class OrderCheck(Check):
         return [finding] if finding else None
 
     def _keep(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> None:
+        """Stores this batch's fingerprints: one for each image or, without ground truth, one for the input tensors."""
         if truths and (self._images_read < _MOST_IMAGES or self._batches <= _FIRST_BATCHES):
             self._read.append([digest(name.encode()) for name in map(_name_on_any_rank, truths) if name])
             self._images_read += len(truths)
@@ -88,7 +92,10 @@ class OrderCheck(Check):
         return []
 
     def _epoch_not_set(self, step: StepState) -> Finding | None:
-        """It needs no fingerprints, and so holds for any data."""
+        """Returns a finding if a shuffling `DistributedSampler` is iterated again twice without `set_epoch`.
+
+        It inspects the sampler and needs no fingerprints, so it works for any data.
+        """
         for at, each in enumerate(self._passes if self._searches_left else ()):
             each.follow()
             is_whole = each.is_over and each.has_advanced and 2 * each.taken > each.length
@@ -96,7 +103,7 @@ class OrderCheck(Check):
             if sampler is not None and sampler.epoch != each.epoch:
                 self._searches_left = 0
             elif sampler is not None and self._searches_left:
-                self._searches_left -= 1  # a loop that fetches ahead ends a pass before it begins the next
+                self._searches_left -= 1  # a prefetching loop ends a pass before it begins the next
                 again = (new for new in running_passes() if new.sampler() is sampler and new.seed == each.seed)
                 if following := next((new for new in again if new.taken < each.taken), None):
                     following.has_advanced = True
@@ -107,6 +114,7 @@ class OrderCheck(Check):
         return None
 
     def _order_repeats(self, step: StepState, truths: Sequence[GroundTruth]) -> Finding | None:
+        """Returns a finding if the run's first batches come round again in the same order, epoch after epoch."""
         names = tuple(map(_name, truths))
         if self._recent is None:
             if self._batches <= _LONGEST_OPENING:
@@ -135,14 +143,14 @@ class OrderCheck(Check):
 
 
 def _rate_climbs_steeply(step: StepState) -> bool:
-    """Returns whether the rate climbs as in a learning-rate range test, which may go over one epoch many times."""
+    """True if the learning rate rises as in a range test, which may go over one epoch many times."""
     rates = (each.learning_rate for each in islice(reversed(step.run.history.steps), _STEPS_OF_TWO_UPDATES))
     latest = list(islice(filter(None, rates), 2))
     return len(latest) == 2 and latest[0] > _STEEP_CLIMB * latest[1]
 
 
 def _judge(told: dict[int, Any], terms: Vocabulary) -> tuple[Finding | None, bool]:
-    """Also whether more batches could tell more."""
+    """Returns a finding about what the ranks have read, if any, and whether more batches could still reveal one."""
     readings = {rank: rules.SamplesRead(*each) for rank, each in told.items()}
     overlap, may_tell = rules.check_overlap(dict(islice(readings.items(), _MOST_RANKS)), terms)
     finding = rules.check_same_batches(readings, terms) or rules.check_seeds(readings) or overlap
@@ -150,19 +158,25 @@ def _judge(told: dict[int, Any], terms: Vocabulary) -> tuple[Finding | None, boo
 
 
 def _shares_data(step: StepState) -> bool:
-    """Without DDP, ranks may hold parts of one model, and then need the same batch."""
+    """True if the run is data-parallel. Without DDP, ranks may hold parts of one model, and need the same batch."""
     return step.run.comm.size > 1 and step.run.model.wrapper is not None
 
 
 def _name(truth: GroundTruth) -> object:
-    """The same in each epoch, unless only its boxes tell an image from the others."""
+    """Returns a key that identifies an image across epochs: its file name and id.
+
+    With neither, the key is its boxes, which augmentation may change from one epoch to the next.
+    """
     if truth.file_name is None and truth.image_id is None:
         return truth.boxes.tobytes()
     return f"{truth.file_name} {truth.image_id}"
 
 
 def _name_on_any_rank(truth: GroundTruth) -> str:
-    """An id alone may be an index into the rank's own shard."""
+    """Returns a key that identifies an image across ranks, or "" if there is none.
+
+    An id alone is not enough, since it may be an index into the rank's own shard.
+    """
     if truth.file_name is not None:
         return f"{truth.file_name} {truth.image_id}"
     return f"{truth.image_id} {truth.boxes.tobytes().hex()}" if len(truth.boxes) else ""

@@ -1,4 +1,4 @@
-"""The first batch's pixels fit the model's normalisation, and the frozen statistics of its first layer."""
+"""Checks that the first batch's pixels fit the model's normalisation, and its first layer's frozen statistics."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _STEPS_WATCHED = 2
 
 
 class PixelCheck(Check):
-    """For a model that normalises by itself, as those of detectron2, MMDetection and torchvision do."""
+    """Checks the input range of a model that normalises it itself, as in detectron2, MMDetection and torchvision."""
 
     label = "the range of the pixels"
 
@@ -32,6 +32,7 @@ class PixelCheck(Check):
         self._has_batch = self._has_pixels = self._has_layer = False
 
     def modules(self) -> Mapping[str, torch.nn.Module]:
+        """Returns the modules to hook: torchvision's input transform, and the BatchNorm after the first convolution."""
         named = list(self._model.named_modules())
         self._modules = {name: each for name, each in named if _is_torchvisions_transform(each)}
         if self._modules or _buffers_of(self._model):
@@ -67,7 +68,7 @@ class PixelCheck(Check):
             is_frozen = not (module.training and isinstance(module, torch.nn.BatchNorm2d))
             if is_frozen and module.weight is not None and module.running_mean is not None:
                 spread = _thinned(output[0]).flatten(1).std(dim=1) / module.weight.detach().abs()
-                # Caffe's weights have their statistics folded in, and so say nothing.
+                # Caffe weights have their statistics folded in, so they show nothing about the input.
                 has_statistics = module.running_mean.any().float()
                 step.probes.add([spread.nanmedian(), has_statistics], partial(self._judge_layer, step, name))
         elif not self._has_pixels and hasattr(output[0], "image_sizes"):
@@ -90,12 +91,16 @@ class PixelCheck(Check):
 
 
 def _remembered(step: StepState, findings: list[Finding]) -> list[Finding]:
+    """Returns `findings`, after storing the first in `run.misfit` as the likely cause of a later divergence."""
     step.run.misfit = next(iter(step.run.settings.apply_policy(findings)), None)
     return findings
 
 
 def _buffers_of(model: Any) -> tuple[Sequence[str], list[torch.Tensor], bool] | None:
-    """The names of the mean and the deviation that the model applies, their values, and whether that comes first."""
+    """Returns the names and tensors of the mean and std that the model applies, or None if it has none.
+
+    The third value is True if the model is known to normalise before doing anything else to its input.
+    """
     if isinstance(model, torch.jit.ScriptModule):
         return None
     preprocessor = getattr(model, "data_preprocessor", None)
@@ -113,7 +118,7 @@ def _buffers_of(model: Any) -> tuple[Sequence[str], list[torch.Tensor], bool] | 
 
 
 def _reads(code: Any, name: str) -> bool:
-    """Before Python 3.12, a comprehension has code of its own."""
+    """True if `code` or code nested in it uses `name`. Before Python 3.12, a comprehension is nested code."""
     return isinstance(code, CodeType) and (name in code.co_names or any(_reads(each, name) for each in code.co_consts))
 
 
@@ -122,11 +127,12 @@ def _is_torchvisions_transform(module: torch.nn.Module) -> bool:
 
 
 def _thinned(image: torch.Tensor) -> torch.Tensor:
+    """Returns `image` as floats, subsampled to at most `_SAMPLES_A_SIDE` pixels a side."""
     stride = 1 + max(image.shape[-2:]) // _SAMPLES_A_SIDE
     return image.detach()[..., ::stride, ::stride].float()
 
 
 def _statistics(images: Sequence[torch.Tensor], mean: float = 0.0, std: float = 1.0) -> list[torch.Tensor]:
-    """Those of `Pixels`, before the normalisation that `images` have had."""
+    """Returns the fields of `Pixels` for `images`, after undoing their normalisation by `mean` and `std`."""
     values = torch.cat([_thinned(image).flatten() for image in images[:_MOST_IMAGES]]) * std + mean
     return [*torch.aminmax(values), values.mean(), values.std()]

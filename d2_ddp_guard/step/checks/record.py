@@ -1,4 +1,4 @@
-"""Keeps what a diagnosis needs: each forward's batch, the learning rate and the size of the first weights."""
+"""Records what a diagnosis needs: each forward's batch, the learning rate and the norm of the initial weights."""
 
 import torch
 
@@ -11,6 +11,8 @@ _MOST_FORWARDS = 8
 
 
 class BatchRecord(Check):
+    """Keeps the arguments and random state of a step's first forward passes, so that they can be run again."""
+
     label = "the batch for a replay"
 
     def before_forward(self, step: StepState, call: Call) -> None:
@@ -20,6 +22,8 @@ class BatchRecord(Check):
 
 
 class TrendRecord(Check):
+    """Records the norm of the initial weights, and each step's learning rate, in the run's history."""
+
     label = "the first weights and the learning rate"
 
     def begin_step(self, step: StepState) -> None:
@@ -33,5 +37,6 @@ class TrendRecord(Check):
         if isinstance(rate, (int, float)) and record.learning_rate is None:
             record.learning_rate = float(rate)
             if step.run.in_range_test and rate < step.run.ramp.span[1]:
-                step.run.history.forget_earlier_steps()  # the test's losses would explain the next fault as divergence
+                # The range test's losses would make the next fault look like divergence.
+                step.run.history.forget_earlier_steps()
             step.run.ramp.note(record.learning_rate, step.run.rounds)

@@ -1,4 +1,4 @@
-"""A new check is entered here, or in an adapter's `checks`."""
+"""Lists the checks that every guarded run gets. Register a new check here, or in an adapter's `checks`."""
 
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.checks import (
@@ -19,7 +19,10 @@ from d2_ddp_guard.step.checks import (
 
 
 def standard_checks() -> list[Check]:
-    """Causes before symptoms: of a step's errors, the first is reported."""
+    """Returns new instances of the standard checks.
+
+    Causes are listed before symptoms, because only the first of a step's errors is reported.
+    """
     return [
         coverage.CoverageNotes(),
         record.BatchRecord(),

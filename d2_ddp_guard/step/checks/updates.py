@@ -1,4 +1,7 @@
-"""Watches the first updates, and later ones now and then. What it asks of a device joins a step's read-back."""
+"""Checks that optimizer updates are effective, in the first steps and periodically after that.
+
+Values needed from a device are fetched with the step's single read-back.
+"""
 
 import math
 import weakref
@@ -29,8 +32,11 @@ _MOST_UPDATES_IN_A_LOOK, _MOST_OPTIMIZERS, _MOST_VALUES_COPIED = 50, 4, 1 << 20
 
 
 class OptimizedCheck(Check):
-    """A parameter in no optimizer may still be trained: by hand, or through a master copy. So it must also stay
-    exactly as it is while the optimizers make updates."""
+    """Warns of parameters that get gradients but are in no optimizer.
+
+    Such a parameter may still be trained, by hand or through a master copy. So it is reported only if it also stays bit
+    for bit the same while the optimizers make updates.
+    """
 
     label = "what the optimizers hold"
 
@@ -52,7 +58,11 @@ class OptimizedCheck(Check):
                 self._updated_in.add(step.number)
 
     def before_other_update(self, step: StepState, optimizer: Optimizer) -> None:
-        """One with gradients trains another model, or copies of this one. One with none has lost its model."""
+        """Handles an update by an optimizer that holds none of the model's parameters.
+
+        If it has gradients, it trains another model or master copies of this one. If it has none, its parameters were
+        replaced in the model, so it counts as this model's optimizer.
+        """
         if any(True for _ in _with_gradients(optimizer)):
             self._may_have_copies = True
         else:
@@ -69,6 +79,7 @@ class OptimizedCheck(Check):
             self._look(step)
 
     def _look(self, step: StepState) -> None:
+        """Finds parameters that have a gradient but are in no known optimizer, and stores their checksums."""
         self._has_looked, module, held = True, step.run.model.module, _held_by(list(self._optimizers))
         if all(each.grad is None or id(each) in held for each in step.run.model.parameters):
             return
@@ -81,11 +92,15 @@ class OptimizedCheck(Check):
             self._before, self._updated_in = checksums_of(list(self._suspects.values())), set()
 
     def _judge(self, step: StepState, suspects: dict[str, Parameter], flags: list[float]) -> list[Finding]:
+        """Reports the suspects unless one has changed.
+
+        `flags` says whether one has, then which have a nonzero gradient.
+        """
         names = [name for name, has_gradient in zip(suspects, flags[1:], strict=True) if has_gradient]
         self._judged.update(names)
         if flags[0] or not names:
             return []
-        # Some optimizer may not have had its turn yet. A small update of a master copy is lost in half precision.
+        # Some optimizer may not have stepped yet. A small update of a master copy rounds away in half precision.
         held = _held_by([each for each in instances_of(Optimizer) if "param_groups" in vars(each)])
         names = [name for name in names if id(suspects[name]) not in held]
         if names := [name for name in names if suspects[name].element_size() >= 4 or not self._may_have_copies]:
@@ -99,7 +114,10 @@ class OptimizedCheck(Check):
 
 
 class EmptyUpdateCheck(Check):
-    """A look ends with the first update, by any optimizer, that has a gradient to apply."""
+    """Warns if several updates in a row have no gradients, or only zeros, to apply.
+
+    It pauses for `_STEPS_BETWEEN_LOOKS` steps after the first update, by any optimizer, that has a gradient.
+    """
 
     label = "what the updates apply"
 
@@ -107,6 +125,7 @@ class EmptyUpdateCheck(Check):
         self._rest_until(0)
 
     def _rest_until(self, number: float) -> None:
+        """Clears what has been observed, and pauses the check until step `number`."""
         self.skip_until_step, self._had_backward = number, False
         self._steps: set[int] = set()
         self._norms: list[torch.Tensor] = []
@@ -136,6 +155,10 @@ class EmptyUpdateCheck(Check):
             step.probes.add(norms + moved, partial(self._judge, step, bool(norms)))
 
     def _judge(self, step: StepState, are_zero: bool, signs_of_life: list[float]) -> list[Finding]:
+        """Pauses the check if any gradient norm is nonzero or a weight has changed.
+
+        Otherwise counts towards a warning.
+        """
         if any(signs_of_life):
             self._rest_until(step.number + _STEPS_BETWEEN_LOOKS)
         elif self._before is None:
@@ -148,15 +171,18 @@ class EmptyUpdateCheck(Check):
 
 
 class _Leftover:
-    """What each backward finds in one parameter's gradient, from an update until this is dropped. Only the values
-    can tell, since `.grad.data.zero_()` leaves no other trace."""
+    """Hooks one parameter, to see whether each backward pass after an update still finds the old gradient.
+
+    It has to read the values, since `.grad.data.zero_()` leaves no other trace. The hooks are removed when this object
+    is dropped.
+    """
 
     def __init__(self, parameter: Parameter) -> None:
         self.parameter, self.before = parameter, values_of(parameter).clone()
         self.was_cleared = False
         self.was_kept: torch.Tensor | None = None
         self._found: torch.Tensor | None = None
-        # Under `autograd.grad` only the first is called. The loop then overwrites the gradient, and need not clear it.
+        # Under `autograd.grad` only the first hook runs. The loop then overwrites the gradient, and need not clear it.
         hooks = {parameter.register_hook: self._before, parameter.register_post_accumulate_grad_hook: self._after}
         for register, method in hooks.items():
             hook = torch.utils.hooks.unserializable_hook(partial(_call_if_alive, weakref.WeakMethod(method)))
@@ -180,6 +206,8 @@ def _call_if_alive(reference: Any, _: torch.Tensor) -> None:
 
 @dataclass
 class _Look:
+    """The state of `StaleGradientCheck` for one optimizer, in a period of watching that starts at step `begins`."""
+
     begins: float = 0
     updates: int = 0
     stale_updates: int = 0
@@ -187,7 +215,10 @@ class _Look:
 
 
 class StaleGradientCheck(Check):
-    """Between two updates of an optimizer, some backward must find its gradients empty, whoever has cleared them."""
+    """Warns if gradients are never cleared between updates.
+
+    Between two updates of an optimizer, some backward pass must find its gradients None or zero, whatever cleared them.
+    """
 
     label = "the clearing of gradients"
 
@@ -231,13 +262,17 @@ class StaleGradientCheck(Check):
 
 
 class ModeCheck(Check):
-    """In every step, since it costs one attribute. A model that has never trained in train() mode is meant so."""
+    """Warns if a model goes on training in eval() mode, after it has trained in train() mode.
+
+    It runs in every step, since it reads only one attribute. A model that has never trained in train() mode is taken to
+    be in eval() mode on purpose.
+    """
 
     label = "the model's mode"
 
     def __init__(self) -> None:
         self._modes: set[bool] = set()
-        """Of the forwards since the last update."""
+        """The values of `module.training` in the forward passes since the last update."""
         self._sensitive: Sequence[str] | None = None
         self._in_eval_mode: list[int | None] = []
         self._trained_in = 0
@@ -268,6 +303,7 @@ class ModeCheck(Check):
 
 
 def _depends_on_training(module: torch.nn.Module) -> bool:
+    """True if `module` is in training mode, and is a dropout or norm layer that would act differently in eval()."""
     drops = any(word in type(module).__name__ for word in ("Drop", "StochasticDepth"))
     drops = drops and bool(getattr(module, "p", None) or getattr(module, "drop_prob", None))
     return module.training and (drops or getattr(module, "track_running_stats", False) is True)
@@ -278,6 +314,7 @@ def _with_gradients(optimizer: Optimizer) -> Iterator[Any]:
 
 
 def _held_by(optimizers: list[Optimizer]) -> dict[int, torch.Tensor]:
+    """Returns the parameters of all `optimizers`, by id."""
     return {id(each): each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]}
 
 

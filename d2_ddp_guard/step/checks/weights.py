@@ -1,4 +1,4 @@
-"""No NaN or infinity stays in the model: in buffers, which a bad batch changes unseen, or in a checkpoint."""
+"""Keeps NaN and infinity out of the model's buffers, which a bad batch changes silently, and out of checkpoints."""
 
 import math
 from collections.abc import Sequence
@@ -17,10 +17,15 @@ from d2_ddp_guard.step.state import RunState, StepState
 
 _STATISTICS = ("running_mean", "running_var")
 _Slot = tuple[str, dict[str, Any], str]
+"""A reference to one buffer: its module's name, that module's dict of buffers, and its key there."""
 
 
 class BufferCheck(Check):
-    """Keeps a copy of the normalisation statistics for one step, and under `skip` of any buffer that may change."""
+    """Reports running statistics that become non-finite, and restores buffers when a step is skipped or fails.
+
+    It copies the normalisation statistics before each step's first forward. With `on_bad_step` set to "skip", it copies
+    every buffer that may change.
+    """
 
     label = "buffers"
     _saved: Sequence[tuple[list[_Slot], list[torch.Tensor], torch.Tensor]] = ()
@@ -57,6 +62,7 @@ class BufferCheck(Check):
             self._saved = [_copy_of(slots) for slots in self._groups]
 
     def _sort(self) -> None:
+        """Groups the buffers of modules in training mode by device and dtype, so that each group is copied at once."""
         groups: dict[Any, list[_Slot]] = {}
         for module, slots in self._owners:
             for slot in slots if module.training else ():
@@ -64,7 +70,7 @@ class BufferCheck(Check):
                 if type(tensor) is torch.Tensor and not tensor.is_sparse:
                     groups.setdefault((tensor.device, tensor.dtype, slot[2] in _STATISTICS), []).append(slot)
         self._groups = list(groups.values())
-        # A mean that is not finite spoils the variance too.
+        # A non-finite mean makes the variance non-finite too, so checking the variance is enough.
         self._telling = [
             [(table, key) for _, table, key in slots if key == "running_var" or table.get("running_var") is None]
             for (_, _, are_statistics), slots in groups.items()
@@ -72,7 +78,7 @@ class BufferCheck(Check):
         ]
 
     def probe(self, step: StepState) -> None:
-        """A huge activation overflows the variance, and still gives a finite loss."""
+        """Checks the running statistics. A huge activation can overflow the variance while the loss stays finite."""
         if getattr(step.run.model.wrapper, "broadcast_buffers", False) and not step.run.comm.is_first:
             return  # they come from the first rank in each forward, and are never saved
         groups = ([table[key] for table, key in slots] for slots in (self._telling if self._saved else ()) if slots)
@@ -81,12 +87,14 @@ class BufferCheck(Check):
 
     @torch.no_grad()
     def undo(self, step: StepState) -> None:
+        """Restores the buffers to their values before this step's first forward."""
         for (_, table, key), tensor, before in self._each_saved() if self._saved_in == step.number else ():
             if tensor.shape == before.shape and not torch.equal(tensor, before):
-                tensor.data.copy_(before)  # not through autograd's version count: backward may still come
+                tensor.data.copy_(before)  # bypasses the version counter: backward may still run
             table[key] = tensor
 
     def _each_saved(self) -> list[tuple[_Slot, torch.Tensor, torch.Tensor]]:
+        """Returns (slot, buffer, saved value) for each copied buffer, except in groups whose size has changed."""
         return [
             (slot, tensor, part.view_as(tensor))
             for slots, tensors, flat in self._saved
@@ -95,6 +103,7 @@ class BufferCheck(Check):
         ]
 
     def _spoilt(self) -> list[Finding]:
+        """Returns a finding for the modules whose statistics were finite before this step, and no longer are."""
         modules = [
             name
             for (name, table, key), _, before in self._each_saved()
@@ -104,6 +113,8 @@ class BufferCheck(Check):
 
 
 class SavedWeightsCheck(Check):
+    """Reports weights and buffers that have become NaN or +inf, before they are saved to a checkpoint."""
+
     label = "the weights before saving"
 
     def on_start(self, run: RunState) -> None:
@@ -115,7 +126,10 @@ class SavedWeightsCheck(Check):
         state = step.run.model.module.state_dict(keep_vars=True)
 
         def is_spoilt(name: str) -> bool:
-            """A buffer such as a quantisation observer's may be given an infinity on purpose."""
+            """True if the non-finite values in this tensor are new, and are a fault.
+
+            A buffer such as a quantisation observer's may be set to infinity on purpose, so only NaN counts there.
+            """
             is_learnt = state[name].requires_grad or "running_" in name
             return name not in self._spoilt_at_start and (is_learnt or bool(values_of(state[name]).isnan().any()))
 
@@ -124,13 +138,15 @@ class SavedWeightsCheck(Check):
 
 
 def _copy_of(slots: list[_Slot]) -> tuple[list[_Slot], list[torch.Tensor], torch.Tensor]:
+    """Returns `slots`, their buffers, and one flat copy of all their values."""
     tensors = [table[key] for _, table, key in slots]
-    # A norm layer's own are vectors or counters, and flattening each would take longer than joining them.
+    # A norm layer's buffers are vectors or scalars, and flattening each would take longer than joining them.
     join = {"running_mean": torch.cat, "num_batches_tracked": torch.stack}.get(slots[0][2], torch_private.flatten)
     return slots, tensors, _vector_of(tensors, join)
 
 
 def _vector_of(tensors: list[torch.Tensor], join: Any) -> torch.Tensor:
+    """Returns `tensors` as one flat vector, using `join` if their shapes allow it."""
     try:
         joined: torch.Tensor = join(tensors)
     except RuntimeError:

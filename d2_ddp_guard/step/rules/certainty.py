@@ -1,6 +1,6 @@
-"""Which errors of a dataset may stop a training run: those after which it would crash, or learn from misread data.
+"""Decides which dataset errors stop a training run: those that would make it crash, or learn from misread data.
 
-The others usually mean a mistake, so `d2-guard check` fails on them. In a run they are warnings.
+The others usually mean a mistake, so `d2-guard check` fails on them. In a training run they are warnings.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ from d2_ddp_guard.data.rules.masks import BOX_MASK_DISAGREE, MASKS_MISSING
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED
 
 Doubts = Mapping[str, str]
-"""For some rules, why their errors are not certain in this run."""
+"""Maps rule ids to the reason that their errors are not certain in this run, and so become warnings."""
 
 ONLY_THE_SCORE = "this spoils the score and not the training"
 IN_A_TEST_SET: Doubts = dict.fromkeys(
@@ -38,11 +38,12 @@ def as_warning(finding: Finding, why: str) -> Finding:
 
 
 def with_doubts(findings: Iterable[Finding], doubts: Doubts) -> list[Finding]:
+    """Returns `findings`, with the errors of the rules in `doubts` turned into warnings."""
     return [as_warning(each, doubts[each.rule]) if each.rule in doubts else each for each in findings]
 
 
 def unless_harmless(fault: Fault) -> Finding:
-    """Returns the finding of a training set's fault, as a warning if the loader passes over that fault."""
+    """Returns the finding for a training set's fault, as a warning if the loader copes with that fault."""
     finding, table = fault.finding, fault.table
     if finding.rule == OBJECTS_DROPPED.id and len(table) > 0 and finding.count < len(table) + len(table.strays):
         # An object with a sound box that is dropped for its polygon is certainly learned as background.

@@ -1,4 +1,4 @@
-"""Boxes for a model that takes centre-based fractions of the image, as DETR does."""
+"""Checks the box format for models that take (cx, cy, w, h) as fractions of the image size, as DETR does."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _TORCHVISION_NAMES = {geometry.AS_XYXY: "xyxy", geometry.AS_XYWH: "xywh"}
 
 
 def check_fractions(table: Table, model: str) -> Finding | None:
-    """`table` holds the numbers of the first batches, as they are given."""
+    """Returns a finding if the boxes are in pixels, XYXY or XYWH. `table` holds the first batches, unconverted."""
     boxes, wanted = table.boxes, "[cx, cy, w, h] as fractions of the image's size"
     in_pixels = geometry.across(np.logical_or, boxes > _LARGEST_FRACTION)
     if in_pixels.sum() >= _FEWEST_IN_PIXELS and in_pixels.mean() > 0.5:
@@ -44,5 +44,6 @@ def check_fractions(table: Table, model: str) -> Finding | None:
 
 
 def _misfits(corners: Floats) -> geometry.Mask:
+    """Returns a mask of the boxes that are inverted or reach outside the unit square."""
     leaves = (corners < -_ROUNDING) | (corners > 1 + _ROUNDING)
     return np.asarray(leaves.any(axis=1) | (geometry.sides(corners) < 0).any(axis=1))

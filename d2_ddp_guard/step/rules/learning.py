@@ -1,4 +1,4 @@
-"""Models, losses and schedules that run without an error, and cannot learn as they are meant to."""
+"""Findings for models, losses and schedules that run without an error, but cannot learn as intended."""
 
 from collections.abc import Sequence
 

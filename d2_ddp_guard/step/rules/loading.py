@@ -1,4 +1,4 @@
-"""What a config asks to load, against what the model and the optimizer then hold."""
+"""Rules that compare what a config asks to load with what the model and the optimizer hold afterwards."""
 
 import math
 import operator
@@ -20,19 +20,19 @@ RESUME_MISMATCH = Rule(
     remedy="To start a new schedule from trained weights, load them as initial weights and do not resume.",
 )
 
-# Added attention, adapters and offsets make up less of a backbone than this.
+# Added attention layers, adapters and deformable offsets make up less than this share of a backbone.
 _MISSING_SHARE = 0.25
-# What an earlier run has left as it was comes back with its seed.
+# Below this share, matches do not prove a load: weights that an earlier run never trained recur with its seed.
 _LOADED_SHARE = 0.25
 _FEWEST_VECTORS_RENAMED, _MOST_RENAMINGS = 8, 40
 
 
 class Stamp(NamedTuple):
-    """Tells a tensor from any other, under whatever name."""
+    """A fingerprint of a tensor, from its shape and a few values, that identifies it under any name."""
 
     shape: tuple[int, ...]
     values: frozenset[Hashable]
-    """A few of them: as the model has them, or from a file in each precision that the model has."""
+    """Tuples of sampled values: one for a model's tensor, and one in each of the model's dtypes for a file's."""
     is_constant: bool
 
     @property
@@ -44,26 +44,36 @@ Stamps = Mapping[str, Stamp]
 
 
 class CheckpointLoad:
-    """Values show what was loaded, so a script may load in any way of its own. Names then explain the rest."""
+    """Works out which of a model's tensors were loaded from a checkpoint, and why the others were not.
+
+    Tensors are matched by value, so a script may load them in any way. Names are used only to explain the rest.
+    """
 
     def __init__(
         self, stored: Stamps, built: Stamps, *, by_suffix: bool = False, elsewhere: Collection[Stamp] = ()
     ) -> None:
-        """`stored` is the entry of the file that a trainer loads, and `elsewhere` all its other tensors, such as EMA
-        weights. One of those that the model holds counts as loaded under the model's name for it."""
+        """Matches the model's tensors, `built`, against `stored`: the entry of the file that a trainer loads.
+
+        `elsewhere` has the file's other tensors, such as EMA weights. If the model holds one of those, it counts as
+        loaded under the model's own name for it.
+        """
         self.stored, self.built = stored, built
         sources = {(each.shape, values): name for name, each in stored.items() for values in each.values}
         others = {(each.shape, values) for each in elsewhere for values in each.values}
         keys = {name: (each.shape, next(iter(each.values))) for name, each in built.items()}
         found = {name: sources.get(key, name if key in others else None) for name, key in keys.items()}
         self.loaded = {name: source for name, source in found.items() if source and not built[name].is_constant}
+        """Maps each model tensor that equals a stored one to the stored name, except constant tensors."""
         self.namesakes = {name: source for name in built if (source := _namesake(name, stored, by_suffix))}
+        """Maps each model tensor to the stored tensor whose name matches, if any."""
         self.fitting = {name for name, source in self.namesakes.items() if stored[source].shape == built[name].shape}
-        # What fits and differs has been changed on purpose.
+        """The model tensors whose namesake has the same shape."""
+        # A tensor whose name and shape fit, but whose values differ, is taken to have been changed on purpose.
         self.missing = [name for name in built if name not in self.fitting and name not in self.loaded]
 
     @property
     def misfits(self) -> list[dict[str, Any]]:
+        """The tensors that were not loaded because the stored one of that name has another shape, as examples."""
         return [
             {"module": name, "saved": list(self.stored[source].shape), "built": list(self.built[name].shape)}
             for name, source in self.namesakes.items()
@@ -71,7 +81,11 @@ class CheckpointLoad:
         ]
 
     def renamings(self, names: Collection[str], scope: str) -> dict[tuple[str, str], set[str]]:
-        """The changes to the file's unused names that would load most of `names`, each with those that it would."""
+        """Returns the renamings of the file's unused keys that would load the most of `names`.
+
+        Each (old, new) pair maps to the names that it would load. `scope` is the prefix of the part of the model that
+        they are in.
+        """
         used = {*self.loaded.values(), *self.namesakes.values()}
         loaded = {name: source for name, source in self.loaded.items() if name.startswith(scope)}
         inside = [_difference(source, name, at_the_start=True) for name, source in loaded.items()]
@@ -94,13 +108,17 @@ class CheckpointLoad:
 
 
 def _namesake(name: str, stored: Stamps, by_suffix: bool) -> str | None:
+    """Returns the key of `stored` that equals `name` or, with `by_suffix`, is its longest dotted suffix."""
     parts = name.split(".")
     suffixes = (".".join(parts[start:]) for start in range(len(parts) if by_suffix else 1))
     return next((each for each in suffixes if each in stored), None)
 
 
 def _difference(old: str, new: str, *, at_the_start: bool = False) -> tuple[str, str]:
-    """The parts in which two names differ. Unless that is to be `at_the_start`, their common start goes too."""
+    """Returns the parts in which two dotted names differ.
+
+    Their common suffix is removed, and so is their common prefix unless `at_the_start` is set.
+    """
     olds, news = old.split("."), new.split(".")
     end = sum(takewhile(bool, map(operator.eq, olds[::-1], news[::-1])))
     olds, news = olds[: len(olds) - end], news[: len(news) - end]
@@ -118,7 +136,10 @@ def never_loaded(weights: str, terms: Vocabulary, evidence: str) -> Finding:
 
 
 def check_load(load: CheckpointLoad, weights: str, backbone: str, terms: Vocabulary) -> Finding | None:
-    """`backbone` is the prefix of the part that is always pretrained. New heads are ordinary."""
+    """Returns a finding if the checkpoint `weights` was not loaded, matches nothing, or misses much of the backbone.
+
+    `backbone` is the name prefix of the part that is always pretrained. New heads are normal, and are not reported.
+    """
     fitting = [name for name in load.fitting if not load.stored[load.namesakes[name]].is_constant]
     if len(load.loaded) < _LOADED_SHARE * len(fitting):
         held = f"of its {counted(len(fitting), 'tensor')} that fit, the model holds {len(load.loaded) or 'none'}"
@@ -153,7 +174,10 @@ def check_load(load: CheckpointLoad, weights: str, backbone: str, terms: Vocabul
 
 
 def _trunk(load: CheckpointLoad, body: Stamps, backbone: str) -> Stamps:
-    """A file that is all for one module of the backbone says nothing of the others, such as a neck."""
+    """Returns the backbone's tensors that the file should have covered.
+
+    If the file matches only one child of the backbone, the others, such as a neck, are left out.
+    """
     parts = {name: name.removeprefix(backbone).partition(".")[0] for name in body}
     known = {part for name, part in parts.items() if name in load.loaded or name in load.namesakes}
     return {name: each for name, each in body.items() if len(known) > 1 or parts[name] in known}
@@ -180,6 +204,7 @@ def _nothing_fits(load: CheckpointLoad, weights: str, terms: Vocabulary) -> Find
 
 
 def _share(names: Collection[str], stamps: Stamps) -> float:
+    """Returns the share of the elements of `stamps` that `names` make up, ignoring constant tensors."""
     drawn = {name: each.size for name, each in stamps.items() if not each.is_constant}
     return sum(drawn.get(name, 0) for name in names) / max(sum(drawn.values()), 1)
 
@@ -204,7 +229,7 @@ def check_steps_left(start: int, end: int, terms: Vocabulary) -> Iterator[Findin
 
 
 def check_stored_setting(key: str, asked: float, held: Sequence[float], terms: Vocabulary) -> Iterator[Finding]:
-    """`held` has the value of each parameter group."""
+    """Yields a warning if no parameter group has the configured value `asked`. `held` has each group's value."""
     if held and not any(math.isclose(asked, each) for each in held):
         usual = Counter(held).most_common(1)[0][0]
         yield RESUME_MISMATCH.finding(

@@ -1,4 +1,4 @@
-"""Losses, gradients, predictions and weights that are not finite."""
+"""Rules about losses, gradients, predictions and weights that are not finite."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ TRAINING_DIVERGED = Rule(
 
 SCALE_OF_WARNING = 1.0
 SCALE_OF_ERROR = 2.0**-127
-"""Below this, the inverse of the loss scale overflows float32, so the next update would write NaN into the weights."""
+"""The smallest usable loss scale. Below it, its inverse overflows float32, and an update would write NaN weights."""
 
 _FIX = (
     "if the loss was rising before this step, lower the learning rate, lengthen the warm-up or clip the "
@@ -68,22 +68,28 @@ def check_losses(losses: Mapping[str, float], *, in_float16: bool = False) -> li
 
 
 def passed_over(finding: Finding) -> Finding:
+    """Returns a non-finite `finding` as a warning, for a step whose bad values the loop kept from the weights."""
     told = "it reached no weight, as the loop, its optimizer or its GradScaler dealt with it, so training goes on"
     return replace(finding, severity="warning", evidence=[*finding.evidence, told])
 
 
 def without_effect(finding: Finding) -> Finding:
+    """Returns a non-finite loss's `finding` as a warning, for a step whose gradients are finite anyway."""
     told = "the gradients are finite, so training goes on; a bad target or a batch with nothing to learn gives this"
     return replace(finding, severity="warning", evidence=[*finding.evidence, told])
 
 
 def persisting(finding: Finding, steps: int) -> Finding:
-    """The loop keeps every bad loss from the weights, and may yet come to sound batches, so this is a warning."""
+    """Returns `finding` as a warning that the loss has not been finite for `steps` steps in a row.
+
+    It is no error, because the loop keeps every bad loss from the weights, and may still reach good batches.
+    """
     told = f"the loss has not been finite for {steps} steps in a row, so the model has stopped learning"
     return replace(finding, severity="warning", evidence=[*finding.evidence, told])
 
 
 def with_spoilt_weights(finding: Finding, names: Sequence[str]) -> Finding:
+    """Returns `finding` with the evidence that the weights `names` already hold NaN or infinity."""
     told = f"training cannot recover, since weights hold NaN or infinity: {listed(names, 3)}"
     return replace(finding, evidence=[*finding.evidence, told])
 
@@ -111,7 +117,10 @@ def gradients_not_finite(names: Sequence[str], everything: Sequence[str], losses
 
 
 def check_scale(scale: float) -> list[Finding]:
-    """After a step whose scaled gradients overflowed. Below 1, it is not the scale that makes them overflow."""
+    """Returns a finding if the GradScaler's `scale` has fallen below 1. Call it after a step that overflowed.
+
+    Below 1, the scale cannot be what makes the gradients overflow.
+    """
     finding = GRADIENT_NOT_FINITE.finding(
         f"the loss scale of mixed precision has fallen to {scale:.3g}, and the gradients are still not finite",
         severity="error" if scale < SCALE_OF_ERROR else "warning",

@@ -1,4 +1,4 @@
-"""Why a step did not fit in memory."""
+"""Explains why a step ran out of memory."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,8 @@ _GROWTH, _FEWEST_RISES = 1.25, 3
 
 
 class Image(NamedTuple):
+    """The size of one training image, and its number of objects."""
+
     height: int
     width: int
     objects: int
@@ -35,13 +37,13 @@ class Image(NamedTuple):
 
 
 class Past(NamedTuple):
-    """The steps that did fit."""
+    """A summary of the earlier steps, which did fit in memory."""
 
     recent: Sequence[Image]
     most_objects: int
     most_pixels: int
     held: Sequence[tuple[int | None, int]]
-    """Some iterations, each with the bytes in use as it began."""
+    """Samples of (iteration, bytes in use at its start)."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -51,7 +53,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 def in_a_step(
     error: BaseException, batch: Sequence[Image], names: Sequence[Mapping[str, Any]], past: Past, terms: Vocabulary
 ) -> Finding:
-    """`names` has an example for each image of `batch`."""
+    """Returns the finding for running out of memory in a step, with the likeliest cause.
+
+    It looks for a crowded image, a large image, growing memory use and too large a batch, in that order. `names` has
+    the fields that identify each image of `batch`.
+    """
     named = [
         {**name, "size": f"{image.width}x{image.height}", "objects": image.objects}
         for name, image in zip(names, batch, strict=False)
@@ -95,6 +101,7 @@ def outside_training(error: BaseException, past: Past, terms: Vocabulary, *, is_
 
 
 def _grown(error: BaseException, past: Past) -> Finding | None:
+    """Returns a finding if memory use has grown steadily from step to step, as with a leak. Otherwise returns None."""
     held = past.held[1:]  # the optimizer's state comes with the first update
     rises = [later > earlier for (_, earlier), (_, later) in pairwise(held)]
     if len(rises) < _FEWEST_RISES or not all(rises[-_FEWEST_RISES:]) or held[-1][1] < _GROWTH * held[0][1]:

@@ -1,4 +1,4 @@
-"""Which images the ranks read, and in which order."""
+"""Rules about which images the ranks read, and in which order."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,20 +24,23 @@ _SET_EPOCH = "call sampler.set_epoch(epoch) before each epoch"
 
 @dataclass(frozen=True)
 class SamplesRead:
-    """What one rank has read."""
+    """The samples that one rank has read, and what is known of its sampler."""
 
     batches: Sequence[Sequence[int]]
-    """The fingerprints of the images."""
+    """The fingerprints of the images in each batch."""
     seed: int | None = None
-    """Of a sampler that gives each rank its share of one shuffle."""
+    """The sampler's seed, if it gives each rank a share of one common shuffle, as `DistributedSampler` does."""
     reads_all: int = 0
-    """The size of the dataset, if the sampler is one that takes all of it."""
+    """The size of the dataset, if the sampler reads all of it on this rank. Otherwise 0."""
     dataset: int | None = None
-    """Its checksum, if known. Ranks that each hold a shard may shuffle as they like."""
+    """The dataset's checksum, if known. Ranks that each hold their own shard may use different seeds."""
 
 
 def check_same_batches(readings: Mapping[int, SamplesRead], terms: Vocabulary) -> Finding | None:
-    """One batch for ever is a test of the model, or of its speed."""
+    """Returns a finding if two or more ranks read identical batches.
+
+    A run that repeats one or two batches is not reported, since that is an overfitting test or a benchmark.
+    """
     steps = min(2 * FEWEST_BATCHES, *(len(each.batches) for each in readings.values()))
     groups: dict[tuple[tuple[int, ...], ...], list[int]] = {}
     for rank, each in readings.items():
@@ -54,6 +57,7 @@ def check_same_batches(readings: Mapping[int, SamplesRead], terms: Vocabulary) -
 
 
 def check_seeds(readings: Mapping[int, SamplesRead]) -> Finding | None:
+    """Returns a finding if ranks that share a dataset shuffle it with different seeds, so that their shards overlap."""
     seeds = {rank: each.seed for rank, each in readings.items()}
     if None in seeds.values() or len(set(seeds.values())) == 1 or len({it.dataset for it in readings.values()}) > 1:
         return None
@@ -67,10 +71,11 @@ def check_seeds(readings: Mapping[int, SamplesRead]) -> Finding | None:
 
 
 def check_overlap(readings: Mapping[int, SamplesRead], terms: Vocabulary) -> tuple[Finding | None, bool]:
-    """Also whether more batches could tell more.
+    """Returns a finding if ranks read the same images within an epoch, and whether more batches could still show it.
 
-    Under repeat factors or replacement, and in a second epoch, an image comes back to its own rank as readily as to
-    any other, so only what precedes the first such return counts. Shards that change hands bring nothing new.
+    With repeat factors or sampling with replacement, and in a second epoch, an image returns to its own rank as readily
+    as to any other. So only the reads before the first such return count. New images must also keep appearing, which
+    rules out ranks that merely swap shards between epochs.
     """
     ranks, sizes = len(readings), {each.reads_all for each in readings.values()}
     size = sizes.pop() if len(sizes) == 1 else 0
@@ -83,7 +88,7 @@ def check_overlap(readings: Mapping[int, SamplesRead], terms: Vocabulary) -> tup
                 return None, False
             own.add(read)
             new_since += bool(shared) and read[1] not in first_read
-            # Repeated augmentation deals the copies of an image out together.
+            # Repeated augmentation gives copies of an image to several ranks at about the same step, on purpose.
             shared += read[1] in first_read and bool(size or step - first_read[read[1]] > 1)
             first_read.setdefault(read[1], step)
         enough = math.log(_CHANCE) / math.log(1 - 1 / ranks)

@@ -1,4 +1,4 @@
-"""The pixels that reach a model, against its normalisation and its weights."""
+"""Rules that compare the pixels that reach a model with its normalisation and its weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,14 +20,14 @@ _FAR = 12.0
 
 @dataclass(frozen=True)
 class Normalisation:
-    """Of the first channel."""
+    """The mean and std that a model applies to the first channel, and the config keys that set them."""
 
     mean: float
     std: float
     mean_key: str
     std_key: str
     is_first: bool
-    """The model is known to do nothing to its input before this."""
+    """True if the model is known to do nothing to its input before normalising it."""
 
     def __str__(self) -> str:
         return f"{self.mean_key} is about {self.mean:.3g} and {self.std_key} about {self.std:.3g}"
@@ -35,7 +35,7 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class Pixels:
-    """The first channel of a batch."""
+    """The minimum, maximum, mean and standard deviation of the first channel of a batch."""
 
     least: float
     most: float
@@ -44,6 +44,7 @@ class Pixels:
 
 
 def check_range(pixels: Pixels, expected: Normalisation, mapper: str) -> list[Finding]:
+    """Returns a warning if the pixels are already normalised, or are on another scale than the model expects."""
     takes_bytes, takes_fractions = expected.mean > 30, 0.35 < expected.mean < 0.6 and expected.is_first
     does_nothing = (expected.mean, expected.std) == (0, 1)
     is_standardised = -6 < pixels.least < -0.5 and pixels.most < 6
@@ -65,7 +66,10 @@ def check_range(pixels: Pixels, expected: Normalisation, mapper: str) -> list[Fi
 
 
 def check_variance(ratio: float, layer: str, pixels: Pixels, expected: Normalisation) -> list[Finding]:
-    """`ratio` is the spread of a frozen layer's input, over the spread that its stored statistics describe."""
+    """Returns a warning if the pretrained weights were made for another pixel std than the model uses.
+
+    `ratio` is the standard deviation of a frozen norm layer's input, divided by the one in its stored statistics.
+    """
     if ratio > _FAR and expected.std < 2 < expected.mean:
         made_for, right = "unit variance", "[57.375, 57.12, 58.395] for BGR, or the reverse for RGB"
     elif ratio < 1 / (2 * _FAR) and expected.std > 30 and pixels.spread > 30:  # flat pictures would do that too
@@ -100,6 +104,9 @@ def wrong_shape(shape: Sequence[int], channels: int, keys: str) -> Finding:
 
 
 def blamed_on(misfit: Finding, divergence: Finding) -> Finding:
-    """A lower learning rate would only hide pixels that do not fit."""
+    """Returns the `divergence` finding with the pixel `misfit` as its cause.
+
+    A lower learning rate would only hide it.
+    """
     message = f"{divergence.message}, most likely because {misfit.message}"
     return replace(divergence, message=message, evidence=[*misfit.evidence, *divergence.evidence], fix=misfit.fix)

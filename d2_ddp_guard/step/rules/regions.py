@@ -1,4 +1,4 @@
-"""Anchors and proposals: the boxes that a model makes for itself."""
+"""Rules about anchors and proposals: the boxes that a model generates itself."""
 
 from collections.abc import Sequence
 
@@ -36,7 +36,7 @@ _CONFIG_FIX = (
 
 
 def _check(rule: Rule, groups: Sequence[Floats], what: str, group: str, fix: str, is_fatal: bool) -> list[Finding]:
-    """`group` names one of `groups`, with {} for its index."""
+    """Returns a finding of `rule` if any box in `groups` is invalid. `group` names a group, with {} for its index."""
     faulty = [boxes[_faulty(boxes, allow_empty=rule is PROPOSALS_INVALID)] for boxes in groups]
     if not (count := sum(map(len, faulty))):
         return []
@@ -47,6 +47,7 @@ def _check(rule: Rule, groups: Sequence[Floats], what: str, group: str, fix: str
 
 
 def _faulty(boxes: Floats, *, allow_empty: bool) -> Mask:
+    """Returns a mask of the XYXY or rotated boxes that are non-finite, inverted or, unless `allow_empty`, empty."""
     with np.errstate(invalid="ignore"):
         sides = boxes[:, 2:4] if boxes.shape[1] == 5 else boxes[:, 2:] - boxes[:, :2]
     too_small = sides < 0 if allow_empty else sides <= 0
@@ -56,7 +57,10 @@ def _faulty(boxes: Floats, *, allow_empty: bool) -> Mask:
 def check_anchors(
     module: str, levels: Sequence[Floats], *, were_valid: bool, is_fatal: bool, terms: Vocabulary = YACS
 ) -> list[Finding]:
-    """detectron2's heads crash on such anchors. An anchor-free head of the user's may take them for points."""
+    """Returns a finding if any anchor is not finite or has no area. It is an error if `is_fatal`.
+
+    detectron2's heads crash on such anchors, but a user's anchor-free head may use them as points.
+    """
     what = f"anchors from {module} are not finite or have no area"
     fix = _CORRUPTION_FIX if were_valid else _CONFIG_FIX.format(terms)
     return _check(ANCHORS_INVALID, levels, what, "feature level {}", fix, is_fatal)
@@ -68,7 +72,11 @@ def anchors_cannot_be_built(reason: str, settings: Sequence[str]) -> Finding:
 
 
 def check_proposals(module: str, images: Sequence[Floats], *, are_pooled: bool) -> list[Finding]:
-    """ROIAlign reads out of bounds on a box that is not finite. An inverted one is as a rule trained as background."""
+    """Returns a finding if any proposal is not finite or is inverted.
+
+    It is an error only for non-finite boxes that `are_pooled`, since ROIAlign then reads out of bounds. An inverted box
+    is usually trained as background.
+    """
     is_fatal = are_pooled and not all(np.isfinite(boxes).all() for boxes in images)
     what = f"proposals from {module} are not finite or are inverted"
     fix = (

@@ -1,4 +1,4 @@
-"""A sample that lacks a field which the model reads, or holds it in the wrong form."""
+"""Declares the rule for a sample that lacks a field which the model reads, or holds it in the wrong form."""
 
 from d2_ddp_guard.core import Rule
 

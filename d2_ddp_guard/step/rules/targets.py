@@ -1,4 +1,4 @@
-"""What only the targets of a plain loop can show, and the advice that fits such a loop."""
+"""Rules about the targets of a plain training loop, with fixes worded for such a loop."""
 
 from dataclasses import replace
 
@@ -16,7 +16,10 @@ _TORCHVISION_NAMES = {"XYWH": "xywh", "centre-based": "cxcywh", "XYXY": "xyxy"}
 
 
 def check_pooled_format(table: Table, *, in_pixels: bool) -> Finding | None:
-    """`table` holds the first batches. Fractions are a fault only for a model known to take boxes `in_pixels`."""
+    """Returns a finding if the boxes of the first batches, in `table`, are in the wrong format.
+
+    Normalised boxes are a fault only for a model that is known to take boxes `in_pixels`.
+    """
     for fault in check_boxes(table):
         finding, verdict = fault.finding, fault.verdict
         if finding.rule == BBOX_MODE_MISMATCH.id:
@@ -32,7 +35,7 @@ def check_pooled_format(table: Table, *, in_pixels: bool) -> Finding | None:
 
 
 def unless_meant(finding: Finding, model: str) -> Finding:
-    """A format finding about a model whose own format the guard can only assume."""
+    """Returns a box-format `finding` as a warning, for a model whose expected format the guard can only assume."""
     return replace(
         finding,
         severity="warning",
@@ -42,9 +45,9 @@ def unless_meant(finding: Finding, model: str) -> Finding:
 
 
 def check_background(table: Table) -> Finding | None:
-    """For a model whose label 0 is the background."""
+    """Returns a finding if real objects have label 0. Call it only for a model that trains label 0 as background."""
     sides = geometry.sides(table.corners)
-    # A dot, or the whole frame, with label 0 is the usual stand-in for an image without objects.
+    # A tiny or whole-image box with label 0 is the usual placeholder for an image without objects.
     real = table.candidates & (sides > 2).all(axis=1) & ~(sides >= table.object_sizes - 2).all(axis=1)
     rows = real & (table.categories == 0)
     if not rows.any():

@@ -1,4 +1,4 @@
-"""Updates that leave parameters out, or do not do what the gradients ask."""
+"""Findings for optimizer updates that leave parameters out, or do not apply the step's gradients."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,10 @@ _TRAIN_AGAIN = "call model.train() after each validation, or at the start of eac
 
 
 def not_optimized(names: Sequence[str], everything: Sequence[str], lost: Sequence[Sequence[int]]) -> Finding:
-    """`lost` has the shapes of an optimizer's parameters that are not in the model, and get no gradient."""
+    """Returns the finding for the parameters `names`, which get gradients but are in no optimizer.
+
+    `lost` has the shapes of an optimizer's parameters that are not in the model and get no gradient.
+    """
     modules = by_module(set(names), everything)
     where = "the model" if len(names) == len(everything) else listed(list(modules), 3)
     held = f"the optimizer holds {counted(len(lost), 'parameter')} that the model does not have"
