@@ -26,12 +26,15 @@ _BACKBONES = ("backbone.bottom_up.", "backbone.net.", "backbone.")
 
 
 def check_what_was_loaded(trainer: Any, model: torch.nn.Module, preflight: Preflight) -> None:
-    """Collective, before the first step. The first rank reads the file: as a rule it alone has a checkpointer."""
+    """Checks that the trainer has loaded or resumed what its config asks for, before the first step.
+
+    All ranks must call it. Only the first rank reads the file, since usually only that rank has a checkpointer.
+    """
     cfg = getattr(trainer, "cfg", None)
 
     def inspect() -> Inspected:
         findings = preflight.run("the checkpoint", _check_start, trainer, model, cfg) or []
-        if not any(each.rule == WEIGHTS_NOT_LOADED.id for each in findings):  # which would be the cause
+        if not any(each.rule == WEIGHTS_NOT_LOADED.id for each in findings):  # that finding would be the cause of these
             findings += check_frozen_layers(model, cfg)
         return findings, ()
 
@@ -41,7 +44,10 @@ def check_what_was_loaded(trainer: Any, model: torch.nn.Module, preflight: Prefl
 def check_fresh_load(
     model: torch.nn.Module, weights: str, skipped: Sequence[Any], terms: Vocabulary, preflight: Preflight
 ) -> None:
-    """Collective. `skipped` are the tensors that the load has left out for their shape."""
+    """Checks that `weights`, which have just been loaded, fit `model`. All ranks must call it.
+
+    `skipped` are the tensors that the load left out because of their shape.
+    """
 
     def inspect() -> Inspected:
         return [head_discarded(skipped, weights)] if skipped else _check_weights(model, weights, terms), ()
@@ -50,7 +56,7 @@ def check_fresh_load(
 
 
 def _check_weights(model: torch.nn.Module, weights: str, terms: Vocabulary) -> list[Finding]:
-    """`weights` should have been loaded into `model`, which has not trained since."""
+    """Returns a finding if `model` does not hold the checkpoint `weights`. The model must not have trained since."""
     path = _on_disk(weights)
     if not os.path.isfile(path):
         why = "there is no such file" if path == weights else "it has never been downloaded"
@@ -62,6 +68,7 @@ def _check_weights(model: torch.nn.Module, weights: str, terms: Vocabulary) -> l
 
 
 def _check_start(trainer: Any, model: torch.nn.Module, cfg: Any) -> list[Finding]:
+    """Returns the findings about the checkpoint that a trainer resumes from or, at iteration 0, starts from."""
     terms, start = terms_of(cfg, model), trainer.start_iter
     findings = list(rules.check_steps_left(start, trainer.max_iter, terms))
     has_state = getattr(getattr(trainer, "optimizer", None), "state", None)
@@ -73,12 +80,15 @@ def _check_start(trainer: Any, model: torch.nn.Module, cfg: Any) -> list[Finding
         return [*_check_optimizer(trainer, cfg, terms), *_check_resumed_model(model, last, terms)]
     weights = value_at(cfg, terms.weights)
     findings = _check_weights(model, weights, terms) if weights and isinstance(weights, str) else []
-    # A script may take the last weights, and count from 0.
+    # A script may load the last checkpoint's weights instead, and still start at iteration 0.
     return [] if findings and os.path.isfile(last) and _is_whole(_compare(last, model)) else findings
 
 
 def _check_optimizer(trainer: Any, cfg: Any, terms: Vocabulary) -> Iterator[Finding]:
-    """v0.6's DefaultTrainer restores the scheduler alone, and its rates then win."""
+    """Yields a finding for each solver setting that the resumed checkpoint overrides.
+
+    v0.6's DefaultTrainer restores only the scheduler, whose base rates then override the config's.
+    """
     keys = {option: f"optimizer.{option}" for option in _SOLVER_KEYS} if is_lazy(cfg) else _SOLVER_KEYS
     schedulers = (hook.scheduler for hook in private.hooks_of(trainer) if isinstance(hook, LRScheduler))
     asked = {option: (key, value_at(cfg, key)) for option, key in keys.items()}
@@ -92,11 +102,15 @@ def _check_resumed_model(model: torch.nn.Module, last: str, terms: Vocabulary) -
 
 
 def _is_whole(load: rules.CheckpointLoad) -> bool:
+    """True if the model holds every stored tensor that fits it, which shows that it has loaded this file."""
     return bool(load.loaded) and all(name in load.loaded or load.built[name].is_constant for name in load.fitting)
 
 
 def _on_disk(weights: str) -> str:
-    """Where detectron2 reads it, or has downloaded it to. Nothing is fetched here."""
+    """Returns the local path from which detectron2 reads `weights`, or to which it downloads them.
+
+    Nothing is downloaded here. Raises NotChecked for a kind of URL that has no known local path.
+    """
     is_listed = weights.startswith(ModelCatalogHandler.PREFIX)
     weights = ModelCatalog.get(weights.removeprefix(ModelCatalogHandler.PREFIX)) if is_listed else weights
     url = urlparse(weights.replace(Detectron2Handler.PREFIX, Detectron2Handler.S3_DETECTRON2_PREFIX))
@@ -109,7 +123,7 @@ def _on_disk(weights: str) -> str:
 
 
 def _compare(path: str, model: torch.nn.Module, *, by_suffix: bool = False) -> rules.CheckpointLoad:
-    """In each of the layouts that `DetectionCheckpointer` reads."""
+    """Compares `model` with the checkpoint at `path`, in any of the layouts that `DetectionCheckpointer` reads."""
     file = loading.read(path)
     stored = next((file[key] for key in ("model", "model_state", "blobs") if isinstance(file.get(key), Mapping)), file)
     if is_caffe2 := file.get("__author__", "Caffe2" if path.endswith(".pkl") else "") == "Caffe2":

@@ -1,4 +1,4 @@
-"""detectron2's `launch`, also for CPU ranks and torchrun."""
+"""A replacement for detectron2's `launch` that also supports CPU ranks and torchrun."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -22,7 +22,7 @@ def launch(
     *,
     backend: str | None = None,
 ) -> None:
-    """Call `main_func(*args)` on every rank. The arguments are those of `detectron2.engine.launch`.
+    """Calls `main_func(*args)` on every rank. The arguments are those of `detectron2.engine.launch`.
 
     Under torchrun, its ranks are used and the counts here are ignored. When the guard stops the ranks,
     this raises one `GuardError` with the cause.

@@ -10,7 +10,7 @@ from d2_ddp_guard.core import first_line
 
 
 def try_compiled_ops(device: str) -> dict[str, str | None]:
-    """For each operator, None if it gave the right answer, or else what went wrong."""
+    """Runs each operator on `device`, and maps its name to what went wrong, or to None if its result was right."""
     boxes = torch.tensor([[0.0, 0, 4, 4], [0, 0, 4, 4], [5, 5, 8, 8]], device=device)
     rotated = torch.tensor([[4.0, 4, 4, 4, 0], [4, 4, 4, 2, 90]], device=device)
     scores, ones = torch.tensor([0.9, 0.8, 0.7], device=device), torch.ones(1, 1, 8, 8, device=device)

@@ -1,4 +1,4 @@
-"""`register_dataset`: any dataset that `check` can read, in detectron2's catalogues."""
+"""Implements `register_dataset`, which registers with detectron2 any dataset that `d2-guard check` can read."""
 
 import logging
 import os
@@ -25,11 +25,14 @@ _logger = logging.getLogger("detectron2.guard")
 
 @dataclass
 class ExportedRecords:
-    """A dataset's function. The pre-flight asks it for the export, which shows more than its records do."""
+    """The `DatasetCatalog` function for a labelling tool's export.
+
+    The pre-flight reads its `export`, which shows more faults than the records do.
+    """
 
     export: Export
     remarks: list[str]
-    """Logged at the first call, when detectron2's logger has been set up."""
+    """Messages to log at the first call, by which time detectron2's logger has been set up."""
 
     def __call__(self) -> list[dict[str, Any]]:
         if self.remarks:
@@ -97,6 +100,7 @@ def register_dataset(
 
 
 def _register_coco(name: str, table: Table) -> None:
+    """Registers a COCO file with its class names, its keypoint names, and a flip map inferred from those."""
     about: dict[str, Any] = {}
     # The loader sets the classes too, and would refuse ours where a repeated id makes them differ.
     if len(table.declared_ids or ()) == len(table.class_ids or ()):
@@ -104,7 +108,7 @@ def _register_coco(name: str, table: Table) -> None:
     if isinstance(points := table.keypoint_names, list) and all(isinstance(each, str) for each in points):
         about["keypoint_names"] = points
         pairs = [(each, _mirrored(each)) for each in points]
-        # With no sides in the names, only the user knows whether a mirror swaps any.
+        # Without "left" and "right" in the names, only the user knows whether a flip swaps any keypoints.
         if flips := [(left, right) for left, right in pairs if right != left and right in points]:
             about["keypoint_flip_map"] = flips
     register_coco_instances(name, about, table.path, table.image_folder or "")
@@ -115,7 +119,7 @@ def _mirrored(name: str) -> str:
 
 
 def _register_lvis(name: str, table: Table) -> None:
-    """Not by `register_lvis_instances`, which knows the classes only of a dataset with an official name."""
+    """Registers an LVIS file by hand, since `register_lvis_instances` knows the classes of official datasets only."""
     folder = table.image_folder or ""
     DatasetCatalog.register(name, partial(load_lvis_json, table.path, folder))
     about = {"json_file": table.path, "image_root": folder, "thing_classes": list(table.class_names or ())}
@@ -123,7 +127,7 @@ def _register_lvis(name: str, table: Table) -> None:
 
 
 def _register_panoptic(name: str, table: Table) -> None:
-    """Things and stuff share one numbering, as in detectron2's own COCO panoptic sets."""
+    """Registers a COCO panoptic file. Things and stuff share one numbering, as in detectron2's own panoptic sets."""
     path = str(table.path)
     categories = jsonfile.decode(jsonfile.read_utf8(path)[0], path)["categories"]
     names = [each.get("name") for each in categories]

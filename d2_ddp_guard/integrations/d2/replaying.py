@@ -18,7 +18,7 @@ adapter_for = adapter.Detectron2Adapter
 def build(
     incident: Incident, config_file: str | None, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]]
 ) -> tuple[Any, torch.nn.Module]:
-    """The config and its model, on the CPU."""
+    """Returns the config and its model on the CPU: from `config_file` if given, or else from the incident's config."""
     assert incident.step
     if config_file:
         return yacs_script.load_model(config_file, overrides, modules)
@@ -31,7 +31,7 @@ def build(
 
 
 def _overlay(node: CfgNode, stored: Mapping[str, Any]) -> None:
-    """Not by yacs' merge, which refuses the user's own keys and evaluates text."""
+    """Writes the `stored` config into `node`. yacs' own merge would reject the user's keys, and evaluate strings."""
     for key, value in stored.items():
         if isinstance(value, dict):
             node[key] = node[key] if isinstance(node.get(key), CfgNode) else CfgNode()

@@ -1,4 +1,4 @@
-"""Gathers the facts that the config rules judge, from a yacs config, a LazyConfig or the parts built from one."""
+"""Runs the config rules on a yacs config, a LazyConfig, or the model and mapper built from one."""
 
 import re
 from typing import Any
@@ -23,7 +23,7 @@ _GROUND_TRUTH = (("mask_on", "use_instance_mask", "mask"), ("keypoint_on", "use_
 
 
 def check_config(cfg: Any) -> list[Finding]:
-    """What holds whoever builds the model and the loader."""
+    """Returns findings for misspelt or misplaced keys. These apply whatever code builds the model and the loader."""
     if is_lazy(cfg):
         return _misspelt_keys(cfg) or _misplaced_keys(cfg)
     if not isinstance(cfg, CfgNode):
@@ -37,7 +37,10 @@ def check_config(cfg: Any) -> list[Finding]:
 
 
 def check_test_names(cfg: CfgNode) -> list[Finding]:
-    """detectron2 takes one name for TRAIN, but its `test` reads a string in TEST letter by letter."""
+    """Returns a finding if DATASETS.TEST is a string.
+
+    detectron2 accepts a single name for TRAIN, but its `test` iterates over a string in TEST letter by letter.
+    """
     names = cfg.DATASETS.TEST
     return [not_a_tuple("DATASETS.TEST", names)] if names and isinstance(names, str) else []
 
@@ -47,6 +50,7 @@ def check_stock_model(cfg: CfgNode) -> list[Finding]:
 
 
 def check_stock_loader(cfg: Any, ranks: int) -> list[Finding]:
+    """Returns a finding if detectron2's own loader cannot divide the batch size among `ranks`."""
     terms = terms_of(cfg)
     is_stock = not is_lazy(cfg) or lazy.target_at(cfg, "dataloader.train") is build_detection_train_loader
     batch = value_at(cfg, terms.batch_size)
@@ -54,11 +58,12 @@ def check_stock_loader(cfg: Any, ranks: int) -> list[Finding]:
 
 
 def stock_scheduler(cfg: CfgNode) -> Any:
+    """Returns the learning-rate scheduler that detectron2 builds from `cfg`, on a dummy optimizer."""
     return build_lr_scheduler(cfg, torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=abs(cfg.SOLVER.BASE_LR)))
 
 
 def check_stock_scheduler(cfg: CfgNode) -> list[Finding]:
-    """Versions differ in which milestones they bear, so this one is tried."""
+    """Returns a finding if the scheduler cannot be built. It is tried, since versions accept different milestones."""
     try:
         stock_scheduler(cfg)
     except (ValueError, AssertionError, ZeroDivisionError) as error:
@@ -71,7 +76,10 @@ def check_stock_scheduler(cfg: CfgNode) -> list[Finding]:
 
 
 def check_frozen_layers(model: torch.nn.Module, cfg: Any) -> list[Finding]:
-    """On the model as it is about to train, so a forgotten `resume_or_load` shows too."""
+    """Returns a finding if all FrozenBatchNorm2d layers still have their initial values, so no weights were loaded.
+
+    It inspects the model as it is about to train, so it also catches a forgotten `resume_or_load`.
+    """
     frozen = {name: module for name, module in model.named_modules() if isinstance(module, FrozenBatchNorm2d)}
     values = [torch.cat([each.weight - 1, each.bias, each.running_mean]).cpu() for each in frozen.values()]
     if not frozen or torch.cat(values).any():
@@ -81,7 +89,11 @@ def check_frozen_layers(model: torch.nn.Module, cfg: Any) -> list[Finding]:
 
 
 def check_parts(model: torch.nn.Module, mapper: Any) -> list[Finding]:
-    """One yacs key sets several parts alike; given apart, they can disagree. A subclass may mean them to."""
+    """Returns findings if the ROI heads disagree with their box predictor or the mapper on classes, masks or keypoints.
+
+    One yacs key sets all of these parts, but they can disagree when built separately. Subclasses are not checked, since
+    they may differ on purpose.
+    """
     heads: Any = getattr(model, "roi_heads", None)
     if not is_stock_model(model) or type(heads) not in (StandardROIHeads, Res5ROIHeads, CascadeROIHeads):
         return []
@@ -101,13 +113,16 @@ def check_parts(model: torch.nn.Module, mapper: Any) -> list[Finding]:
 
 
 def _misspelt_keys(cfg: DictConfig) -> list[Finding]:
-    """A call refuses a keyword that it does not know, but `train` is a plain dict."""
+    """Returns findings for misspelt keys under a LazyConfig's `train`.
+
+    A LazyCall rejects an unknown keyword by itself, but `train` is a plain dict.
+    """
     train = value_at(cfg, "train")
     if not isinstance(train, DictConfig):
         return []
     real = [f"train.{name}" for name in (*lazy.TRAIN_DEFAULTS, "max_iter")]
     written = {f"train.{name!s}": value_at(cfg, f"train.{name!s}") for name in train}
-    # With no real key beside it, it is the user's own name for that setting.
+    # A key counts as misspelt only if the real key is also set. Otherwise it is the user's own name for the setting.
     present = [key for key in real if written.get(key) is not None]
     config = {key: value for key, value in written.items() if key in present or key not in real}
     referred_to = _names_referred_to(cfg)
@@ -122,7 +137,10 @@ def _names_referred_to(cfg: DictConfig) -> set[str]:
 
 
 def _misplaced_keys(cfg: DictConfig) -> list[Finding]:
-    """Among the values that stand in a plain dict, and that no other key refers to."""
+    """Returns findings for LazyConfig keys that are set at the wrong level, where nothing reads them.
+
+    It considers only values in a plain dict (the top level, `train` or `dataloader`) that no other key refers to.
+    """
     leaves = dict(lazy.leaves(cfg))
     references = _names_referred_to(cfg)
     real = {f"train.{name}" for name in (*lazy.TRAIN_DEFAULTS, "max_iter")}
@@ -134,7 +152,7 @@ def _misplaced_keys(cfg: DictConfig) -> list[Finding]:
 
 
 def check_configured_rate(cfg: Any) -> list[Finding]:
-    """Judges the learning rate by the config, for a check with no run. A run has `ZooRateCheck`."""
+    """Checks the learning rate in the config, for `d2-guard check`. A training run uses `ZooRateCheck` instead."""
     terms = terms_of(cfg)
     rate, batch = value_at(cfg, terms.learning_rate), value_at(cfg, terms.batch_size)
     is_sgd = not is_lazy(cfg) or lazy.target_at(cfg, "optimizer") is torch.optim.SGD

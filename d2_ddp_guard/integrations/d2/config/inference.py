@@ -1,4 +1,4 @@
-"""What a built model does at test time, with the keys that set it in a yacs config or a LazyConfig."""
+"""Reads a built model's test-time settings, with the keys that set them in a yacs config or a LazyConfig."""
 
 from typing import Any
 
@@ -22,7 +22,10 @@ _OUTPUTS = {
 
 
 def inference_of(model: Any, cfg: Any) -> Inference:
-    """Nothing is known of a model of the user's, which may read these settings in its own way."""
+    """Returns the outputs, score and NMS thresholds, and detection limits of a stock model at test time.
+
+    For a user's model it returns an empty `Inference`, since that model may use these settings in its own way.
+    """
     if type(model) not in _OUTPUTS:
         return Inference()
 

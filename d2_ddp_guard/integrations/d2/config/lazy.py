@@ -22,13 +22,13 @@ TRAIN_DEFAULTS: Mapping[str, Any] = {
     "cudnn_benchmark": False,
     "float32_precision": "",
 }
-"""What the training script takes for the keys under `train` that a config leaves out."""
+"""The values that the training script uses for keys under `train` that a config leaves out."""
 
 _LOADERS = {"train": data.build_detection_train_loader, "test": data.build_detection_test_loader}
 
 
 def target_at(cfg: Any, key: str) -> Any:
-    """What the node at `key` calls, or None. The empty key is `cfg` itself."""
+    """Returns the callable of the LazyCall at `key`, or None if there is none. The empty key means `cfg` itself."""
     target = value_at(cfg, f"{key}._target_".lstrip("."))
     try:
         return locate(target) if isinstance(target, str) else target
@@ -37,7 +37,11 @@ def target_at(cfg: Any, key: str) -> Any:
 
 
 def dataset_names(cfg: Any, split: str) -> list[str]:
-    """Empty unless detectron2's own function loads them: another may give other records under the same names."""
+    """Returns the dataset names of the loader for `split`, which is "train" or "test".
+
+    The list is empty unless `get_detection_dataset_dicts` loads them, since another function may return other records
+    under the same names.
+    """
     key = f"dataloader.{split}.dataset"
     names = value_at(cfg, f"{key}.names") if target_at(cfg, key) is data.get_detection_dataset_dicts else None
     names = list(names) if isinstance(names, (ListConfig, list, tuple)) else [names]
@@ -45,14 +49,17 @@ def dataset_names(cfg: Any, split: str) -> list[str]:
 
 
 def has_stock_loader(cfg: Any, split: str) -> bool:
-    """Whether the records reach the model through nothing but detectron2's own code."""
+    """True if only detectron2's own loader and mapper handle the records of `split`, without recomputing boxes."""
     key = f"dataloader.{split}"
     is_stock = target_at(cfg, key) is _LOADERS[split] and target_at(cfg, f"{key}.mapper") is data.DatasetMapper
     return is_stock and bool(dataset_names(cfg, split)) and not value_at(cfg, f"{key}.mapper.recompute_boxes")
 
 
 def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Under dotted keys. References stay as written, since a resolver may run code; objects become their names."""
+    """Yields (dotted key, value) for each leaf of a LazyConfig.
+
+    Interpolations are left as written, since a resolver may run code. Objects are replaced by their names.
+    """
     node = node if key else OmegaConf.to_container(node, resolve=False)
     is_list = isinstance(node, (list, tuple))
     if isinstance(node, Mapping) or (is_list and any(isinstance(each, Mapping) for each in node)):
@@ -67,5 +74,5 @@ def _described(value: Any) -> Any:
         return [_described(each) for each in value]
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
-    # Not its repr, which may hold a device or an address, nor its module, whose name is random in a config file.
+    # Not its repr, which may hold a device or an address, nor its module, whose name is random for a config file.
     return getattr(value, "__qualname__", type(value).__qualname__)

@@ -1,4 +1,4 @@
-"""Scores a model as a LazyConfig's `dataloader.test` and `dataloader.evaluator` say."""
+"""Evaluates a model with a LazyConfig's `dataloader.test` and `dataloader.evaluator`."""
 
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from d2_ddp_guard.integrations.d2.config import lazy, value_at
 
 
 class LazyEvalHook(EvalHook):
-    """Unlike an `EvalHook` with a function of the user's, it is known to do this, so the guard can rehearse it."""
+    """An `EvalHook` that calls `evaluate`. The guard knows what it does, so it can rehearse it before training."""
 
     def __init__(self, cfg: DictConfig, model: torch.nn.Module) -> None:
         super().__init__(cfg.train.eval_period, partial(evaluate, cfg, model))
@@ -37,6 +37,10 @@ def build_evaluator(cfg: DictConfig, _dataset_name: str = "") -> Any:
 
 
 def sets_to_rehearse(cfg: DictConfig) -> list[str]:
-    """Several datasets share one evaluator, which may score any of them, so only a single one is rehearsed."""
+    """Returns the name of the test set whose evaluation can be rehearsed, in a list, or else an empty list.
+
+    That needs an evaluator, the stock loader and a single dataset. Several datasets share one evaluator, which may
+    score any of them.
+    """
     names = lazy.dataset_names(cfg, "test")
     return names if has_evaluator(cfg) and lazy.has_stock_loader(cfg, "test") and len(names) == 1 else []

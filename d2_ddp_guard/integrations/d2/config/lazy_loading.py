@@ -1,4 +1,4 @@
-"""Loads a LazyConfig with its overrides. detectron2 would create a misspelt key; this refuses it."""
+"""Loads a LazyConfig and applies overrides. It rejects a misspelt key, which detectron2 would silently create."""
 
 import builtins
 import difflib
@@ -18,14 +18,14 @@ from torch.nn.parallel import DistributedDataParallel
 from d2_ddp_guard.core import Settings, SettingsError, UsageError, did_you_mean, first_line
 from d2_ddp_guard.integrations.d2.config import guard_node, lazy, value_at
 
-# Plain dicts that the script hands on as keywords.
+# Plain dicts that the training script passes as keyword arguments to these classes.
 _KEYWORDS_OF = {"train.ddp": DistributedDataParallel, "train.checkpointer": hooks.PeriodicCheckpointer}
 _ALSO_READ = {"train": ["max_iter"], "train.ddp": ["fp16_compression"]}
 _ABSENT = object()
 
 
 def is_lazy_file(path: str) -> bool:
-    """A Python file, or the YAML file that a run with one has saved."""
+    """True if `path` is a LazyConfig: a Python file, or the YAML file that a LazyConfig run has saved."""
     if path.endswith(".py"):
         return True
     with suppress(OSError), open(path, "rb") as file:
@@ -34,7 +34,10 @@ def is_lazy_file(path: str) -> bool:
 
 
 def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
-    """`overrides` are key=value words. The result has all of `train`, and of `guard` in its nested form."""
+    """Returns the LazyConfig at `path` with the key=value `overrides` applied. Raises UsageError on bad input.
+
+    The result has defaults for the missing keys under `train`, and all guard settings, nested, under `guard`.
+    """
     cfg = _read(path)
     if isinstance(cfg.get("train"), DictConfig):
         for key, default in lazy.TRAIN_DEFAULTS.items():
@@ -46,7 +49,7 @@ def load_lazy_config(path: str, overrides: Sequence[str] = ()) -> DictConfig:
     if flags := [word for word in overrides if word.startswith("--")]:
         raise UsageError(f"{flags[0]} must come before the key=value overrides")
     cfg.pop("GUARD", None)
-    cfg.guard = _in_lower_case(settings.as_node())  # already now, to be suggested for a typo
+    cfg.guard = _in_lower_case(settings.as_node())  # set now, so that these keys can be suggested for a typo
     changes = DictConfig({})
     for word in overrides:
         if "=" not in word:
@@ -76,14 +79,17 @@ def _read(path: str) -> DictConfig:
         what = f"{cause.msg} in line {cause.lineno}" if isinstance(cause, SyntaxError) else first_line(cause)
         raise UsageError(f"cannot use {path}: {where}{type(cause).__name__}: {what}") from None
     finally:
-        builtins.__import__ = usual_import  # detectron2 leaves its own in place after an error
+        builtins.__import__ = usual_import  # detectron2 leaves its import patch in place after an error
     if not isinstance(cfg, DictConfig) or value_at(cfg, "model._target_") is None:
         raise UsageError(f"cannot use {path}: it defines no `model` that is a LazyCall")
     return cfg
 
 
 def _override(cfg: DictConfig, key: str, value: str) -> None:
-    """As in Hydra, a plus before the key says that it is meant to be new."""
+    """Applies one override, and raises UsageError if nothing would read the key or the value has the wrong type.
+
+    As in Hydra, a plus before the key says that it is meant to be new.
+    """
     old = _select(cfg, key)
     if old is _ABSENT and not key.startswith("+") and (problem := _why_unread(cfg, key)):
         raise UsageError(f"cannot set {key} to {value}: {problem}")
@@ -111,7 +117,7 @@ def _select(cfg: DictConfig, key: str) -> Any:
 
 
 def _why_unread(cfg: DictConfig, key: str) -> str | None:
-    """For a key that the config lacks. None if something may read it."""
+    """Returns an error message for a `key` that the config lacks, or None if something may read that key."""
     section, _, name = key.rpartition(".")
     parent = _select(cfg, section) if section else cfg
     if isinstance(parent, DictConfig):
@@ -130,7 +136,10 @@ def _why_unread(cfg: DictConfig, key: str) -> str | None:
 
 
 def _keywords_of(target: Any) -> tuple[list[str], bool]:
-    """Those that `target` names, and whether it may take others. A class passes **kwargs to its base."""
+    """Returns the parameter names of `target`, and whether it may accept other keywords.
+
+    A class that takes **kwargs is assumed to pass them to its base class, whose parameters are included.
+    """
     if target is None:
         return [], False
     is_class = isinstance(target, type)

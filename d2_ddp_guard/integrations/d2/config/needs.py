@@ -1,4 +1,4 @@
-"""What a config, or a built model with its mapper, asks of the data: its classes, masks and keypoints."""
+"""Works out what a config, or a built model and its mapper, requires of the data: classes, masks and keypoints."""
 
 import sys
 from dataclasses import replace
@@ -31,7 +31,7 @@ _READERS_OF_LABELS = ("forward", "forward_training", "label_anchors", "label_and
 
 
 def requirements_of_config(cfg: Any) -> Requirements:
-    """For the model and the loader that detectron2 itself would build."""
+    """Returns the data requirements of the model and loader that detectron2 itself would build from a yacs config."""
     has_roi_heads = cfg.MODEL.META_ARCHITECTURE in ("GeneralizedRCNN", "PanopticFPN")
     is_semantic = cfg.MODEL.META_ARCHITECTURE in ("SemanticSegmentor", "PanopticFPN")
     keypoint_head, keypoints_on = cfg.MODEL.ROI_KEYPOINT_HEAD, cfg.MODEL.KEYPOINT_ON and has_roi_heads
@@ -53,7 +53,7 @@ def requirements_of_config(cfg: Any) -> Requirements:
 
 
 def requirements_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Requirements:
-    """The built objects know better than the config, which may be absent."""
+    """Returns the data requirements of a built model and mapper. They take precedence over `cfg`, which may be None."""
     is_yacs = value_at(cfg, "MODEL.META_ARCHITECTURE")
     requirements = requirements_of_config(cfg) if is_yacs else _requirements_of_lazy(model, cfg)
     roi_heads = next((module for module in model.modules() if isinstance(module, ROIHeads)), None)
@@ -77,7 +77,10 @@ def requirements_of_model(model: torch.nn.Module, mapper: Any, cfg: Any) -> Requ
 
 
 def _flipping_of(mapper: Any) -> dict[str, Any]:
-    """One that has been built needs no flip map. One of the user's may flip in its own way."""
+    """Returns the `Requirements` fields that describe how a built mapper flips keypoints.
+
+    A built mapper no longer needs a flip map. A user's mapper may flip in its own way, so no flips are listed for it.
+    """
     if type(mapper) is not DatasetMapper or not mapper.use_keypoint:
         return {"needs_flip_map": False, "flips": frozenset()}
     flips = [each for each in mapper.augmentations.augs if type(each) is RandomFlip and each.prob > 0]
@@ -87,7 +90,7 @@ def _flipping_of(mapper: Any) -> dict[str, Any]:
 
 
 def _requirements_of_lazy(model: torch.nn.Module, cfg: Any) -> Requirements:
-    """`cfg` may be None. Where it leaves a key out, detectron2's default holds."""
+    """Returns the data requirements of a LazyConfig, which may be None. A missing key has detectron2's default."""
     names = ("test_topk_per_image", "max_detections_per_image")
     found = [getattr(module, name, None) for module in model.modules() for name in names]
     # A negative cap is no cap.
@@ -110,7 +113,10 @@ def is_stock_model(model: torch.nn.Module) -> bool:
 
 
 def takes_labels_as_given(model: torch.nn.Module) -> bool:
-    """Returns False if a method of the user's stands between the labels and the losses, and so may change them."""
+    """True if only detectron2's own methods handle the labels on their way to the losses.
+
+    A method of the user's may change them.
+    """
     heads = (each for each in model.modules() if isinstance(each, (ROIHeads, BaseMaskRCNNHead, RetinaNet, FCOS)))
     methods = (getattr(type(each), name, None) for each in (model, *heads) for name in _READERS_OF_LABELS)
     return all(str(getattr(each, "__module__", "")).startswith("detectron2.") for each in methods if each)
@@ -125,7 +131,7 @@ def has_stock_detection_part(model: torch.nn.Module) -> bool:
 
 
 def head_of_model(model: torch.nn.Module, cfg: Any) -> Head | None:
-    """None for a model with no stock head, or with several that differ."""
+    """Returns the model's class count and the key that sets it. None without a stock head, or if several differ."""
     # By type, never by attribute name: ResNet has a `num_classes` too.
     heads = {name: module for name, module in model.named_modules() if isinstance(module, (ROIHeads, RetinaNet, FCOS))}
     counts = {getattr(module, "num_classes", None) for module in heads.values()}
@@ -140,7 +146,7 @@ def head_of_model(model: torch.nn.Module, cfg: Any) -> Head | None:
 
 
 def head_of_config(cfg: Any) -> Head | None:
-    """The head that `build_model(cfg)` will have. None unless all its parts are detectron2's own."""
+    """Returns the head that `build_model(cfg)` will have, or None unless all its parts are detectron2's own."""
     architecture = value_at(cfg, "MODEL.META_ARCHITECTURE")
     has_roi_heads = architecture in ("GeneralizedRCNN", "PanopticFPN")
     if architecture != "RetinaNet" and not (has_roi_heads and _is_stock(ROI_HEADS_REGISTRY, cfg.MODEL.ROI_HEADS.NAME)):
@@ -150,7 +156,7 @@ def head_of_config(cfg: Any) -> Head | None:
 
 
 def names_stock_heads(cfg: Any) -> bool:
-    """Returns whether all that reads labels in `build_model(cfg)` is detectron2's own."""
+    """True if everything that reads labels in `build_model(cfg)` is detectron2's own."""
     return bool(head_of_config(cfg)) and _is_stock(ROI_MASK_HEAD_REGISTRY, cfg.MODEL.ROI_MASK_HEAD.NAME)
 
 
@@ -159,6 +165,7 @@ def _is_stock(registry: Any, name: str) -> bool:
 
 
 def _head(count: int, key: str, cfg: Any, *, ignores_minus_one: bool = True) -> Head:
+    """Returns a `Head` that also lists the class counts that the config sets for heads which this model lacks."""
     others = {other: value_at(cfg, other) for other in (_ROI_KEY, _RETINANET_KEY) if other != key}
     unread = {other: value for other, value in others.items() if value not in (None, _DEFAULT_COUNT, count)}
     return Head(count, key, ignores_minus_one, unread)

@@ -1,4 +1,4 @@
-"""Does any loaded code read a config key? Its source is parsed, and never run."""
+"""Finds out whether any loaded code reads a config key. The source is parsed, and never run."""
 
 import ast
 import linecache
@@ -14,19 +14,23 @@ _ROOT = re.compile(r"(?i)cfg|conf|^_?c$")
 
 
 def is_read(key: str, real_keys: Sequence[str]) -> bool:
-    """`real_keys` end in the same name. True also if an `add_*_config` function declares `key`."""
+    """True if loaded code seems to read `key`, or an `add_*_config` function declares it.
+
+    `real_keys` are the known keys with the same last part. A read of one of those does not count.
+    """
     *sections, name = key.split(".")
     real_sections = {each.split(".")[-2] if "." in each else "cfg" for each in real_keys}
     for owner in (owner for tree in _sources_with(name, sections) for owner in _owners(tree, name)):
         is_a_config = bool(_ROOT.search(owner))
         is_its_section = sections[-1] in (owner, *owner.split("_")) if sections else is_a_config
-        # A section may be held under any name, and few other things have a key in capitals.
+        # A section may be held in a variable of any name, and few other objects have attributes in capitals.
         if is_its_section or (name.isupper() and owner not in real_sections) or (is_a_config and not real_keys):
             return True
     return False
 
 
 def _sources_with(name: str, sections: Sequence[str]) -> list[ast.AST]:
+    """Returns the syntax trees of loaded modules and notebook cells that mention `name` and may use a config."""
     # A notebook's cells have no file.
     texts = ["".join(entry[2]) for entry in list(linecache.cache.values()) if len(entry) == 4 and entry[1] is None]
     for module_name, module in list(sys.modules.items()):
@@ -45,7 +49,10 @@ def _sources_with(name: str, sections: Sequence[str]) -> list[ast.AST]:
 
 
 def _owners(tree: ast.AST, name: str) -> Iterator[str]:
-    """Yields the last name of each expression from which `name` is taken, and of what that name was assigned from."""
+    """Yields the last name of each expression from which `name` is read, such as "MODEL" for `cfg.MODEL.name`.
+
+    If that name is an alias, as after `m = cfg.MODEL`, the name that it was assigned from is yielded too.
+    """
     aliases = [
         (_last_name(node.targets[0]), _last_name(node.value))
         for node in ast.walk(tree)

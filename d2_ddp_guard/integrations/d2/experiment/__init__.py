@@ -1,1 +1,4 @@
-"""Tests the mappers by experiment: on real records with painted pictures, whose content can be found again."""
+"""Tests mappers by running them on real records whose images are replaced by synthetic "paintings".
+
+A painting is a plain background with rectangles in a known colour, which can be found again in the mapper's output.
+"""

@@ -1,4 +1,4 @@
-"""The experiment as a whole. It needs a loader's parts, the model and the config, and no trainer."""
+"""Runs the whole mapper experiment. It needs a loader's parts, the model and the config, but no trainer."""
 
 import copy
 import logging
@@ -49,7 +49,7 @@ _CAFFE_WEIGHTS = re.compile(r"detectron2(://|/)ImageNetPretrained/MSRA/")
 def check_mappers(
     preflight: Preflight, parts: private.LoaderParts, model: torch.nn.Module, cfg: Any, *arguments: Any, **keywords: Any
 ) -> None:
-    """Collective: the first rank runs `try_mappers`, and an error stops all."""
+    """Runs `try_mappers` on the first rank, and stops all ranks on an error. All ranks must call it."""
 
     def inspect() -> Inspected:
         return try_mappers(parts, model, cfg, *arguments, **keywords), None
@@ -66,10 +66,12 @@ def try_mappers(
     build_test_loader: Callable[[str], Any] | None = None,
     evaluates: bool = True,
 ) -> list[Finding]:
-    """It leaves the mappers and the random state as they are.
+    """Runs copies of the training and test mappers on synthetic images, and returns the findings.
+
+    The real mappers and the random state are left unchanged. It runs no collective.
 
     Args:
-        settled: the rules that the dataset has raised.
+        settled: the rules that the dataset checks have already reported or dismissed.
         build_test_loader: takes a dataset's name. The default is the test loader that `cfg` describes.
     """
     if not datasets.are_records(None if parts.records is None else datasets.Slice(parts.records, [0])):
@@ -94,6 +96,8 @@ def try_mappers(
 
 
 class _Experiment:
+    """Runs copies of the mappers on synthetic images, and checks their channel order and label alignment."""
+
     def __init__(
         self, mappers: list[Any], records: list[Any], model: Any, cfg: Any, settled: Collection[str], folder: str
     ) -> None:
@@ -101,12 +105,15 @@ class _Experiment:
         self._settled, self._folder, self._began = set(settled), folder, time.monotonic()
         self._is_stock = len(mappers) == 1 and _is_plain(mappers[0])
         self.is_plain = self._is_stock and all(0 < pixels_of(each) <= _MOST_PIXELS_IN_PROCESS for each in records)
-        """Known to have no state, to move labels with the image, and to be quick."""
+        """True if the mapper is known to be stateless, to move labels with the image, and to be fast.
+
+        It can then be tried in this process, without a fork.
+        """
 
     def run(self, test_set: str | None, build_test_loader: Callable[[str], Any] | None) -> Iterator[list[Finding]]:
-        """The findings about the training mapper, and then those about the test mapper."""
+        """Yields two lists: the findings about the training mapper, and then those about the test mapper."""
         try:
-            self._mappers = copy.deepcopy(self._mappers)  # memory that it shares with workers is not forked
+            self._mappers = copy.deepcopy(self._mappers)  # a fork does not copy shared memory
             canvases = self._canvases()
         except Exception as error:
             yield [] if self._is_stock else [not_checked(_LABELS, f"it cannot be tried: {first_line(error)}")]
@@ -123,9 +130,11 @@ class _Experiment:
             yield []
 
     def _by(self, share: float) -> float:
+        """Returns the monotonic time at which `share` of the experiment's time limit has passed."""
         return self._began + share * SECONDS
 
     def _canvases(self) -> list[Canvas]:
+        """Returns canvases for a few records of about the median image size, preferring records with objects."""
         with_objects = [each for each in self._records if each.get("annotations")] or self._records
         chosen = sorted(with_objects, key=pixels_of)[len(with_objects) // 2 :][:_CANVASES]  # of the usual size
         return [
@@ -134,6 +143,7 @@ class _Experiment:
         ]
 
     def _check_order(self, training: Trial) -> list[Finding]:
+        """Returns a finding if the training mapper gives RGB where BGR is expected, or the reverse."""
         expected, source, fix = self._expected_order()
 
         def given() -> Any:
@@ -146,7 +156,7 @@ class _Experiment:
         return [wrong_order(given(), expected, source, fix)] if is_sure and in_doubt() else []
 
     def _expected_order(self) -> tuple[Any, str, str]:
-        """The order, what asks for it, and the advice."""
+        """Returns the expected channel order, a phrase that says what asks for it, and the fix for a mismatch."""
         key, weights = format_key(self._cfg), terms_of(self._cfg).weights
         if _CAFFE_WEIGHTS.search(str(value_at(self._cfg, weights))):
             return "BGR", f"{weights} was trained on", f"read images as BGR, and have {key} say so"
@@ -157,6 +167,7 @@ class _Experiment:
         return getattr(self._model, "input_format", None), "model.input_format is", fix
 
     def _check_labels(self, training: Trial) -> list[Finding]:
+        """Returns findings if the labels do not follow the image through the mapper, or `not-checked` if unsure."""
         if not any(each.get("annotations") or "sem_seg_file_name" in each for each in self._records):
             return [not_checked(_LABELS, "its records have no annotations and no label image")]
         sightings = training.sightings(self._by(0.65), self._by(0.88))

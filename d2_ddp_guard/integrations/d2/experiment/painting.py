@@ -1,4 +1,4 @@
-"""A real record with a painted picture, and with labels that describe that picture."""
+"""Makes test records: copies of a real record with a synthetic image, and with labels that describe that image."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,8 @@ from d2_ddp_guard.data import Floats
 GROUND, PAINT = (40, 40, 40), (230, 150, 70)
 PAINTED_LABEL = 1
 
-# As shares of the image. No flip or turn maps one onto itself, and some lie near the origin, so that their labels
-# stay inside an image that has shrunk without them.
+# Rectangles as XYXY fractions of the image. No flip or rotation maps one onto itself. Some lie near the origin, so that
+# their labels stay inside the image even if a mapper shrinks the image and not the labels.
 _PLACES = (
     (0.10, 0.20, 0.31, 0.44),
     (0.62, 0.57, 0.87, 0.74),
@@ -37,19 +37,24 @@ _numbers = count(900_000_000)
 
 @dataclass(frozen=True)
 class Painting:
+    """A record whose image has painted rectangles, and its counterpart without them."""
+
     record: dict[str, Any]
     blank: dict[str, Any]
-    """The same with the bare ground as its picture. What differs between their samples is the paint."""
+    """The same record with only the background as its image. The two mapped samples differ where the paint is."""
 
 
 def pixels_of(record: Mapping[str, Any]) -> float:
-    """0 if it does not declare its size."""
+    """Returns the record's width times its height, or 0 if it does not declare them."""
     width, height = record.get("width"), record.get("height")
     return float(width) * float(height) if isinstance(width, Real) and isinstance(height, Real) else 0
 
 
 class Canvas:
-    """Paints pictures like the one of `record`. Raises OSError or ValueError if it cannot."""
+    """Writes synthetic images of the size of `record`'s image, and with `look_at_file` also in its format.
+
+    The constructor raises OSError or ValueError if that image cannot be imitated.
+    """
 
     def __init__(self, record: Mapping[str, Any], folder: str, *, look_at_file: bool) -> None:
         self._record, self._folder = record, folder
@@ -69,20 +74,22 @@ class Canvas:
         self._ground = self._picture([])
 
     def box(self, place: int) -> Floats:
+        """Returns rectangle number `place` as XYXY pixels."""
         return np.asarray(np.round(np.array(_PLACES[place % PLACES]) * np.tile(self.size, 2)))
 
     def rectangle(self, place: int) -> Painting:
+        """Returns a painting of rectangle number `place`, with labels that match it."""
         labels = self.labels(place)
         return Painting({**labels, **self._picture([self.box(place)])}, {**labels, **self._ground})
 
     def tiles(self) -> Painting:
-        """Any crop of it shows its colours and its scale."""
+        """Returns a painting of a grid of squares, so that any crop of it shows the colours and the scale."""
         starts = product(*(range(self.tile // 2, side - self.tile, 2 * self.tile) for side in self.size))
         boxes, labels = [(x, y, x + self.tile, y + self.tile) for x, y in starts], self.labels(3)
         return Painting({**labels, **self._picture(boxes)}, {**labels, **self._ground})
 
     def labels(self, place: int) -> dict[str, Any]:
-        """The record, with a rectangle as its only object."""
+        """Returns a copy of the record with rectangle number `place` as its only object and semantic label."""
         record, box = dict(self._record), self.box(place)
         if template := next((each for each in record.get("annotations") or () if not each.get("iscrowd")), None):
             record["annotations"] = [self._annotation(template, box)]
@@ -92,6 +99,7 @@ class Canvas:
         return record
 
     def _annotation(self, template: Mapping[str, Any], box: Floats) -> dict[str, Any]:
+        """Returns a copy of `template` whose box, mask and keypoints describe `box`, each in the template's format."""
         x0, y0, x1, y1 = box.tolist()
         corners = [(x0, y0), (x1, y0), (x1, y1), (x0, y1)]
         boxes = {
@@ -99,7 +107,7 @@ class Canvas:
             BoxMode.XYWH_ABS: [x0, y0, x1 - x0, y1 - y0],
             BoxMode.XYWHA_ABS: [(x0 + x1) / 2, (y0 + y1) / 2, x1 - x0, y1 - y0, 0.0],
         }
-        # With no mode to go by, the box stays, and is then seen not to follow the painting.
+        # Without a known `bbox_mode` the original box is kept, and is later seen not to follow the painting.
         annotation = {**template, "bbox": boxes.get(template.get("bbox_mode"), template.get("bbox"))}
         segmentation = template.get("segmentation")
         if isinstance(segmentation, Mapping):
@@ -118,7 +126,10 @@ class Canvas:
         return mask
 
     def _picture(self, boxes: Sequence[Any]) -> dict[str, Any]:
-        """Under a name and an id of its own, so that no cache takes it for the real one."""
+        """Writes an image with `boxes` painted on it, and returns its "file_name" and "image_id".
+
+        Both are new, so that no cache mistakes it for the real image.
+        """
         number, image = next(_numbers), Image.new("RGB", self.size, GROUND)
         for box in boxes:
             image.paste(PAINT, tuple(map(int, box)))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Finds the paint, and the labels, in what a mapper has made of a painting."""
+"""Locates the painted area and the labels in a mapper's output for a synthetic image."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,18 +20,24 @@ _MOST_COVER, _MOST_TILED, _MOST_BROKEN_ROWS, _FEWEST_A_SIDE = 0.25, 0.5, 0.05, 4
 
 @dataclass(frozen=True)
 class Paint:
-    """Where a sample differs from that of the blank picture, which holds under any scaling, padding or mixing."""
+    """The painted area of a mapped sample: the pixels where it differs from the mapped blank image.
+
+    Taking that difference works under any scaling, padding or mixing of images.
+    """
 
     mask: Mask
     stride: int
     colour: Floats
-    """How far each channel differs there."""
+    """The mean absolute difference in each channel, over the painted area."""
     ground: float
     size: tuple[int, int]
 
     @classmethod
     def between(cls, sample: Any, blank: Any) -> "Paint | None":
-        """Given the sample twice, it takes the commonest colour for the ground, which is only a guess."""
+        """Returns the area where the images of `sample` and `blank` differ, or None if it cannot be found.
+
+        If `blank` is `sample` itself, the median colour is taken as the background, which is only a guess.
+        """
         images: Any = [each.get("image") if isinstance(each, Mapping) else None for each in (sample, blank)]
         if not all(isinstance(each, torch.Tensor) and each.dim() == 3 for each in images):
             return None
@@ -50,28 +56,36 @@ class Paint:
         return cls(mask, stride, difference[:, mask].mean(axis=1), float(bare[:, mask].mean()), (width, height))
 
     def rectangle(self) -> Floats | None:
-        """None unless the paint is one small shape with no hole: equalising or solarising can mark the ground."""
+        """Returns the XYXY extent of the paint, or None unless it is one small shape with no hole.
+
+        Equalising or solarising can change the background too, which would then be mistaken for paint.
+        """
         box, edges = _extent(self.mask), (self.mask[:, 1:] != self.mask[:, :-1]).sum(axis=1)
         if box is None or self.mask.mean() > _MOST_COVER or (edges > 2).sum() > _MOST_BROKEN_ROWS * (box[3] - box[1]):
             return None
         return box * self.stride if (box[2:] - box[:2]).min() >= _FEWEST_A_SIDE else None
 
     def is_plainly_tiled(self) -> bool:
-        """Tiles cover a quarter of their painting. Padding, or another image, would change that."""
+        """True if the paint is small tiles that cover about a quarter of the image, as in the original painting.
+
+        Padding, or mixing in another image, would change that share.
+        """
         return bool(0.19 < self.mask.mean() < 0.3 and self._side() < min(self.size) / 4)
 
     def look(self, tile: int) -> Look | None:
+        """Returns the channel order, scale and pixel range that a tiled painting shows. `tile` is the original side."""
         if self.mask.mean() > _MOST_TILED:
             return None
         gain = self.colour.mean() / (np.mean(PAINT) - np.mean(GROUND))
         return Look(self._order(), self._side() / tile, float(gain), self.ground < 0)
 
     def _side(self) -> float:
-        """A tile's area over a quarter of its outline."""
+        """Returns the side of a tile in pixels, estimated as the painted area over a quarter of its perimeter."""
         outline = (self.mask[1:] != self.mask[:-1]).sum() + (self.mask[:, 1:] != self.mask[:, :-1]).sum()
         return float(4 * self.mask.sum() / max(outline, 1) * self.stride)
 
     def _order(self) -> str | None:
+        """Returns "RGB" or "BGR" from the paint's colour, or None for grey or another colour space."""
         if len(self.colour) < 3 or max(self.colour[[0, 2]]) < 1.5 * min(self.colour[[0, 2]]):
             return None
         first, green, last = self.colour
@@ -80,7 +94,7 @@ class Paint:
 
 
 def labels_in(sample: Any) -> dict[str, list[Floats]]:
-    """The extent of each label, by its kind."""
+    """Returns the XYXY extent of each label in a mapped sample, by kind: boxes, masks, keypoints or semantic labels."""
     instances, semantic = (sample.get(key) if isinstance(sample, Mapping) else None for key in ("instances", "sem_seg"))
     fields = instances.get_fields() if isinstance(instances, Instances) else {}
     extents = {
@@ -89,7 +103,7 @@ def labels_in(sample: Any) -> dict[str, list[Floats]]:
         "keypoints": _keypoints(fields.get("gt_keypoints")),
         "semantic labels": _masks((semantic == PAINTED_LABEL)[None]) if isinstance(semantic, torch.Tensor) else [],
     }
-    # Of several objects, the painted one cannot be told if some are left out.
+    # Drop a kind if any of its extents is unknown, since that one may be the painted object.
     return {kind: each for kind, each in extents.items() if each and not any(box is None for box in each)}
 
 
@@ -112,7 +126,7 @@ def _masks(masks: Any) -> list[Any]:
 
 
 def _keypoints(keypoints: Any) -> list[Any]:
-    """They were put on the corners, so it takes all four."""
+    """Returns the extent of each object's keypoints. They were put on the corners, so it needs four, all visible."""
     points = getattr(keypoints, "tensor", keypoints)
     if not isinstance(points, torch.Tensor) or points.dim() != 3 or points.shape[1] < 4 or points.shape[2] != 3:
         return []
@@ -123,6 +137,7 @@ def _keypoints(keypoints: Any) -> list[Any]:
 
 
 def _extent(mask: Mask) -> Floats | None:
+    """Returns the XYXY extent of `mask`, or None if it is empty, has gaps, or fills too little of that extent."""
     columns, rows = np.flatnonzero(mask.any(axis=0)), np.flatnonzero(mask.any(axis=1))
     if not len(rows):
         return None

@@ -1,4 +1,4 @@
-"""Runs one mapper on paintings, over many random draws."""
+"""Runs a mapper on synthetic images, over many random draws of its augmentations."""
 
 import copy
 import random
@@ -23,7 +23,10 @@ FEWEST_LOOKS, _LOOKS_IN_DOUBT = 6, 24
 
 
 class Trial:
-    """It seeds the global generators, and calls the mappers themselves."""
+    """Runs a chain of mappers on paintings, and measures the output.
+
+    It reseeds the global random generators, and calls the given mappers directly, so callers must protect both.
+    """
 
     def __init__(self, mappers: Sequence[Callable[[Any], Any]], canvases: Sequence[Canvas]) -> None:
         self._mappers, self.canvases = mappers, canvases
@@ -32,9 +35,13 @@ class Trial:
         self._draws = self._failures = self._successes = 0
         self.looks: list[Look] = []
         self.obstacle = "the picture and its labels cannot be read back from its output"
+        """The reason to report if the trial gives no result."""
 
     def look(self, deadline: float, in_doubt: Callable[[], object] = bool, enough: int = _LOOKS_IN_DOUBT) -> bool:
-        """Draws until there is a look, and then while `in_doubt`. False if too few could be read to go by."""
+        """Maps the tiled painting and adds to `looks`, until there is one and then for as long as `in_doubt()` is true.
+
+        Returns False if too few draws could be measured to rely on.
+        """
         for _ in range(_LOOKS_IN_DOUBT):
             if len(self.looks) >= enough or (self.looks and not in_doubt()) or not self._may_go_on(deadline):
                 break
@@ -46,7 +53,10 @@ class Trial:
         return bool(self.looks) and (len(self.looks) >= FEWEST_LOOKS or not in_doubt())
 
     def sightings(self, deadline: float, deadline_in_doubt: float) -> dict[str, list[Sighting]]:
-        """By the kind of label."""
+        """Maps paintings of a rectangle, and returns the label's and the paint's position in each, by kind of label.
+
+        If only a few draws disagree, it makes more, until `deadline_in_doubt`.
+        """
         seen: dict[str, list[Sighting]] = defaultdict(list)
         for turn in range(_DRAWS_IN_DOUBT):
             misses = max((sum(not each.agrees for each in sightings) for sightings in seen.values()), default=0)
@@ -59,7 +69,7 @@ class Trial:
         return seen
 
     def ways_back(self, deadline: float) -> list[Sighting]:
-        """Where detectron2's postprocessing would put each rectangle, against where it was painted."""
+        """Returns where each rectangle was painted, and where detectron2's postprocessing would map it back to."""
         seen: list[Sighting] = []
         for place in range(PLACES):
             if not self._may_go_on(deadline) or (place == 2 and len(seen) == 2 and all(each.agrees for each in seen)):
@@ -72,18 +82,19 @@ class Trial:
         return seen
 
     def _sight(self, place: int) -> dict[str, Sighting]:
-        """Those labels that clearly agree with the paint, or clearly do not."""
+        """Maps one painting, and returns the labels that clearly agree with the paint or clearly do not, by kind."""
         painting = self._rectangle(place)
         sample, again = self._draw(painting.record)
         if not (labels := labels_in(sample)):
             return {}
-        # As a rule the picture is plain to read, which saves mapping the blank one.
+        # The paint can usually be found without mapping the blank image, which saves time.
         seen = _nearest(labels, Paint.between(sample, sample), place)
         if seen and all(each.agrees for each in seen.values()):
             return seen
         seen = _nearest(labels, Paint.between(sample, again(painting.blank)), place)
         misses = [kind for kind, each in seen.items() if each.disagrees and len(labels[kind]) == 1]
-        # A mapper may look its labels up, or paste in other objects. Those would not move with the record's.
+        # A mapper may look its labels up elsewhere, or paste in other objects. Those do not move when the record's
+        # labels move, and are no fault.
         if misses and (moved := again({**painting.record, **self._labels_elsewhere(place)})) is not None:
             others = labels_in(moved)
             misses = [
@@ -102,22 +113,28 @@ class Trial:
         return self.canvases[place % len(self.canvases)]
 
     def _labels_elsewhere(self, place: int) -> dict[str, Any]:
+        """Returns the label fields of a record whose object is at the next place, and so away from the paint."""
         labels = self._canvas(place).labels(place + 1)
         return {key: labels[key] for key in ("annotations", "sem_seg_file_name") if key in labels}
 
     def _may_go_on(self, deadline: float) -> bool:
+        """True unless `deadline` has passed, or the mapper has raised several times and never succeeded."""
         if time.monotonic() > deadline:
             self.obstacle = "it is too slow to try before training"
             return False
         return self._successes > 0 or self._failures < _MOST_FAILURES
 
     def _draw(self, record: Any) -> tuple[Any, Callable[[Any], Any]]:
-        """The sample, and a function that maps another record under the same draw."""
+        """Maps `record` with a new seed.
+
+        Returns the sample, and a function that maps another record in the same way.
+        """
         self._draws += 1
         seed, before = self._draws, copy.deepcopy(self._mappers)  # a mapper may have generators of its own
         return self._map(self._mappers, record, seed), lambda other: self._map(copy.deepcopy(before), other, seed)
 
     def _map(self, mappers: Sequence[Any], record: Any, seed: int) -> Any:
+        """Returns `record` mapped under `seed`, or None if a mapper raises."""
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
@@ -131,6 +148,7 @@ class Trial:
 
 
 def _nearest(labels: Mapping[str, Sequence[Floats]], paint: Paint | None, place: int) -> dict[str, Sighting]:
+    """Pairs the painted rectangle with the nearest label of each kind."""
     if paint is None or (found := paint.rectangle()) is None:
         return {}
     nearest = {kind: min(each, key=lambda label: np.abs(label - found).sum()) for kind, each in labels.items()}

@@ -1,1 +1,1 @@
-"""Datasets, mappers and the samples that they give."""
+"""Reads and checks detectron2's datasets, its mappers, and the samples that they produce."""

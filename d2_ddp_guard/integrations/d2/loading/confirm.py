@@ -1,6 +1,7 @@
-"""A custom mapper may remap classes or convert boxes, so a fault in its input is confirmed on its output.
+"""Confirms a dataset's fault on the output of a custom mapper, which may remap classes or convert boxes.
 
-Each function answers True (the fault comes through), False (the mapper mends it) or None (cannot tell).
+The confirming functions return True if the fault survives the mapper, False if the mapper corrects it, and None if that
+cannot be determined.
 """
 
 import copy
@@ -32,7 +33,10 @@ _TINY_SHARE_OF_IMAGE = 0.02
 
 
 def confirm(fault: Fault, records: Any, mapper: Mapper, requirements: Requirements) -> bool | None:
-    """`records[i]` is the record of the table's image i, or None."""
+    """Runs `mapper` on a few faulty records, and returns whether `fault` survives, or None if that is unclear.
+
+    `records[i]` is the record of the table's image i, or None.
+    """
     if fault.verdict:
         return confirm_format(fault, records, mapper)
     answers = []
@@ -53,12 +57,13 @@ def confirm(fault: Fault, records: Any, mapper: Mapper, requirements: Requiremen
 
 
 def _is_about_all_records(fault: Fault) -> bool:
-    """Then one sound sample disproves it."""
+    """True if `fault` is a claim about the whole dataset, which a single good sample disproves."""
     rules = (NUM_CLASSES_TOO_LARGE.id, SEMANTIC_LABEL_INVALID.id)
     return fault.finding.severity == "warning" and fault.finding.rule in rules
 
 
 def _shows_in(sample: Any, fault: Fault, image: int, requirements: Requirements) -> bool | None:
+    """Returns whether `fault` is visible in the mapped `sample` of the table's `image`, or None if that is unclear."""
     rule, instances = fault.finding.rule, samples.instances_in(sample)
     if fault.images and rule == OBJECTS_DROPPED.id:  # the dataset has none, but a mapper may make its own
         return None if instances is None else not len(instances)
@@ -93,6 +98,10 @@ def _shows_in(sample: Any, fault: Fault, image: int, requirements: Requirements)
 
 
 def confirm_format(fault: Fault, records: Any, mapper: Mapper) -> bool | None:
+    """Returns whether boxes in a wrong format are still wrong after `mapper`, by a majority of a few records.
+
+    Returns None on a tie, or if no record gives an answer.
+    """
     answers = []
     for image in _images_with(fault.verdict.telling, fault):
         instances = samples.instances_in(_try(mapper, records[image]))
@@ -108,17 +117,22 @@ def confirm_format(fault: Fault, records: Any, mapper: Mapper) -> bool | None:
 
 
 def _images_with(rows: Mask, fault: Fault) -> Iterator[int]:
+    """Yields a few evenly spaced images among those that have an object in `rows`."""
     images = np.unique(fault.table.image[rows])
     yield from images[:: 1 + (len(images) - 1) // _MOST_RECORDS_TRIED].tolist() if len(images) else ()
 
 
 def _only(record: Any, fault: Fault, image: int, rows: Mask) -> Any:
+    """Returns a copy of the `record` of `image` that has only the annotations in `rows`."""
     positions = fault.table.position[rows & ~fault.table.unloaded & (fault.table.image == image)]
     return {**record, "annotations": [record["annotations"][position] for position in positions]}
 
 
 def _try(mapper: Mapper, record: Any) -> Any:
-    """On copies and under a fixed seed: a mapper may have state, and may edit its input."""
+    """Returns `mapper(record)` under a fixed seed, `_CRASHED` if it raises, or None if the mapper cannot be copied.
+
+    Both are deep-copied, since a mapper may have state and may edit its input.
+    """
     with random_state_kept():
         random.seed(0)
         np.random.seed(0)
@@ -140,6 +154,7 @@ def _relative_sides(instances: Instances) -> Floats:
 
 
 def _disagrees_with_masks(instances: Instances) -> bool | None:
+    """Returns whether many of the boxes miss the extents of their masks, or None if there are no masks."""
     extents = samples.mask_extents(instances).clip(0, np.tile(instances.image_size[::-1], 2))
     if np.isnan(extents).all():
         return None
@@ -148,7 +163,10 @@ def _disagrees_with_masks(instances: Instances) -> bool | None:
 
 
 def _has_declared_sizes(instances: Instances, fault: Fault, image: int) -> bool | None:
-    """Sizes relative to the image survive resizing and flipping, though not cropping."""
+    """Returns whether the mapped boxes have the sizes of the declared format, rather than those of the actual one.
+
+    Returns None if both or neither match. Sizes relative to the image survive resizing and flipping, but not cropping.
+    """
     table, seen = fault.table, _relative_sides(instances)
     size = table.sizes[image]
 
@@ -162,7 +180,7 @@ def _has_declared_sizes(instances: Instances, fault: Fault, image: int) -> bool 
 
 
 def _honours_bbox_mode(mapper: Mapper, record: Any, instances: Instances) -> bool:
-    """Does the same box, written in the other mode, come out the same? Then the mapper trusts the mode."""
+    """True if the mapper gives the same boxes when the record is rewritten in the other mode, so it trusts the mode."""
     rewritten = copy.deepcopy(record)
     for annotation in rewritten["annotations"]:
         if annotation.get("bbox_mode") in (XYXY, XYWH):

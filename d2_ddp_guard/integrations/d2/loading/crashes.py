@@ -24,10 +24,12 @@ _IMAGE_FAULTS = {
 
 
 def raised_in(error: BaseException, folder_or_file: str) -> bool:
+    """True if the path of any frame in the traceback of `error` contains `folder_or_file`."""
     return any(folder_or_file in frame.filename for frame in traceback.extract_tb(error.__traceback__))
 
 
 def explain_building(error: Exception, cfg: Any) -> list[Finding]:
+    """Returns a finding if building the model raised `error` because of the anchor settings."""
     is_count = isinstance(error, AssertionError) and "number of anchors" in str(error)
     if not (is_count or raised_in(error, "detectron2/modeling/anchor_generator.py")):
         return []
@@ -36,7 +38,7 @@ def explain_building(error: Exception, cfg: Any) -> list[Finding]:
 
 
 def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
-    """For the file on which a mapper raised: is the image itself at fault?"""
+    """Returns findings if a mapper raised `error` because `file_name` is missing, unreadable or of the wrong size."""
     declared = re.search(r"Mismatched image shape.*expect \((\d+), (\d+)\)", str(error))
     if not (declared or isinstance(error, (OSError, SyntaxError))):  # Pillow raises the latter on a broken PNG
         return []
@@ -50,6 +52,7 @@ def explain_loading(error: BaseException, file_name: str) -> list[Finding]:
 
 
 def explain_step(error: BaseException, terms: Vocabulary = YACS) -> list[Finding]:
+    """Returns the cause of an exception in a step: missing masks, non-finite predictions or a bad sample field."""
     if "Cannot find field 'gt_masks'" in str(error) and raised_in(error, "roi_heads/mask_head.py"):
         fix = (
             f'have your mapper keep each "segmentation", so that its Instances hold gt_masks; or set {terms.masks_off}'

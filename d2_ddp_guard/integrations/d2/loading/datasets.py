@@ -26,18 +26,18 @@ _RECORDS_COMPARED = 64
 
 
 class Slice(Subset[Any], Sequence[Any]):
-    """Some of a loader's records, read on demand."""
+    """A lazy view of some of a loader's records."""
 
 
 @dataclass
 class LoadedDataset:
-    """A table, and the records behind it, for trying a mapper on."""
+    """A dataset's table, and the records behind it, on which a mapper can be tried."""
 
     table: Table
     records: Sequence[Any] = ()
 
     def __getitem__(self, image: int) -> Any:
-        """The record of the table's `image`, or None if there is none."""
+        """Returns the record of the table's `image`, or None if there is none."""
         if not self.table.is_coco and not self.table.origin:
             return self.records[image]
         index = self._index_of.get(self.table.image_ids[image])
@@ -49,6 +49,7 @@ class LoadedDataset:
 
 
 def names_in(cfg: Any, split: str = "TRAIN") -> list[str]:
+    """Returns the dataset names that a yacs config or a LazyConfig gives for `split`, which is "TRAIN" or "TEST"."""
     if is_lazy(cfg):
         return lazy.dataset_names(cfg, split.lower())
     names = getattr(getattr(cfg, "DATASETS", None), split, ())
@@ -56,18 +57,25 @@ def names_in(cfg: Any, split: str = "TRAIN") -> list[str]:
 
 
 def metadata(name: str | None, key: str) -> Any:
+    """Returns the metadata value `key` of the dataset `name`, or None, without creating a catalogue entry."""
     return MetadataCatalog.get(name).get(key) if name in MetadataCatalog else None
 
 
 def stock_coco_file(name: str | None) -> str | None:
-    """The local file of a dataset that `register_coco_instances` registered. It shows more than its records do."""
+    """Returns the local JSON file of a dataset that `register_coco_instances` registered, or None for any other.
+
+    The file shows more faults than the loaded records do.
+    """
     path = metadata(name, "json_file")
     is_stock = getattr(DatasetCatalog.data.get(name), "__qualname__", "").startswith("register_coco_instances.")
     return os.fspath(path) if is_stock and path and "://" not in os.fspath(path) else None
 
 
 def load(name: str, terms: Vocabulary = YACS) -> tuple[Any, bool]:
-    """The dataset, and whether loading it drew random numbers. Raises GuardError with the cause."""
+    """Returns the registered dataset, and whether loading it drew random numbers. The random state is restored.
+
+    Raises GuardError with the cause if it is not registered, cannot be loaded or is empty.
+    """
     if name not in DatasetCatalog:
         raise GuardError([sources.not_registered(name, DatasetCatalog.list(), terms)])
     try:
@@ -81,6 +89,7 @@ def load(name: str, terms: Vocabulary = YACS) -> tuple[Any, bool]:
 
 
 def _why_unreadable(name: str, error: Exception) -> list[Finding]:
+    """Returns the errors in the COCO file that made loading raise `error`, or else a finding that quotes `error`."""
     frames, json_file = traceback.extract_tb(error.__traceback__), metadata(name, "json_file")
     if json_file and any(frame.name == "load_coco_json" for frame in frames):
         try:
@@ -98,7 +107,10 @@ def are_records(records: Any) -> bool:
 
 
 def read_registered(name: str, records: Any = None, terms: Vocabulary = YACS) -> LoadedDataset | None:
-    """None for a dataset that is not a list of records. Give `records` if they are already loaded."""
+    """Reads the registered dataset `name` into a table. Returns None if it is not a list of records.
+
+    Pass `records` if they are already loaded.
+    """
     if path := stock_coco_file(name):
         return LoadedDataset(_read_file(name, path))
     records = load(name, terms)[0] if records is None else records
@@ -108,14 +120,21 @@ def read_registered(name: str, records: Any = None, terms: Vocabulary = YACS) ->
 
 
 def _read_export(name: str) -> Table | None:
-    """What `register_dataset` read, unless the script has named the classes anew."""
+    """Returns the table of the export that `register_dataset` read.
+
+    Returns None if there is none, or its classes were renamed.
+    """
     function = DatasetCatalog.data.get(name)
     is_ours = isinstance(function, ExportedRecords) and function.export.classes.names == metadata(name, "thing_classes")
     return function.export.table(name=f'"{name}"') if is_ours else None
 
 
 def read_loaded(name: str | None, records: Sequence[Any]) -> LoadedDataset:
-    """For records that a loader holds: their file if they are all of it, unchanged, and otherwise the records."""
+    """Reads a loader's `records` into a table.
+
+    If they are the whole, unchanged content of a COCO file or an export, that source is read instead, since it shows
+    more faults.
+    """
     for each in [name] if name else _may_have_given(records):
         with suppress(GuardError):
             if (path := stock_coco_file(each)) and _are_all_of(table := _read_file(each, path), records):
@@ -126,7 +145,10 @@ def read_loaded(name: str | None, records: Sequence[Any]) -> LoadedDataset:
 
 
 def _may_have_given(records: Sequence[Any]) -> list[str]:
-    """With no config to name it: the COCO files that this process has loaded, from the folder of these images."""
+    """Returns the datasets that `records` may have come from, for use when no config names one.
+
+    Those are the COCO datasets that this process has loaded, and whose image folder holds the first record's image.
+    """
     file_name = str(records[0].get("file_name"))
     loaded = [name for name in DatasetCatalog.list() if metadata(name, "thing_dataset_id_to_contiguous_id")]
     return [name for name in loaded if file_name.startswith(os.path.join(str(metadata(name, "image_root")), ""))]
@@ -150,6 +172,7 @@ def _read_records(name: str | None, records: Sequence[Any]) -> LoadedDataset:
 
 
 def _are_all_of(table: Table, records: Any) -> bool:
+    """True if `records` seem to be all of `table`, unchanged. It compares their count, and a sample of them."""
     if len(records) not in (len(set(table.image_ids)), len(np.unique(table.image[table.candidates]))):
         return False
     image_of = {identity: row for row, identity in enumerate(table.image_ids)}
@@ -169,7 +192,10 @@ def _are_all_of(table: Table, records: Any) -> bool:
 
 
 def split_by_dataset(records: Any, names: Sequence[str]) -> list[tuple[str | None, Slice]]:
-    """A loader's records do not say where they came from, but they keep the order of their datasets."""
+    """Splits a loader's `records` into (name, records) for each dataset. The name is None if they cannot be matched.
+
+    Records do not say which dataset they came from, but they keep the order of their datasets.
+    """
     everything = Slice(records, range(len(records)))
     if len(names) <= 1 or any(name not in DatasetCatalog for name in names):
         return [(names[0] if len(names) == 1 else None, everything)]

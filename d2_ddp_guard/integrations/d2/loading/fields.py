@@ -1,4 +1,4 @@
-"""After a crash: the field of a sample that the model, or detectron2's own helpers, could not do without."""
+"""Explains a crash by finding the sample's field that the model or detectron2's helpers needed, and could not use."""
 
 import traceback
 from collections.abc import Iterator, Mapping
@@ -16,10 +16,10 @@ from d2_ddp_guard.step.rules.pixels import wrong_shape
 from d2_ddp_guard.step.rules.samples import SAMPLE_INVALID
 
 _Fault = tuple[str, str]
-"""What is wrong with a sample, and what to change."""
+"""A description of what is wrong with a sample, and the fix for it."""
 
 _OF_A_BAD_FIELD = (AssertionError, AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError)
-# By their text, which is all that a worker's exception keeps.
+# Errors raised in a mapper, keyed by their text, which is all that survives from a loader worker's exception.
 _IN_A_MAPPER = {
     "Failed to use mask_format=='polygon'": (
         "the mapper makes gt_masks from polygons only, but a record has an RLE or an array as its mask",
@@ -39,6 +39,7 @@ _IN_A_MAPPER = {
 
 
 def explain_fields(error: BaseException, terms: Vocabulary) -> list[Finding]:
+    """Returns a finding if detectron2 raised `error` because a sample lacks a field or has it in the wrong form."""
     if not isinstance(error, _OF_A_BAD_FIELD) or "out of memory" in str(error):
         return []
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if not _is_in(frame, "torch.")]
@@ -46,7 +47,8 @@ def explain_fields(error: BaseException, terms: Vocabulary) -> list[Finding]:
     for text, (what, fix) in _IN_A_MAPPER.items():
         if is_from_loader and text in str(error):
             return [SAMPLE_INVALID.finding(what, fix=fix)]
-    # The innermost, since a model of the user's may have added to the batch. What their own code raises is theirs.
+    # Use the innermost stock frame, since a user's model may have added to the batch. An exception from the user's own
+    # code is not explained.
     stock = [each for each in frames if _is_in(each, "detectron2.modeling.") and "batched_inputs" in each.f_locals]
     if not stock or not _is_in(frames[-1], "detectron2."):
         return []
@@ -69,6 +71,7 @@ def _is_in(frame: Any, package: str) -> bool:
 
 
 def _image_shape(model: Any, image: Any, terms: Vocabulary) -> list[Finding]:
+    """Returns a finding if the image's dimensions or channel count do not fit the model."""
     if not isinstance(image, torch.Tensor) or not hasattr(model, "pixel_mean"):
         return []
     channels = len(model.pixel_mean)
@@ -81,6 +84,7 @@ def _image_shape(model: Any, image: Any, terms: Vocabulary) -> list[Finding]:
 
 
 def _faults(model: Any, sample: Mapping[str, Any], terms: Vocabulary) -> Iterator[_Fault]:
+    """Yields what is wrong with `sample` for this model, and the fix for each fault."""
     image = sample.get("image")
     to_tensor = "torch.as_tensor(np.ascontiguousarray(image.transpose(2, 0, 1)))"
     if not isinstance(image, torch.Tensor):
@@ -152,6 +156,7 @@ def _instance_faults(model: Any, instances: Any, terms: Vocabulary) -> Iterator[
 
 
 def _wrong(field: str, value: Any, expected: str) -> str:
+    """Returns a phrase that says that `field` is missing, or has another type than `expected`."""
     if value is None:
         return f'has no "{field}"'
     kind = (

@@ -1,4 +1,4 @@
-"""Checks each record before detectron2 flips, clips or drops the evidence."""
+"""Wraps a mapper, to check each record before detectron2 flips, clips or drops the boxes that show a fault."""
 
 import copy
 import math
@@ -24,13 +24,13 @@ from d2_ddp_guard.step.adapter import SampleFindings
 from d2_ddp_guard.step.ground_truth import is_unsafe, rows_without
 
 FINDINGS_KEY = "_d2_guard"
-"""Workers cannot report, so a sample with findings carries them to the hook under this key."""
+"""The key under which a sample carries its findings to the hook, since loader workers cannot report them."""
 
 _MOST_FROM_A_LIST, _MOST_FROM_A_STREAM = 64, 8
 
 
 def is_stock(mapper: Any) -> bool:
-    """Whether the boxes and classes that come out are certain to be those that went in."""
+    """True if `mapper` is detectron2's own training mapper, and is certain not to correct boxes or classes."""
     return type(mapper) is DatasetMapper and mapper.is_train and not mapper.recompute_boxes
 
 
@@ -63,7 +63,11 @@ class GuardedMapper:
     def configure(
         self, settings: Settings, requirements: Requirements, records: Any, settled: frozenset[str] | None
     ) -> FilesBeingRead:
-        """For the hook. The pre-flight has reported or dismissed the `settled` rules, if it could read `records`."""
+        """Prepares the mapper for use under `GuardHook`, and returns the tracker of the files that it reads.
+
+        `settled` has the rules that the pre-flight has already reported or dismissed. It is None if the pre-flight
+        could not read `records`.
+        """
         self._settings, self._head, self._terms = settings, requirements.head, requirements.terms
         self._files, self._is_stream = FilesBeingRead(), not records
         if records:
@@ -105,7 +109,10 @@ class GuardedMapper:
         return {**vars(self), "_reporter": None}
 
     def _replace(self, record: Any, error: Exception) -> tuple[Any, SampleFindings] | None:
-        """Another record's sample, if `error` is the fault of this one's image and the user allows it."""
+        """Returns another record's sample and findings, to use in place of a record whose image caused `error`.
+
+        Returns None if the image is not the cause, the settings do not allow replacing it, or no other record maps.
+        """
         if self._settings.on_bad_sample != "drop" or not isinstance(record, Mapping):
             return None
         files = (record.get(key) for key in ("file_name", "sem_seg_file_name"))
@@ -113,7 +120,8 @@ class GuardedMapper:
         cause = next((finding for findings in causes for finding in findings), None)
         if cause is None or not self._settings.may_act_on(cause) or cause.rule in self._settings.stop:
             return None
-        # They take turns, so that no random state moves and no image is trained on much more than the others.
+        # The fallbacks are used in turn, which draws no random numbers and trains on no image much more than the
+        # others.
         for _ in range(len(self._fallbacks)):
             self._fallbacks.rotate(-1)
             with suppress(Exception):  # its image may be bad as well
@@ -124,6 +132,7 @@ class GuardedMapper:
         return None
 
     def _call_alone(self, record: Any) -> Any:
+        """Maps `record` when no hook has configured this mapper: raises on errors, and prints warnings itself."""
         sample, found = self._map(record)
         faults = self._checked("samples", samples.check_sample, sample, self._head)
         findings = [*found.dropped, *found.kept, *(fault.finding for fault in faults)]
@@ -136,12 +145,17 @@ class GuardedMapper:
         return samples.with_only(sample, rows_without(unsafe)) if unsafe else sample
 
     def _map(self, record: Any) -> tuple[Any, SampleFindings]:
+        """Checks and maps `record`, and returns the sample with its findings.
+
+        Objects that are certainly bad are dropped first. If the mapper raises, it is retried without the other bad
+        ones.
+        """
         found = SampleFindings(kept=self._checked("records", self._judge_pool, record))
         faults = self._checked("records", self._check_record, record)
         if not faults:
             return self.mapper(record), found
         news = [fault for fault in faults if fault.finding.rule not in self._settled]
-        # A custom mapper may mend errors. Only a crash, or its output, shows that it did not.
+        # A custom mapper may correct errors. Only a crash, or its output, shows that it did not.
         certain = [fault for fault in news if fault.finding.severity != "error" or is_stock(self.mapper)]
         found.kept += [fault.finding for fault in certain]
         dropped = self._droppable(fault for fault in certain if fault.finding.severity == "error")
@@ -168,7 +182,7 @@ class GuardedMapper:
         return find_faults(table_from_records([record], masks=False, name="a record", terms=self._terms), self._head)
 
     def _judge_pool(self, record: Any) -> list[Finding]:
-        """Where no pre-flight saw the dataset."""
+        """Pools the first records and returns findings about their box format, if no pre-flight saw the dataset."""
         is_wanted = self._pool.is_open and _has_objects(record)
         return self._pool.add([copy.deepcopy(record)], self._judge_format) if is_wanted else []
 
@@ -182,6 +196,7 @@ class GuardedMapper:
         return None
 
     def _checked(self, what: str, check: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
+        """Returns `check(*arguments)`. If it raises, that is printed, and all checks of this mapper are turned off."""
         try:
             return [] if self._broken else check(*arguments)
         except Exception as error:
@@ -191,6 +206,7 @@ class GuardedMapper:
 
 
 def _without(record: Mapping[str, Any], faults: Sequence[Fault]) -> Any:
+    """Returns `record` without the annotations that `faults` refer to."""
     gone = {position for fault in faults for position in fault.table.position[fault.rows]}
     kept = [each for position, each in enumerate(record["annotations"]) if position not in gone]
     return {**record, "annotations": kept} if gone else record

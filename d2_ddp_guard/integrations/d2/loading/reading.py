@@ -12,7 +12,11 @@ _SLOT_BYTES = 1024
 
 
 class FilesBeingRead:
-    """Kept in a file with no name, so that not even a kill leaves one behind. It pickles into workers as a path."""
+    """A table of the file that each loader worker is reading, shared between a rank and its workers.
+
+    It is kept in an unnamed temporary file, so that even a kill leaves nothing behind. It is pickled as a path under
+    /proc.
+    """
 
     def __init__(self) -> None:
         file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -20,14 +24,14 @@ class FilesBeingRead:
         weakref.finalize(self, file.close)
 
     def __call__(self) -> list[str]:
-        """The file on which a mapper raised, or else those being read now."""
+        """Returns the file on which a mapper raised, or else the files that are being read now."""
         with suppress(OSError), open(self._path, "rb") as file:
             slots = [os.fsdecode(slot.partition(b"\0")[0]) for slot in iter(lambda: file.read(_SLOT_BYTES), b"")]
             return list(filter(None, slots[:1])) or list(filter(None, slots))
         return []
 
     def note(self, file_name: object, *, has_failed: bool = False) -> None:
-        """The first slot is for a failure, and then each worker has its own."""
+        """Writes `file_name` to this worker's slot, or to the first slot if it `has_failed`. None clears the slot."""
         text = str(file_name or "").encode(errors="surrogateescape")[-(_SLOT_BYTES - 1) :]
         slot = 0 if has_failed else 1 + getattr(get_worker_info(), "id", 0)
         with suppress(OSError):

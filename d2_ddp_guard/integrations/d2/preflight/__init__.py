@@ -1,1 +1,1 @@
-"""The checks before the first step."""
+"""Checks a detectron2 run's config, data, model and evaluation before the first step."""

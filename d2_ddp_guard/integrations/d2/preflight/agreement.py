@@ -1,4 +1,4 @@
-"""What detectron2 ranks must agree on before the first step. The public functions are collective."""
+"""Checks that detectron2 ranks agree before the first step. All ranks must call each public function."""
 
 import heapq
 import os
@@ -35,11 +35,13 @@ _SKETCH = 64
 
 
 def agree_on_config(guard: Guard, cfg: Any) -> None:
+    """Compares the ranks' configs. Different class counts or guard settings are an error, and other keys a warning."""
     rule = partial(compare_leniently, is_fatal=_MUST_AGREE.fullmatch)
     guard.preflight.compare("the config", lambda: _config_facts(cfg, guard.settings), rule)
 
 
 def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any], records: Any) -> None:
+    """Compares the ranks' first and last iteration, class lists, anchors and hook order."""
     guard.preflight.compare("the iterations", lambda: _iteration_facts(trainer))
     guard.preflight.compare("classes", lambda: _class_facts(trainer, records), compare_classes)
     guard.preflight.compare("anchors", lambda: _anchor_facts(anchor_generators), compare_leniently)
@@ -47,7 +49,7 @@ def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str,
 
 
 def agree_on_records(preflight: Preflight, records: Any) -> None:
-    """Every rank reads all its records, so call it only if their checksums differ."""
+    """Compares the ranks' training records. Each rank reads all of its own, so call it only if the checksums differ."""
 
     def facts() -> dict[str, Any]:
         digests = [_record_digest(record) for record in records]
@@ -63,6 +65,7 @@ def agree_on_records(preflight: Preflight, records: Any) -> None:
 
 
 def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
+    """Returns the config values and guard settings to compare, without those that normally differ between ranks."""
     facts = {f"GUARD.{key}": value for key, value in flatten(settings.as_node()) if not key.startswith("WATCHDOG")}
     if is_lazy(cfg):
         compared = (each for each in lazy.leaves(cfg) if _LAZY_COMPARED.fullmatch(each[0]))
@@ -70,7 +73,7 @@ def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
             key: _without_folders(value) for key, value in compared if not _LAZY_MAY_DIFFER.fullmatch(key)
         }
     for key, value in flatten(cfg) if isinstance(cfg, Mapping) else ():
-        # Text outside these sections is a run's name or a log's address.
+        # A string outside these sections is something like a run's name or a logger's address.
         if not _MAY_DIFFER.fullmatch(key) and (key.startswith(_TRAINING_SECTIONS) or not isinstance(value, str)):
             facts[key] = _without_folders(plain(value))
     return facts
@@ -105,7 +108,10 @@ def _record_digest(record: Mapping[str, Any]) -> int:
 
 
 def _without_folders(value: Any) -> Any:
-    """Machines mount the same files in different places. An object's address means nothing either."""
+    """Returns `value` with paths cut to their last part, and with object addresses removed.
+
+    Machines may mount the same files in different places, and addresses differ between processes.
+    """
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
     return os.path.basename(re.sub(r" at 0x[0-9a-f]+", "", value).rstrip("/")) if isinstance(value, str) else value

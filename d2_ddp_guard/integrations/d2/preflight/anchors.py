@@ -18,12 +18,13 @@ from d2_ddp_guard.data.rules.anchor_fit import Anchors, best_overlaps, check_fit
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 _MOST_OBJECTS = 4000
-# Those that need no pixels to choose their transform, and those that move no box.
+# Augmentations that choose their transform without reading pixels, and those that keep every box's size.
 _RESIZING = (T.ResizeShortestEdge, T.Resize, T.RandomCrop)
 _KEEPING_SIZES = (T.RandomFlip, T.RandomBrightness, T.RandomContrast, T.RandomSaturation, T.RandomLighting)
 
 
 def add_anchor_fit(inspection: Inspection, model: torch.nn.Module, mapper: Any) -> None:
+    """Adds findings on how the model's anchors fit the objects to `inspection`, or the reason that is not checked."""
     if any(hasattr(module, "anchor_generator") for module in model.modules()) and any(map(len, inspection.tables)):
         fit = _check_anchor_fit(inspection, model, mapper)
         if isinstance(fit, str):
@@ -33,7 +34,10 @@ def add_anchor_fit(inspection: Inspection, model: torch.nn.Module, mapper: Any) 
 
 
 def _check_anchor_fit(inspection: Inspection, model: Any, mapper: Any) -> list[Finding] | str:
-    """Findings, or why the fit cannot be measured. What is measured goes into `inspection`."""
+    """Returns the findings, or a string that says why the fit cannot be measured.
+
+    It also stores the anchors and the measurements in `inspection`.
+    """
     # FCOS has such a generator too, but only for its grid.
     matching = [each for each in model.modules() if isinstance(getattr(each, "anchor_matcher", None), Matcher)]
     owners = [each for each in matching if type(getattr(each, "anchor_generator", None)) is DefaultAnchorGenerator]
@@ -73,6 +77,7 @@ def _anchors_of(generator: Any) -> Anchors:
 
 
 def _at_training_size(table: Table, step: int, resizing: Sequence[Any]) -> Floats:
+    """Returns every `step`-th valid upright box of `table`, scaled as the `resizing` augmentations would scale it."""
     with np.errstate(invalid="ignore"):
         boxes = table.corners.clip(0, np.tile(table.object_sizes, 2))
         has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
@@ -83,6 +88,7 @@ def _at_training_size(table: Table, step: int, resizing: Sequence[Any]) -> Float
 
 
 def _scale_of(size: Floats, resizing: Sequence[Any]) -> tuple[float, float]:
+    """Returns the (x, y) scale that one random draw of the `resizing` augmentations gives an image of `size`."""
     width, height = int(size[0]), int(size[1])
     across = down = 1.0
     for augmentation in resizing:

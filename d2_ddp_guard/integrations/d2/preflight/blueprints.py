@@ -1,4 +1,4 @@
-"""What detectron2's own scripts would build from a yacs config or a LazyConfig, built on the CPU for a dry run."""
+"""Builds on the CPU, for a dry run, what detectron2's own scripts would build from a yacs config or a LazyConfig."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,21 +24,24 @@ from d2_ddp_guard.integrations.d2.step.checks import check_cell_anchors
 
 @dataclass(kw_only=True)
 class Blueprint:
+    """The parts built from a config for a dry run, and the findings from building them."""
+
     cfg: Any
     findings: list[Finding] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
     model: Any = None
-    """None if it cannot be built."""
+    """The model, or None if it cannot be built or has an error."""
     mapper: Any = None
     has_own_mapper: bool = False
-    """Whether anything but detectron2's plain mapper stands between the records and the model."""
+    """True if the mapper is not a plain `DatasetMapper`, or recomputes boxes, and so may correct the records."""
     requirements: Requirements = field(default_factory=Requirements)
     test_sets: list[str] = field(default_factory=list)
     build_evaluator: Callable[[str, Table, str, str], Any]
-    """Of a test set's name and table, the name that stands in for it, and a folder that may be written to."""
+    """Builds a test set's evaluator, given its name, its table, a temporary alias of it, and a writable folder."""
 
 
 def of_yacs(cfg: CfgNode, ranks: int) -> Blueprint:
+    """Checks a yacs config, and builds its model and mapper as `DefaultTrainer` would for `ranks` ranks."""
     cfg = DefaultTrainer.auto_scale_workers(cfg, ranks).clone()
     cfg.defrost()
     cfg.MODEL.DEVICE = "cpu"
@@ -73,6 +76,7 @@ def of_yacs(cfg: CfgNode, ranks: int) -> Blueprint:
 
 
 def of_lazy(cfg: DictConfig, ranks: int) -> Blueprint:
+    """Checks a LazyConfig for a run on `ranks` ranks, and builds its schedule, model and mapper."""
     plan = Blueprint(cfg=cfg, build_evaluator=partial(_stock_evaluators, value_at(cfg, "dataloader.evaluator")))
     plan.findings += [
         *checks.check_config(cfg),
@@ -98,7 +102,7 @@ def of_lazy(cfg: DictConfig, ranks: int) -> Blueprint:
 
 
 def _built(plan: Blueprint, key: str) -> Any:
-    """None if the config has no such part, or if a finding says why it cannot be built."""
+    """Instantiates the config's node `key`. Returns None if there is none, or adds a finding if it cannot be built."""
     try:
         return instantiate(value_at(plan.cfg, key))
     except Exception as error:
@@ -109,6 +113,7 @@ def _built(plan: Blueprint, key: str) -> Any:
 
 
 def _add_model(plan: Blueprint, model: Any) -> None:
+    """Checks the model's anchors and frozen layers, and stores it in `plan` unless that finds an error."""
     terms = terms_of(plan.cfg, model)
     findings = [] if model is None else check_cell_anchors(model, terms)
     if value_at(plan.cfg, terms.weights):  # a checkpoint may be a pickle, so it is not opened
@@ -120,6 +125,7 @@ def _add_model(plan: Blueprint, model: Any) -> None:
 
 
 def _evaluator_by_type(cfg: CfgNode, name: str, table: Table, stand_in: str, folder: str) -> Any:
+    """Builds the evaluator for the test set's `evaluator_type`, or a no-op one if detectron2 has none that fits."""
     if datasets.metadata(name, "evaluator_type") in (None, "coco") and not len(table) and not table.is_coco:
         return DatasetEvaluator()
     try:
@@ -129,7 +135,10 @@ def _evaluator_by_type(cfg: CfgNode, name: str, table: Table, stand_in: str, fol
 
 
 def _stock_evaluators(node: Any, name: str, table: Table, stand_in: str, folder: str) -> Any:
-    """One of the user's may write anywhere as it is built, so a blank one takes its place."""
+    """Builds the evaluators of a LazyConfig `node` for the alias `stand_in`, with their output in `folder`.
+
+    A user's evaluator may write anywhere as it is built, so a no-op one takes its place.
+    """
     parts = value_at(node, "evaluators") if lazy.target_at(node, "") is DatasetEvaluators else node
     if isinstance(parts, ListConfig):
         return [_stock_evaluators(part, name, table, stand_in, folder) for part in parts]
@@ -138,6 +147,7 @@ def _stock_evaluators(node: Any, name: str, table: Table, stand_in: str, folder:
     call: Any = OmegaConf.to_container(node, resolve=True)
     if call.get("dataset_name") == name:
         call["dataset_name"] = stand_in
-    elif not datasets.metadata(call.get("dataset_name"), "json_file"):  # it would convert that one, for good
+    # The evaluator would convert that other dataset to COCO, and permanently change its metadata.
+    elif not datasets.metadata(call.get("dataset_name"), "json_file"):
         return DatasetEvaluator()
     return instantiate({**call, "output_dir": folder} if call.get("output_dir") else call)

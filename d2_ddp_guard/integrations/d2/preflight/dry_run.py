@@ -1,4 +1,4 @@
-"""Answers for a config without training: builds its model on the CPU, and runs the pre-flight's checks."""
+"""Checks a config without training: builds its model on the CPU, and runs the pre-flight's checks."""
 
 import glob
 import os
@@ -25,7 +25,10 @@ from d2_ddp_guard.pytorch.randomness import random_state_kept
 
 
 def dry_run(cfg: Any, table: Table | None, *, head: Any, probing: Probing | None, ranks: int) -> Inspection:
-    """`table` stands in for the config's training sets, and `head` for its class count."""
+    """Returns the pre-flight's results for `cfg` on `ranks` ranks.
+
+    If given, `table` replaces the config's training sets, and `head` its class count.
+    """
     with random_state_kept():
         plan = (blueprints.of_lazy if is_lazy(cfg) else blueprints.of_yacs)(cfg, ranks)
     report, names = Inspection(plan.findings), datasets.names_in(plan.cfg)
@@ -57,9 +60,10 @@ class _Mapping:
         self._sources: dict[str, datasets.LoadedDataset] = {}
 
     def comes_through(self, fault: Fault) -> bool | None:
+        """Returns whether `fault` survives the config's mapper, or None if that cannot be determined."""
         mapper, name = self._plan.mapper, self._names.get(id(fault.table))
         is_of_boxes = fault.finding.rule in (*FORMAT_RULES, BOX_MASK_DISAGREE.id)
-        # All that detectron2's own can mend is boxes, which it may make from the masks.
+        # detectron2's own mapper can correct only boxes, by recomputing them from the masks.
         if not self._plan.has_own_mapper or (type(mapper) is DatasetMapper and not is_of_boxes):
             return True
         if name is None or mapper is None:
@@ -73,6 +77,7 @@ class _Mapping:
 
 
 def _read(names: Sequence[str], terms: Vocabulary, report: Inspection, *, required: bool) -> list[tuple[str, Table]]:
+    """Returns (name, table) for each readable dataset. Others get findings if `required`, or else are not checked."""
     tables = []
     for name in names:
         try:
@@ -89,7 +94,10 @@ def _read(names: Sequence[str], terms: Vocabulary, report: Inspection, *, requir
 
 
 def _rehearse(plan: Blueprint, name: str, table: Table, probing: Probing | None, report: Inspection) -> None:
-    """Under another name and in another folder: the evaluator would write to the metadata and to the output folder."""
+    """Checks a test set and rehearses its evaluation, adding the results to `report`.
+
+    It uses a temporary dataset name and folder, since the evaluator writes to the metadata and to its output folder.
+    """
     about, stand_in = MetadataCatalog.get(name).as_dict(), f"{name} (rehearsal)"
     del about["name"]
     if table.is_coco:  # as loading it would

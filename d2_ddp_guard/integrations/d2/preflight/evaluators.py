@@ -1,4 +1,4 @@
-"""What each of detectron2's evaluators needs of a test set and a model, beyond what a short rehearsal shows."""
+"""Checks what each of detectron2's evaluators needs of a test set and a model, beyond what a rehearsal shows."""
 
 import glob
 import importlib.util
@@ -40,7 +40,7 @@ class Scored:
 
 
 def by_evaluator_type(name: str, folder: str, oks_sigmas: Any) -> evaluation.DatasetEvaluators:
-    """As detectron2's own script chooses them."""
+    """Builds the evaluators for the `evaluator_type` of dataset `name`, as detectron2's `train_net.py` does."""
     kind = MetadataCatalog.get(name).get("evaluator_type", "coco")
     builders = {
         "coco": [lambda: evaluation.COCOEvaluator(name, output_dir=folder, kpt_oks_sigmas=oks_sigmas)],
@@ -58,7 +58,10 @@ def by_evaluator_type(name: str, folder: str, oks_sigmas: Any) -> evaluation.Dat
 
 
 def check_conversion(path: str, table: Table) -> list[Finding]:
-    """Compares a test set with the COCO file that detectron2 once made of it. Only an image that it lacks crashes."""
+    """Returns a finding if the COCO file that detectron2 cached at `path` no longer matches the test set.
+
+    Evaluation crashes only if that file is unreadable or lacks an image.
+    """
     try:
         stored = read_coco(path)
     except GuardError:
@@ -78,6 +81,7 @@ def _differs(stored: Table, table: Table) -> bool:
 
 
 def _coco(evaluator: Any, test: Scored) -> Iterator[Finding]:
+    """Yields the findings for scoring `test` with a `COCOEvaluator` or a `RotatedCOCOEvaluator`."""
     table, requirements = test.table, private.requirements_of_evaluator(evaluator, test.requirements)
     findings = _conversion_faults(test.name, table, requirements) if table.kind == "records" else []
     findings += [fault.finding for fault in examine_for_coco_evaluation(table, requirements)]
@@ -93,7 +97,10 @@ def _coco(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 
 def _conversion_faults(name: str, table: Table, requirements: Requirements) -> list[Finding]:
-    """COCOEvaluator scores records against a file: one that it converted earlier, or that the metadata names."""
+    """Returns the faults of the file against which `COCOEvaluator` scores a dataset of records.
+
+    That file is one that it converted earlier, or one that the metadata names.
+    """
     path = str(datasets.metadata(name, "json_file"))
     if path.endswith("_coco_format.json"):
         return check_conversion(path, table)
@@ -105,7 +112,7 @@ def _conversion_faults(name: str, table: Table, requirements: Requirements) -> l
 
 
 def _other_ground_truth(evaluator: Any, test: Scored) -> Iterator[Finding]:
-    """The loader reads the test set, and the evaluator a file. They may not hold the same."""
+    """Yields findings if the evaluator's file holds other ground truth than the test set that the loader reads."""
     table, metadata = test.table, private.metadata_of(evaluator)
     if table.path == os.fspath(metadata.json_file) or (table.modes == XYWHA).any():
         return
@@ -125,7 +132,7 @@ def _other_ground_truth(evaluator: Any, test: Scored) -> Iterator[Finding]:
         {"image_id": table.image_ids[image], "category_id": id_of.get(int(label), int(label)), "bbox": box}
         for image, label, box in zip(table.image[rows], table.categories[rows], boxes, strict=True)
     ]
-    if table.is_coco and not id_of:  # the metadata gets them only when its dataset is loaded
+    if table.is_coco and not id_of:  # the metadata gets this id map only when its dataset is loaded
         for each in predictions:
             each["category_id"] = (table.class_ids or ())[each["category_id"]]
     if comparison := ScoreComparison.of(truth, predictions):
@@ -133,11 +140,12 @@ def _other_ground_truth(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 
 def _limits(evaluator: Any, test: Scored) -> Iterator[Finding]:
+    """Yields findings if the model's detection limits or NMS threshold would lose objects of the test set."""
     return (fault.finding for fault in check_limits(test.table, replace(test.requirements, most_scored=None)))
 
 
 def _pascal_voc(evaluator: Any, test: Scored) -> Iterator[Finding]:
-    """It reads each XML file again, and more strictly than the loader does."""
+    """Yields the findings for Pascal VOC evaluation, which parses the XML files more strictly than the loader."""
     yield from _limits(evaluator, test)
     split, file_of = private.voc_files_of(evaluator)
     if not os.path.isfile(split):
@@ -166,6 +174,7 @@ def _pascal_voc(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 
 def _semantic(evaluator: Any, test: Scored) -> Iterator[Finding]:
+    """Yields findings if the label images or the model have more classes than a `SemSegEvaluator` knows."""
     (count, ignored), head = private.label_values_of(evaluator), test.requirements.semantic_head
     files = dict(enumerate(test.table.label_files or ()))
     probes = probe_all(files, probe_labels, Probing(seconds=_SECONDS_FOR_FILES))
@@ -186,6 +195,7 @@ def _semantic(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 
 def _panoptic(evaluator: Any, test: Scored) -> Iterator[Finding]:
+    """Yields findings if the panoptic annotations that the evaluator reads are missing or invalid."""
     paths = {key: private.metadata_of(evaluator).get(key) for key in ("panoptic_json", "panoptic_root")}
     for key, path in paths.items():
         if path is None or ("://" not in str(path) and not os.path.exists(path)):
@@ -196,7 +206,7 @@ def _panoptic(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 
 def _panoptic_labels(path: str, folder: str, test: Scored) -> Iterator[Finding]:
-    """The evaluator reads them by itself, whatever the records say."""
+    """Yields the faults of the panoptic file and its label images, which the evaluator reads without the records."""
     try:
         table = read_coco(path, name=f'"{test.name}"')
     except GuardError:  # panopticapi needs less of the file than the guard does
@@ -219,7 +229,10 @@ def _panoptic_labels(path: str, folder: str, test: Scored) -> Iterator[Finding]:
 
 
 def _cityscapes(evaluator: Any, test: Scored) -> Iterator[Finding]:
-    """It cannot be rehearsed: it scores every file of its folder, and its ranks meet."""
+    """Yields findings if Cityscapes evaluation lacks its package, its ground truth files or the model's masks.
+
+    It cannot be rehearsed, since it scores every file in its folder and runs collectives.
+    """
     is_semantic = isinstance(evaluator, evaluation.CityscapesSemSegEvaluator)
     folder, kind = str(private.metadata_of(evaluator).get("gt_dir")), "labelIds" if is_semantic else "instanceIds"
     pattern = os.path.join(glob.escape(folder), "*", f"*_gtFine_{kind}.png")
@@ -235,9 +248,11 @@ def _cityscapes(evaluator: Any, test: Scored) -> Iterator[Finding]:
 
 @dataclass(frozen=True)
 class EvaluatorKind:
+    """What the pre-flight knows about one of detectron2's evaluator classes."""
+
     examine: Callable[[Any, Scored], Iterator[Finding]]
     reads: str
-    """Of the model's output."""
+    """The key of the model's output that the evaluator reads."""
     crashes_without: bool = True
     is_rehearsed: bool = True
 
@@ -254,4 +269,4 @@ KINDS = {
     ),
     evaluation.CityscapesSemSegEvaluator: EvaluatorKind(_cityscapes, "sem_seg", is_rehearsed=False),
 }
-"""By exact type: a subclass may read other things."""
+"""The known evaluators, by exact type, since a subclass may read other things."""

@@ -1,4 +1,4 @@
-"""The private parts of detectron2's evaluators and schedulers, which only the pre-flight needs."""
+"""Accesses the private attributes of detectron2's evaluators and schedulers. Only the pre-flight needs them."""
 
 import copy
 import sys
@@ -21,6 +21,7 @@ _ALONE = SimpleNamespace(gather=lambda data, dst=0: [data], is_main_process=lamb
 
 
 def parts_of(evaluator: Any) -> list[Any]:
+    """Returns the individual evaluators in `evaluator`, flattening lists and `DatasetEvaluators`."""
     parts = evaluator._evaluators if isinstance(evaluator, evaluation.DatasetEvaluators) else evaluator
     if isinstance(parts, (list, tuple)):
         return [part for each in parts for part in parts_of(each)]
@@ -28,11 +29,12 @@ def parts_of(evaluator: Any) -> list[Any]:
 
 
 def gathers(evaluator: Any) -> bool:
+    """True unless `evaluator` was built with `distributed=False`, and so scores only its own rank's predictions."""
     return bool(getattr(evaluator, "_distributed", True))
 
 
 def metadata_of(evaluator: Any) -> Any:
-    """Of the dataset that it was built for."""
+    """Returns the metadata of the dataset that `evaluator` was built for."""
     return evaluator._metadata
 
 
@@ -41,17 +43,17 @@ def ground_truth_of(evaluator: evaluation.COCOEvaluator) -> Any:
 
 
 def label_values_of(evaluator: evaluation.SemSegEvaluator) -> tuple[int, int]:
-    """Its class count, and the value that it ignores."""
+    """Returns the evaluator's class count, and the label value that it ignores."""
     return evaluator._num_classes, evaluator._ignore_label
 
 
 def voc_files_of(evaluator: evaluation.PascalVOCDetectionEvaluator) -> tuple[str, Callable[[str], str]]:
-    """The list of the split's image ids, and where each one's annotations are."""
+    """Returns the path of the split's list of image ids, and a function from an id to its XML file."""
     return evaluator._image_set_path, evaluator._anno_file_template.format
 
 
 def requirements_of_evaluator(evaluator: evaluation.COCOEvaluator, requirements: Requirements) -> Requirements:
-    """`requirements`, limited to what it scores."""
+    """Returns `requirements` limited to the tasks that `evaluator` scores, with its detection limit and OKS sigmas."""
     tasks = evaluator._tasks
     return replace(
         requirements,
@@ -63,8 +65,10 @@ def requirements_of_evaluator(evaluator: evaluation.COCOEvaluator, requirements:
 
 
 def score_alone(evaluator: Any, inputs: list[Any], outputs: list[Any], left_out: Sequence[str] = ()) -> Any:
-    """Run a copy of a stock evaluator on these images, on this rank only, without the tasks `left_out`.
-    It leaves no file."""
+    """Runs a copy of a stock evaluator on these images and returns its scores, without the tasks `left_out`.
+
+    It runs on this rank only, and leaves no file.
+    """
     evaluator, ids = copy.copy(evaluator), [each["image_id"] for each in inputs]
     evaluator._distributed, evaluator._output_dir = False, None
     if tasks := getattr(evaluator, "_tasks", None):
@@ -89,7 +93,10 @@ def score_alone(evaluator: Any, inputs: list[Any], outputs: list[Any], left_out:
 
 
 def _only(index: Any, image_ids: Sequence[Any], rebuild: str) -> Any:
-    """For an evaluator that would score every image of the test set."""
+    """Returns a copy of a COCO or LVIS `index` with only `image_ids`, for an evaluator that would score all images.
+
+    `rebuild` names the method that rebuilds the index.
+    """
     index = copy.copy(index)
     index.dataset = dict(index.dataset)
     for key, reference in (("images", "id"), ("annotations", "image_id")):
@@ -99,7 +106,10 @@ def _only(index: Any, image_ids: Sequence[Any], rebuild: str) -> Any:
 
 
 def factor_of(scheduler: Any, steps: int) -> Callable[[int], float] | None:
-    """What `scheduler` multiplies the rate by at an iteration. None unless that can be asked without stepping it."""
+    """Returns a function from an iteration to the factor by which `scheduler` multiplies the learning rate.
+
+    Returns None if that cannot be computed without stepping the scheduler.
+    """
     if isinstance(scheduler, ParamScheduler):
         return lambda iteration: float(scheduler(iteration / steps))
     if type(scheduler) is LRMultiplier and steps <= scheduler._max_iter:

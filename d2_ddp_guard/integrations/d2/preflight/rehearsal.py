@@ -34,7 +34,7 @@ _IMAGES_REHEARSED = 3
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """A table of scores before training would only confuse."""
+    """Hides output, warnings and logs, and restores the random state. Scores before training would only confuse."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -46,7 +46,7 @@ def _quietly() -> Iterator[None]:
 
 
 def try_building(build_evaluator: Callable[[], Any]) -> Any:
-    """The evaluator, or what building it raised."""
+    """Returns the evaluator, or the exception that building it raised."""
     try:
         with _quietly():
             return build_evaluator()
@@ -64,7 +64,10 @@ def examine_test_set(
     ranks: int,
     doubts: Doubts | None = None,
 ) -> tuple[list[Finding], list[str]]:
-    """The findings, and what was not checked."""
+    """Checks a test set and its evaluator, and returns the findings and a list of what was not checked.
+
+    `evaluator` is a result of `try_building`, so it may be an exception.
+    """
     is_trained_on = any(each.name == table.name for each in training)
     examined = Examination() if is_trained_on else examine_test_data(table, training, requirements, probing)
     findings = with_doubts((fault.finding for fault in examined.faults), doubts or {})
@@ -94,7 +97,10 @@ def examine_test_set(
 
 
 def _examine_part(evaluator: Any, test: Scored, ranks: int, scores: list[str], *, may_rehearse: bool) -> list[Finding]:
-    """`scores` collects the names under which the evaluators of this test set return theirs."""
+    """Checks one evaluator and, if `may_rehearse`, rehearses it. Returns the findings.
+
+    `scores` collects the result keys of this test set's evaluators, to find two that return the same key.
+    """
     title, outputs = type(evaluator).__name__, test.requirements.inference.outputs
     if (kind := KINDS.get(type(evaluator))) is None:
         test.not_checked.append(f"the evaluation on {test.table.name} by an evaluator that is not detectron2's own")
@@ -116,14 +122,14 @@ def _examine_part(evaluator: Any, test: Scored, ranks: int, scores: list[str], *
 
 
 def past_any_loader(findings: Sequence[Finding]) -> list[Finding]:
-    """Those that a test loader of the user's cannot mend, since the evaluator reads the file by itself."""
+    """Returns the findings that a user's test loader cannot correct, since the evaluator reads the file itself."""
     of_the_evaluator = (rules.EVALUATION_WOULD_FAIL, rules.EVALUATION_WOULD_MISLEAD, BBOX_MODE_MISMATCH, CLASSES_DIFFER)
     ids = {rule.id for rule in (*of_the_evaluator, BOX_MASK_DISAGREE)}
     return [finding for finding in findings if finding.rule in ids]
 
 
 def _rehearse(evaluator: Any, reads: str, test: Scored) -> list[str]:
-    """Returns the names of its scores."""
+    """Scores made-up predictions for a few test images with `evaluator`, and returns the keys of its results."""
     table, requirements = test.table, test.requirements
     has_size = np.isfinite(table.sizes).all(axis=1)
     if reads == "instances":
@@ -146,6 +152,7 @@ def _rehearse(evaluator: Any, reads: str, test: Scored) -> list[str]:
 
 
 def _instances(table: Table, row: int, requirements: Requirements) -> Instances:
+    """Returns a prediction with the box and class of object `row`, and a dummy mask and keypoints if required."""
     width, height = table.object_sizes[row].astype(int).tolist()
     xyxy = torch.tensor(table.corners[[row]])
     centred = torch.cat([(xyxy[:, :2] + xyxy[:, 2:]) / 2, xyxy[:, 2:] - xyxy[:, :2], xyxy.new_zeros(1, 1)], dim=1)
@@ -160,5 +167,5 @@ def _instances(table: Table, row: int, requirements: Requirements) -> Instances:
 
 
 def _pixels(reads: str, width: int, height: int) -> Any:
-    """Class 0, or no segment, for the whole image."""
+    """Returns a dummy prediction for a whole image: class 0 for "sem_seg", and no segment for "panoptic_seg"."""
     return torch.zeros(1, height, width) if reads == "sem_seg" else (torch.zeros(height, width, dtype=torch.int32), [])

@@ -1,4 +1,4 @@
-"""Asks a learning-rate schedule for its rates ahead of the run."""
+"""Checks a learning-rate schedule before the run, by computing the rates that it will give."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _MOST_ASKED = 500
 
 
 def check_trainer(trainer: Any) -> list[Finding]:
-    """With several schedulers, one may take over from another."""
+    """Checks the trainer's schedule if it has exactly one `LRScheduler` hook. Several may take over from each other."""
     hooks, cfg = [hook for hook in hooks_of(trainer) if type(hook) is LRScheduler], getattr(trainer, "cfg", None)
     if len(hooks) != 1:
         return []
@@ -32,6 +32,7 @@ def check_trainer(trainer: Any) -> list[Finding]:
 def check_scheduler(
     scheduler: LRMultiplier | ParamScheduler, rate: float, steps: int, terms: Vocabulary
 ) -> list[Finding]:
+    """Samples the scheduler over `steps` iterations, and returns the findings about the rates that it gives."""
     if steps < 1 or not (factor := factor_of(scheduler, steps)):
         return []
     # A warm-up may end anywhere, but most often early.

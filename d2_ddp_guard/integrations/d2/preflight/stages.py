@@ -1,4 +1,4 @@
-"""What is checked between `before_train` and the first step. One rank reads the data, and all get the result."""
+"""Runs the checks between `before_train` and the first step. One rank reads the data, and all get the result."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -37,16 +37,19 @@ from d2_ddp_guard.step.rules import certainty
 from d2_ddp_guard.stored.data import DataRecord, data_path, starting_now, write_data
 
 IMAGE_SECONDS = 5.0
-"""For the training images, and again for the test images. The mapper meets the rest."""
+"""Seconds for probing the training images, and again for the test images. The mapper checks the rest later."""
 
 Settled = frozenset[str] | None
-"""The rules that are settled, or None if the records could not be checked."""
+"""The rules that the pre-flight has already reported or dismissed, or None if it could not check the records."""
 
 _logger = logging.getLogger("detectron2.guard")
 
 
 class DataStages:
-    """Its public methods are collective, and stop the job on an error."""
+    """Checks the datasets in stages: before the model is built, on the built loader, and on the test sets.
+
+    All ranks must call each public method, unless it says otherwise. An error stops the job.
+    """
 
     def __init__(self, preflight: Preflight) -> None:
         self._preflight = preflight
@@ -55,15 +58,15 @@ class DataStages:
         self._early: tuple[Requirements, Inspection] | None = None
         self._records_read: Any = None
         self._record: DataRecord[DatasetSummary] | None = None
-        self._write_record()  # from here on, what the logs already hold is an earlier run's
+        self._write_record()  # marks what the logs already hold as an earlier run's
 
     def before_building(
         self, names: Sequence[str], requirements: Requirements, *, labels_are_final: bool
     ) -> dict[str, Any]:
-        """For a trainer that will use detectron2's own loader and mapper on the datasets `names`.
-        Returns those that the loader may take as they are, in place of loading them again.
+        """Checks the datasets `names`, for a trainer that will use detectron2's own loader and mapper on them.
 
-        `labels_are_final` says that no code of the user's stands between the mapper and the losses.
+        Returns the loaded datasets that the loader may reuse instead of loading them again. `labels_are_final` says
+        that no code of the user's runs between the mapper and the losses.
         """
         loaded, refusals = _load(names, requirements)
         self._preflight.agree(refusals)
@@ -83,7 +86,7 @@ class DataStages:
         return {name: records for name, (records, is_random) in loaded.items() if not is_random}
 
     def was_for(self, loader: Any) -> None:
-        """Not collective. `loader` holds what `before_building` checked, so that need not be read again."""
+        """Notes that `loader` holds what `before_building` checked, so it is not read again. It runs no collective."""
         self._records_read = private.take_apart(loader).records
 
     def on_loader(
@@ -95,6 +98,7 @@ class DataStages:
         *,
         takes_stock_steps: bool = False,
     ) -> Settled:
+        """Checks the records of a built loader against the built model, and returns the rules that are settled."""
         records = None if parts.records is None else datasets.Slice(parts.records, range(len(parts.records)))
         if self._preflight.any(not datasets.are_records(records)):
             self._share("the training set", partial(self._inspect_registered, names, requirements))
@@ -106,7 +110,7 @@ class DataStages:
         mappers = [unwrapped(mapper) for mapper in parts.mappers]
         if parts.records is not self._records_read or not _is_stock_alone(mappers):
             self._early = None
-        # A dataset's function may hold a collective, so if it must run again, it runs everywhere.
+        # A dataset function may call a collective, so if it must run again, it runs on all ranks.
         slices = None
         if not self._preflight.any(self._early is not None):
             slices = self._preflight.run("the training set", datasets.split_by_dataset, parts.records, names)
@@ -124,9 +128,10 @@ class DataStages:
         own_loader: bool = False,
         doubts: certainty.Doubts | None = None,
     ) -> None:
+        """Checks the test sets `names`, and rehearses the evaluator that `build` makes for each."""
         loaded, refusals = _load(names, requirements)
         self._preflight.agree(certainty.with_doubts(refusals, doubts or {}))
-        # As at the end of training, every rank builds them: a constructor may hold a collective.
+        # Every rank builds the evaluators, as at the end of training: a constructor may call a collective.
         evaluators = {name: rehearsal.try_building(partial(build, name)) for name in names}
 
         def inspect() -> Inspection:
@@ -147,12 +152,13 @@ class DataStages:
         self._share("the test sets", inspect if self._is_first else None, doubts, announce=True)
 
     def forget(self) -> None:
-        """Not collective. Frees the tables."""
+        """Frees the tables. It runs no collective."""
         self._tables, self._early, self._records_read = [], None, None
 
     def _inspect_loaded(
         self, slices: Any, mappers: list[Any], model: torch.nn.Module, requirements: Requirements
     ) -> Inspection:
+        """Checks a loader's records and the anchors' fit, reusing the result of `before_building` if possible."""
         early, self._early = self._early, None
         if early and _asks_of(early[0]) == _asks_of(requirements):
             inspection = early[1]
@@ -175,7 +181,10 @@ class DataStages:
         return inspection
 
     def _inspect_registered(self, names: Sequence[str], requirements: Requirements) -> Inspection:
-        """The loader's own records are out of reach, so what the config names is only a hint."""
+        """Checks the datasets that the config names, for a loader whose own records cannot be read.
+
+        The loader may use other data, so errors are reported only as unconfirmed.
+        """
         tables = []
         for name in names:
             if self._is_first or not datasets.stock_coco_file(name):
@@ -195,6 +204,11 @@ class DataStages:
         *,
         announce: bool = False,
     ) -> Settled:
+        """Runs `inspect` on the ranks that pass one, and gives all ranks the findings. Returns the settled rules.
+
+        Errors of the rules in `doubts` become warnings. With `announce`, what was and was not checked is logged.
+        """
+
         def inspect_and_record(inspect: Callable[[], Inspection]) -> Inspected:
             self._write_record(mine := inspect())
             if announce and mine.summary:
@@ -210,7 +224,7 @@ class DataStages:
         return self._preflight.share(what, inspect and partial(inspect_and_record, inspect))
 
     def _write_record(self, inspection: Inspection | None = None) -> None:
-        """Keeps guard/data.json. Only `d2-guard report` needs it, so no failure here reaches training."""
+        """Updates guard/data.json on the first rank. Only `d2-guard report` needs it, so a failure is only logged."""
         if (folder := self._preflight.output_dir) is None or not self._is_first:
             return
         try:
@@ -227,7 +241,10 @@ class DataStages:
 
 
 def _load(names: Sequence[str], requirements: Requirements) -> tuple[dict[str, tuple[Any, bool]], list[Finding]]:
-    """Loads all but COCO files, which the first rank reads as they are stored. Also returns why some cannot be."""
+    """Loads the datasets `names`, and returns them with the findings for those that cannot be loaded.
+
+    COCO files are skipped, since the first rank reads them directly.
+    """
     loaded, refusals = {}, []
     for name in names:
         try:
@@ -239,14 +256,17 @@ def _load(names: Sequence[str], requirements: Requirements) -> tuple[dict[str, t
 
 
 def inherits(trainer: Any, method: str) -> bool:
-    """Whether `trainer` uses this class method as DefaultTrainer has it."""
+    """True if `trainer` inherits the class method named `method` from DefaultTrainer, without overriding it."""
     return getattr(getattr(trainer, method, None), "__func__", None) is getattr(DefaultTrainer, method).__func__
 
 
 def check_before_training(
     trainer: Any, guard: Guard, stages: DataStages, model: torch.nn.Module, *, takes_stock_steps: bool
 ) -> Callable[[], Sequence[str]]:
-    """Collective. Returns a function that tells which files the loader is reading."""
+    """Runs the pre-flight checks on a built trainer, and wraps its mapper. All ranks must call it.
+
+    Returns a function that lists the files that the loader is reading.
+    """
     cfg: Any = getattr(trainer, "cfg", None)
     preflight, run = guard.preflight, guard.preflight.run
     parts = run("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
@@ -300,6 +320,7 @@ def _may_run_stock_test(trainer: Any) -> bool:
 
 
 def _if_it_is_evaluated() -> certainty.Doubts:
+    """Returns doubts that turn every error into a warning, for a test set that the user's evaluation may not use."""
     return dict.fromkeys(all_rules(), "your own evaluation function may not use this test set")
 
 
@@ -310,13 +331,17 @@ def _sets_to_rehearse(trainer: Any, cfg: Any) -> list[str]:
         return lazy_evaluation.sets_to_rehearse(cfg) if is_known else []
     evaluates = _may_run_stock_test(trainer) and not isinstance(cfg.DATASETS.TEST, str)
     names = datasets.names_in(cfg, "TEST") if evaluates else []
-    # A loader of the user's may know datasets that are not registered, and may mend records, but no COCO file.
+    # A user's loader may know unregistered datasets and may correct records, but it cannot correct a COCO file.
     return names if inherits(trainer, "build_test_loader") else list(filter(datasets.stock_coco_file, names))
 
 
 def _install_mapper(
     trainer: Any, settings: Settings, parts: private.LoaderParts, requirements: Requirements, settled: Settled
 ) -> FilesBeingRead | None:
+    """Wraps the loader's first mapper in a `GuardedMapper`, and returns its file tracker.
+
+    Returns None if that is impossible.
+    """
     if not parts.maps:
         return None
     mapper = GuardedMapper(parts.mappers[0])
@@ -325,6 +350,7 @@ def _install_mapper(
 
 
 def _asks_of(asked: Requirements) -> tuple[Any, ...]:
+    """Returns the requirements that must be unchanged for the result of `before_building` to be reused."""
     return asked.head, bool(asked.masks), asked.keypoints, asked.semantic_head, asked.flips
 
 
