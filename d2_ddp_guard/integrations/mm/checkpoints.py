@@ -14,7 +14,10 @@ from d2_ddp_guard.step.rules import loading as rules
 
 
 def check_what_was_loaded(runner: Any) -> Iterator[Finding]:
-    """A file that is not on the disk under its own name is left to MMEngine's log."""
+    """Yields findings if the model, optimizer or iteration does not fit what the Runner was asked to load or resume.
+
+    A checkpoint that is not a local file, such as a URL, is not compared with the model. MMEngine's own log covers it.
+    """
     model, cfg = runner.model.module if is_model_wrapper(runner.model) else runner.model, runner.cfg
     yield from rules.check_steps_left(runner.iter, runner.max_iters, BATCH_TERMS)
     if runner.iter >= runner.max_iters or loading.has_trained(model):
@@ -25,7 +28,7 @@ def check_what_was_loaded(runner: Any) -> Iterator[Finding]:
         load = loading.compare(file, file.get("state_dict", file), model)
         if runner.iter:
             yield from rules.check_resumed_shapes(load, near(path), BATCH_TERMS)
-        # With names that fit and values that differ, a hook has changed them: the Runner always loads.
+        # If names fit but values differ, a hook has changed them, since the Runner always loads the file.
         elif (load.loaded or not load.fitting) and (finding := rules.check_load(load, path, "backbone.", BATCH_TERMS)):
             yield finding
     wrapper = cfg.get("optim_wrapper")

@@ -29,15 +29,16 @@ class LeafDataset:
     key: str
     transforms: list[Any]
     is_served_by_stock: bool = True
-    """Otherwise code of the user's may catch what the transforms raise."""
+    """True if only OpenMMLab's code calls the transforms. A user's code may catch what they raise."""
     table: Table | None = None
-    """Its classes are the labels that the model gets."""
+    """The annotations, once `read` has run. Their classes are the labels that the model gets."""
     selection: Selection | None = None
-    """For a COCO file that was read as it is stored."""
+    """The classes that `metainfo` selects. It is set only for a COCO file that was read directly."""
     not_checked: list[str] = field(default_factory=list)
 
 
 def sources_in(dataset: Any, key: str, later: Sequence[Any] = (), is_stock: bool = True) -> Iterator[LeafDataset]:
+    """Yields the leaf datasets inside wrappers such as ConcatDataset. `key` is the config key of `dataset`."""
     methods = [getattr(dataset, name, None) for name in ("__getitem__", "prepare_data")]
     is_stock = is_stock and all(map(is_openmmlabs, filter(None, methods)))
     pipeline = getattr(dataset, "pipeline", ())
@@ -53,12 +54,13 @@ def sources_in(dataset: Any, key: str, later: Sequence[Any] = (), is_stock: bool
 
 
 def class_names(dataset: Any) -> Any:
-    """As the config gives them, so perhaps as one string. A panoptic dataset's objects are its things."""
+    """Returns the class names as the config gives them, which may be one string. For a panoptic set, its things."""
     metainfo = getattr(dataset, "metainfo", None)
     return metainfo.get("thing_classes", metainfo.get("classes")) if isinstance(metainfo, Mapping) else None
 
 
 def read(source: LeafDataset) -> None:
+    """Fills in `source.table` from the COCO file or the loaded entries, or says why not in `source.not_checked`."""
     if not hasattr(source.dataset, "get_data_info"):
         source.not_checked.append(f"{source.key} as a whole, which has no get_data_info")
         return
@@ -69,7 +71,7 @@ def read(source: LeafDataset) -> None:
 
 
 def is_stock_coco(dataset: Any) -> bool:
-    """Whether it is certain what the dataset makes of its file."""
+    """True if `dataset` parses a local COCO file with MMDetection's own methods, so that its result is predictable."""
     methods = (getattr(dataset, name, None) for name in ("load_data_list", "parse_data_info"))
     homes = {getattr(method, "__module__", None) for method in methods}
     is_stock = homes == {"mmdet.datasets.coco"} and dataset.get_data_info.__module__.startswith("mmengine.")
@@ -77,6 +79,7 @@ def is_stock_coco(dataset: Any) -> bool:
 
 
 def names_in(dataset: Any) -> list[str] | None:
+    """Returns the dataset's class names as a list, or None if it has none."""
     names = class_names(dataset)
     return None if names is None else [names] if isinstance(names, str) else [str(name) for name in names]
 
@@ -88,6 +91,7 @@ def names_to_compare(dataset: Any) -> list[str] | None:
 
 
 def _read_file(source: LeafDataset) -> None:
+    """Reads a stock COCO dataset's file into `source`, with its categories renumbered to the model's labels."""
     dataset = source.dataset
     table = read_coco(dataset.ann_file, images=dataset.data_prefix.get("img"))
     ids, in_file = list(table.class_ids or ()), [str(name) for name in table.class_names or ()]
@@ -115,6 +119,7 @@ def _read_file(source: LeafDataset) -> None:
 
 
 def _read_loaded(source: LeafDataset) -> None:
+    """Reads an evenly spaced sample of the dataset's loaded entries into `source.table`."""
     dataset = source.dataset
     indices = range(0, len(dataset), 1 + len(dataset) // _MOST_IMAGES_READ)
     records = [_as_record(dataset.get_data_info(index)) for index in indices]
@@ -129,6 +134,7 @@ def _read_loaded(source: LeafDataset) -> None:
 
 
 def _as_record(info: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Converts an MMEngine data info to a detectron2 record. Returns None unless all instances are labelled boxes."""
     instances = info.get("instances")
     if instances is None or not all(np.shape(each.get("bbox")) == (4,) and "bbox_label" in each for each in instances):
         return None
@@ -145,9 +151,9 @@ def _as_annotation(instance: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def transform_that_may_mend(source: LeafDataset) -> str | None:
-    """A transform of the user's may convert boxes or renumber labels, and so mend what looks wrong in a dataset.
+    """Returns the name of the first custom transform that changes boxes or labels, or cannot be tried. Otherwise None.
 
-    Returns the name of the first that changes either, or that cannot be tried.
+    Such a transform may convert boxes or renumber labels, and so correct what looks wrong in the dataset.
     """
     own = [index for index, each in enumerate(source.transforms) if not _is_stock(each)]
     if not own:
@@ -170,12 +176,13 @@ def transform_that_may_mend(source: LeafDataset) -> str | None:
 
 
 def _is_stock(transform: Any) -> bool:
-    """Compose, RandomChoice and the like hold others."""
+    """True if `transform` is OpenMMLab's own, as are all transforms inside it, as in Compose or RandomChoice."""
     held = getattr(transform, "transforms", ())
     return is_openmmlabs(type(transform)) and all(map(_is_stock, held if isinstance(held, (list, tuple)) else [held]))
 
 
 def _objects(results: Any) -> str:
+    """Returns the boxes and labels in a pipeline's `results` as text, to compare before and after a transform."""
     boxes = results.get("gt_bboxes")
     instances = [[each.get("bbox"), each.get("bbox_label")] for each in results.get("instances", ())]
     return str(plain([instances, getattr(boxes, "tensor", boxes), results.get("gt_bboxes_labels")]))

@@ -19,7 +19,7 @@ _MOST_LISTED, _MOST_TRIED = 10_000, 16
 
 
 def check_image_files(sources: Sequence[LeafDataset]) -> tuple[list[Finding], list[str]]:
-    """The findings, and what was not checked."""
+    """Probes a sample of each dataset's image files, and returns the findings and a list of what was not checked."""
     findings, left = list[Finding](), []
     for source in sources:
         if not _loads_local_files(source):
@@ -51,7 +51,10 @@ def _loads_local_files(source: LeafDataset) -> bool:
 
 
 def _as_the_pipeline_sees(probes: dict[int, ImageProbe], table: Table, load: Any) -> dict[int, ImageProbe]:
-    """OpenCV reads files that Pillow refuses, and may leave an image unturned, so the transform tries the suspects."""
+    """Returns `probes`, corrected by running the pipeline's own `load` transform on the suspect files.
+
+    OpenCV reads some files that Pillow rejects, and may not apply an image's EXIF rotation.
+    """
     odd_size = [
         row for row, probe in probes.items() if all(probe.size) and abs(table.sizes[row] - probe.size).sum() > 0
     ]
@@ -60,11 +63,13 @@ def _as_the_pipeline_sees(probes: dict[int, ImageProbe], table: Table, load: Any
         sizes = {row: size for row in suspects[:_MOST_TRIED] if (size := _size_from(load, table.file_names[row]))}
         if cleared := {row: size for row, size in sizes.items() if size != probes[row].size}:
             seen |= {row: ImageProbe(size=size) for row, size in cleared.items()}
-            seen |= dict.fromkeys(suspects[_MOST_TRIED:], ImageProbe())  # then Pillow's word proves nothing of the rest
+            # Pillow was wrong, so also clear the untried suspects.
+            seen |= dict.fromkeys(suspects[_MOST_TRIED:], ImageProbe())
     return seen
 
 
 def _size_from(load: Any, path: Any) -> tuple[int, int] | None:
+    """Returns the (width, height) of the image as the transform `load` reads it, or None if it fails."""
     try:
         height, width = copy.copy(load)({"img_path": path})["img"].shape[:2]
     except Exception:

@@ -1,11 +1,14 @@
-"""The `device_ids` for a wrapper whose framework guesses them from `LOCAL_RANK`, or leaves them out."""
+"""Chooses `device_ids` for a DDP wrapper whose framework guesses them from `LOCAL_RANK`, or leaves them out."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 
 def device_ids_for(devices: Collection[str], guessed: Sequence[Any] | None, gpus: int) -> Sequence[Any] | None:
-    """`devices` hold the parameters. A guess that shows a real fault is kept, for `device-mismatch` to report."""
+    """Returns the `device_ids` for a model whose parameters are on `devices`, in a process that sees `gpus` GPUs.
+
+    A `guessed` value that reveals a real fault is kept, so that `device-mismatch` reports it.
+    """
     if len(devices) != 1:
         return guessed
     kind, _, index = next(iter(devices)).partition(":")

@@ -25,7 +25,10 @@ _TRAINING_KEY = "train_dataloader.dataset"
 
 
 def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[str] | None:
-    """Collective, and stops the job on an error. Returns the rules reported, or None if some data was not judged."""
+    """Checks the Runner's iterations, classes, checkpoint and datasets. All ranks must call it.
+
+    It stops the job on an error. Returns the rules reported for the datasets, or None if some data was not checked.
+    """
     preflight = guard.preflight
     training = list(datasets.sources_in(runner.train_dataloader.dataset, _TRAINING_KEY))
     preflight.compare("the iterations", lambda: {"last iteration": str(runner.max_iters)})
@@ -43,6 +46,7 @@ def _class_facts(training: Sequence[LeafDataset]) -> dict[str, Any]:
 
 @random_state_kept()
 def _inspect(runner: Any, training: Sequence[LeafDataset], heads: Heads) -> Inspected:
+    """Checks the training and validation datasets and their image files. Runs on the first rank only."""
     loader = getattr(runner.val_loop, "dataloader", None)
     validation = list(datasets.sources_in(loader.dataset, "val_dataloader.dataset")) if loader else []
     of_images, left = check_image_files([*training, *validation])
@@ -72,6 +76,7 @@ def _inspect(runner: Any, training: Sequence[LeafDataset], heads: Heads) -> Insp
 
 
 def _class_lists(training: Sequence[LeafDataset], validation: Sequence[LeafDataset], heads: Heads) -> list[Finding]:
+    """Returns findings if `metainfo` does not fit a dataset's file, or if datasets number their classes differently."""
     findings, renumbered, tables = list[Finding](), list[Finding](), list[Table]()
     for is_scored, source in [*((False, each) for each in training), *((True, each) for each in validation)]:
         if not source.selection or source.table is None:
@@ -94,6 +99,7 @@ def _class_lists(training: Sequence[LeafDataset], validation: Sequence[LeafDatas
 
 
 def _boxes_and_labels(read: Sequence[tuple[LeafDataset, Table]], heads: Heads) -> list[Fault]:
+    """Returns the faults in the training tables' boxes, and in their labels against the model's class counts."""
     faults, tables = list[Fault](), [table for _, table in read]
     for source, table in read:
         boxes = list(check_boxes(table))
@@ -108,9 +114,10 @@ def _boxes_and_labels(read: Sequence[tuple[LeafDataset, Table]], heads: Heads) -
 
 
 def explain_building(error: Exception, cfg: Any) -> list[Finding]:
-    """A COCO dataset whose `metainfo` names none of its classes crashes as it is built, before any hook is called.
+    """Returns the cause if building a COCO dataset raised `error` because `metainfo` names none of its classes.
 
-    Stock says only "need at least one array to concatenate". Empty for any other failure.
+    That crash comes before any hook is called, and says only "need at least one array to concatenate". The list is
+    empty for any other failure.
     """
     dataset = private.emptied_dataset_behind(error)
     if dataset is None or not datasets.is_stock_coco(dataset):
@@ -123,6 +130,7 @@ def explain_building(error: Exception, cfg: Any) -> list[Finding]:
 
 
 def _files_in(node: Any, key: str) -> Iterator[tuple[str, str]]:
+    """Yields (config key, ann_file) for each dataset in a nested dataset config."""
     if isinstance(node, Mapping):
         if node.get("ann_file"):
             yield key, str(node["ann_file"])

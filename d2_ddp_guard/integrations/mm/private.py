@@ -1,4 +1,4 @@
-"""All that reaches past MMEngine's public interface."""
+"""Holds all code that reaches past MMEngine's public interface."""
 
 import traceback
 from typing import Any
@@ -8,19 +8,25 @@ from mmengine.runner import BaseLoop, Runner
 
 
 def built_train_loop(runner: Any) -> Any:
-    """None before `Runner.train`. The public property would build the loop, and load the training set for a test."""
+    """Returns the Runner's training loop, or None if `Runner.train` has not built it yet.
+
+    The public property would build the loop, and so load the training set even in a test run.
+    """
     loop = getattr(runner, "_train_loop", None)
     return loop if isinstance(loop, BaseLoop) else None
 
 
 def runner_that_builds_me() -> Any:
-    """For a hook's constructor, which is not told. None for a hook that was built by hand."""
+    """Returns the Runner that is building the calling hook, or None for a hook that was built by hand.
+
+    It searches the stack, since MMEngine does not pass the Runner to a hook's constructor.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "register_hook")
     return next((owner for frame in frames if isinstance(owner := frame.f_locals.get("self"), Runner)), None)
 
 
 def emptied_dataset_behind(error: BaseException) -> Any:
-    """The dataset that was left without images as it loaded, if that raised `error`."""
+    """Returns the dataset that raised `error` because it had no images left after loading, or None."""
     seen: BaseException | None = error
     while seen:  # some releases of the registry raise an exception of their own from it
         for frame, _ in traceback.walk_tb(seen.__traceback__):

@@ -16,6 +16,7 @@ from d2_ddp_guard.stored.incidents import Incident
 def build(
     incident: Incident, config_file: str | None, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]]
 ) -> tuple[Any, torch.nn.Module]:
+    """Returns the config in `config_file`, with `overrides` applied, and its model. The stored config is never run."""
     if not config_file:
         raise UsageError("an MMDetection config names code to run, so the stored one is not used: pass --config-file")
     try:

@@ -1,4 +1,4 @@
-"""What MMDetection makes of a COCO file, and findings in the terms of its configs. Plain facts only."""
+"""Rules about how MMDetection loads a COCO file, worded for its configs. They take plain values, not datasets."""
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
@@ -58,17 +58,22 @@ class Selection:
     key: str
     asked: Sequence[str]
     is_text: bool
+    """True if `metainfo` gives the classes as one string instead of a tuple."""
     is_default: bool
+    """True if the classes are the dataset type's default ones."""
     by_label: Sequence[str]
-    """The file's name for each label."""
+    """The file's category name for each label that the model gets."""
     objects: Mapping[str, int]
-    """How many each category has, in the order of the file."""
+    """The number of objects in each category, in the order of the file."""
     undeclared: Mask
     crowd: Mask
 
 
 def check_metainfo(selection: Selection, file: str) -> Iterator[Finding]:
-    """To train on some of a file's classes is ordinary. To ask for names that it lacks, while others go, is not."""
+    """Yields a finding if the classes in `metainfo` do not fit the COCO file's names or order, or are one string.
+
+    Training on some of a file's classes is normal. Asking for names that it lacks, while others are left out, is not.
+    """
     key, asked = selection.key, list(selection.asked)
     left_out = {name: count for name, count in selection.objects.items() if count and name not in selection.by_label}
     absent = [name for name in asked if name not in selection.objects]
@@ -96,6 +101,7 @@ def check_metainfo(selection: Selection, file: str) -> Iterator[Finding]:
 def _vanishing(
     selection: Selection, file: str, left_out: Mapping[str, int], absent: Sequence[str], meant: Mapping[str, str]
 ) -> Finding:
+    """Returns the finding for objects that are left out because `metainfo` does not name their classes."""
     key, lost, total = selection.key, sum(left_out.values()), sum(selection.objects.values())
     evidence = [f'{key} has "{name}" where the file has "{twin}"' for name, twin in list(meant.items())[:5]]
     if selection.is_default:
@@ -119,7 +125,10 @@ def _vanishing(
 
 
 def _lookalike(name: str, others: Sequence[str]) -> str | None:
-    """A name that differs in its digits, as "class1" and "class2" do, is another class."""
+    """Returns the name in `others` for which `name` is probably a typo, or None.
+
+    Names that differ in their digits, as "class1" and "class2" do, are different classes.
+    """
     digits = [each for each in name if each.isdigit()]
     plainly = {other.strip().lower(): other for other in others if [each for each in other if each.isdigit()] == digits}
     nearest = difflib.get_close_matches(name.strip().lower(), plainly, n=1, cutoff=_ALIKE)
@@ -133,7 +142,7 @@ def _setting(key: str, names: Sequence[str]) -> str:
 
 
 def count_coco_objects(table: Table, selection: Selection) -> ObjectCounts:
-    """Follows `CocoDataset.parse_data_info`."""
+    """Counts the objects that MMDetection leaves out, by reason, mirroring `CocoDataset.parse_data_info`."""
     counts = ObjectCounts(table)
     counts.leave_out(selection.crowd, "are crowds", meant=True)
     counts.leave_out(table.is_odd("ignore"), 'are marked "ignore"', meant=True)
