@@ -54,21 +54,25 @@ class Probes:
         )
 
     def add_boxes(self, groups: Sequence[torch.Tensor], check: BoxCheck) -> None:
-        """The boxes come to the host, for `check`, only if some side is not a positive number."""
+        """Reduces XYXY or rotated boxes to a few numbers on their device, with three kernels.
+
+        The boxes themselves come to the host, for `check`, only if one is not finite or has no positive area.
+        """
         boxes = torch.cat(tuple(groups)).detach().float() if groups else torch.empty(0)
         if not len(boxes):
             return
         if boxes.shape[1] == 5:
-            sides = boxes[:, 2:4] + 0 * boxes.sum(dim=1, keepdim=True)
+            extremes = [boxes[:, 2:4].amin(), *torch.aminmax(boxes)]
         else:
             starts, ends = boxes.chunk(2, dim=1)
-            sides = ends - starts
+            extremes = list(torch.aminmax(ends - starts))
 
-        def judge(extremes: list[float]) -> list[Finding]:
-            are_sound = extremes[0] > 0 and math.isfinite(extremes[1])
+        def judge(values: list[float]) -> list[Finding]:
+            shortest_side = values[0]
+            are_sound = shortest_side > 0 and all(map(math.isfinite, values))
             return [] if are_sound else check_on_host(groups, check)
 
-        self.add(list(torch.aminmax(sides)), judge)
+        self.add(extremes, judge)
 
     def take(self) -> tuple[list[Probe], list[Suspect]]:
         taken, self._pending, self._suspects = (self._pending, self._suspects), [], []

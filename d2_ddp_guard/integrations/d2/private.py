@@ -23,9 +23,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from d2_ddp_guard.pytorch import torch_private
 
 _MAPS = (common.MapDataset, getattr(common, "_MapIterableDataset", common.MapDataset))
-_BOX_MAKERS = frozenset(
-    {"forward", "_grid_anchors", "predict_proposals", "find_top_rpn_proposals", "find_top_rrpn_proposals"}
-)
+_BOX_MAKERS = frozenset({"forward", "predict_proposals", "find_top_rpn_proposals", "find_top_rrpn_proposals"})
 _CHECKPOINTERS = ("checkpointer", "_checkpointer")
 _PASS_THROUGH = (DataLoader, common.AspectRatioGroupedDataset, common.ToIterableDataset)
 
@@ -98,7 +96,7 @@ def may_raise_on_bad_loss(method: Any) -> bool:
 
 
 def has_stock_methods(generator: torch.nn.Module) -> bool:
-    """Whether the class of an anchor or proposal generator is detectron2's, and so is all that it calls for boxes."""
+    """Whether the class of a proposal generator is detectron2's, and so is all that it calls for boxes."""
     kind = type(generator)
     helpers = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     functions = [getattr(kind, name, helpers.get(name)) for name in _BOX_MAKERS]
@@ -113,10 +111,6 @@ def _home_of(function: Any) -> str:
 
 def has_own_methods(generator: torch.nn.Module) -> bool:
     return not _BOX_MAKERS.isdisjoint(vars(generator))
-
-
-def cell_anchors_of(generator: Any) -> list[torch.Tensor]:
-    return list(generator._modules["cell_anchors"]._buffers.values())
 
 
 def cascade_box_makers(model: torch.nn.Module) -> list[tuple[Any, str]]:

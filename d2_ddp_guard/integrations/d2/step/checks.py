@@ -17,7 +17,7 @@ from detectron2.modeling.proposal_generator import RPN
 from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.structures import Boxes, Instances
 
-from d2_ddp_guard.core import YACS, Finding, Tag, Vocabulary, not_checked
+from d2_ddp_guard.core import YACS, Finding, Tag, Vocabulary, first_line, not_checked
 from d2_ddp_guard.data import ROUNDING_PIXELS, Head, Table
 from d2_ddp_guard.data.geometry import AS_XYWH
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH, FormatPool, converted_twice
@@ -30,7 +30,7 @@ from d2_ddp_guard.runtime.patching import wrap_method
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, table_of
-from d2_ddp_guard.step.model import is_time_to_refresh
+from d2_ddp_guard.step.model import ModuleHook, is_time_to_refresh
 from d2_ddp_guard.step.probes import BoxCheck, check_on_host
 from d2_ddp_guard.step.rules import certainty
 from d2_ddp_guard.step.rules.regions import check_anchors, check_proposals
@@ -40,6 +40,7 @@ _Mend = Callable[..., tuple[Any, ...]]
 _Sample = tuple[GroundTruth, np.ndarray, tuple[float, ...]]
 """With the extents of its masks, and the size of its image tensor."""
 
+_STOCK_GENERATORS = (DefaultAnchorGenerator, RotatedAnchorGenerator)
 _FEWEST_BOXES, _FEWEST_IMAGES, _MOST_MASKS = 16, 4, 8
 _TELLING_SHARE, _UNSCALED_SHARE = 0.5, 0.2
 
@@ -55,7 +56,7 @@ def check_cell_anchors(model: torch.nn.Module, terms: Vocabulary = YACS) -> list
 
 
 def anchor_generators(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    return _named(model, "anchor_generator", (DefaultAnchorGenerator, RotatedAnchorGenerator))
+    return _named(model, "anchor_generator", _STOCK_GENERATORS)
 
 
 def _feeds_a_stock_head(generator: torch.nn.Module, model: torch.nn.Module) -> bool:
@@ -89,64 +90,78 @@ class DoubtfulLabelsCheck(Check):
         return certainty.with_doubts(findings, certainty.PAST_OWN_CODE)
 
 
-class _GeneratorCheck(Check):
-    """The boxes of a generator that runs only detectron2's code are looked at now and then, and when a step fails."""
+class AnchorCheck(Check):
+    """Checks the anchors that each generator returns, in every step, as part of the step's read-back.
 
-    def __init__(self, generators: dict[str, torch.nn.Module]) -> None:
-        self._generators, self._stock = generators, dict.fromkeys(generators, False)
-
-    def modules(self) -> Mapping[str, torch.nn.Module]:
-        return self._generators
-
-    def _is_trusted(self, step: StepState, name: str) -> bool:
-        generator = self._generators[name]
-        if is_time_to_refresh(step.number):
-            self._stock[name] = private.has_stock_methods(generator)
-            return False
-        is_untouched = torch_private.count_forward_hooks(generator) == 1 and not private.has_own_methods(generator)
-        return self._stock[name] and is_untouched
-
-
-class AnchorCheck(_GeneratorCheck):
-    """A stock grid is a few cell anchors, repeated. Those are read in every step."""
+    Its hook is the generator's last, so it sees what the script's own hooks have made of them.
+    """
 
     label = "anchors"
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__(anchor_generators(model))
+        self._model = model
+        self._generators = anchor_generators(model)
         self._is_fatal = {name: _feeds_a_stock_head(each, model) for name, each in self._generators.items()}
-        self._sound_cells: dict[str, list[float]] = {}
+        self._replacements: dict[str, tuple[torch.nn.Module, ModuleHook]] = {}
+
+    def modules(self) -> Mapping[str, torch.nn.Module]:
+        return self._generators
+
+    def begin_step(self, step: StepState) -> None:
+        """Hooks each generator that the script has put in place of one from `modules`, which is asked only once."""
+        for name, original in self._generators.items():
+            current = _submodule(self._model, name)
+            if current is None or current is original:
+                continue
+            if name not in self._replacements or self._replacements[name][0] is not current:
+                self._replacements[name] = current, ModuleHook(current)
+            self._replacements[name][1].install(partial(self._after_replacement, step, name), step.undo)
 
     def after_module(self, step: StepState, name: str, output: Any) -> Findings:
         if not isinstance(output, (list, tuple)) or not all(isinstance(level, Boxes) for level in output):
             return [not_checked("anchors", f"{name} does not return a list of Boxes")]
-        generator, levels = self._generators[name], [level.tensor for level in output]
+        generator = self._generators[name]
+        levels = [level.tensor for level in output]
         were_valid = step.number > 1 or hasattr(generator, "cell_anchors")
         check = partial(
             check_anchors, name, were_valid=were_valid, is_fatal=self._is_fatal[name], terms=step.run.adapter.terms
         )
-        if self._is_trusted(step, name):
-            step.probes.add(private.cell_anchors_of(generator), partial(self._judge_cells, name, levels, check))
+        step.probes.add_boxes(levels, check)
+        if type(generator) in _STOCK_GENERATORS:
+            # A head may edit them in place after this hook. Some do so on purpose, so only a failed step looks again.
             step.probes.add_suspect(partial(check_on_host, levels, check))
-        else:
-            step.probes.add_boxes(levels, check)
         return None
 
-    def _judge_cells(self, name: str, levels: list[torch.Tensor], check: BoxCheck, cells: list[float]) -> list[Finding]:
-        if cells != self._sound_cells.get(name) and check([np.reshape(cells, (-1, levels[0].shape[1]))]):
-            return check_on_host(levels, check)
-        self._sound_cells[name] = cells
-        return []
+    def _after_replacement(self, step: StepState, name: str, _inputs: Any, output: Any) -> None:
+        step.probes.owner = self
+        try:
+            step.run.deferred_findings += self.after_module(step, name, output) or ()
+        except Exception as error:  # the runner does not stand between this hook and the user's forward
+            step.run.deferred_findings.append(not_checked("anchors", first_line(error)))
 
 
-class ProposalCheck(_GeneratorCheck):
-    """A stock RPN keeps only boxes that are finite and not empty."""
+def _submodule(model: torch.nn.Module, name: str) -> torch.nn.Module | None:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        return None
+
+
+class ProposalCheck(Check):
+    """Checks the proposals from the mapper and from each proposal generator.
+
+    An RPN that runs only detectron2's code filters its own boxes, which are checked now and then and if a step fails.
+    """
 
     label = "proposals"
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__(_named(model, "proposal_generator", (RPN,)))
+        self._generators = _named(model, "proposal_generator", (RPN,))
+        self._is_stock = dict.fromkeys(self._generators, False)
         self._check = partial(check_proposals, are_pooled=any(isinstance(each, ROIPooler) for each in model.modules()))
+
+    def modules(self) -> Mapping[str, torch.nn.Module]:
+        return self._generators
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
         boxes = _proposal_boxes([sample["proposals"] for sample in samples.batch_in(call) if "proposals" in sample])
@@ -165,6 +180,14 @@ class ProposalCheck(_GeneratorCheck):
             return _check_now(check, boxes)
         step.probes.add_boxes(boxes, check)
         return None
+
+    def _is_trusted(self, step: StepState, name: str) -> bool:
+        generator = self._generators[name]
+        if is_time_to_refresh(step.number):
+            self._is_stock[name] = private.has_stock_methods(generator)
+            return False
+        is_untouched = torch_private.count_forward_hooks(generator) == 1 and not private.has_own_methods(generator)
+        return self._is_stock[name] and is_untouched
 
 
 def _named(model: torch.nn.Module, suffix: str, stock: tuple[type, ...]) -> dict[str, torch.nn.Module]:
