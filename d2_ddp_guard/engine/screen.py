@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from d2_ddp_guard.core import Finding, errors_in
+from d2_ddp_guard.core import errors_in
 from d2_ddp_guard.data import Fault
 from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, GEOMETRY_RULES
@@ -17,7 +16,6 @@ from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, is_unsafe, rows_without
 from d2_ddp_guard.step.policy import SamplePolicy
 from d2_ddp_guard.step.state import StepState
-from d2_ddp_guard.step.twins import read
 
 
 class BatchScreen:
@@ -33,14 +31,10 @@ class BatchScreen:
         call, earlier = runner.ask("take_findings", call)
         truths, rules = runner.ask("ground_truth", call), runner.ask("target_rules")
         _record(step, truths, first)
-        if guessed := step.run.model.is_on_gpu and runner.ask("take_guess"):
-            step.probes.owner, (guess, corrected) = self, guessed
-            step.probes.add_guess(guess, lambda actual: self._judge_late(step, corrected(actual), first))
         self._job.progress.note_batch(step.images)
         step.pixels += sum(_pixels(truth) for truth in truths)
         self._policy.count(len(truths), sum(len(truth.boxes) for truth in truths))
-        findings = runner.collect("on_batch", step, call, truths)
-        if findings and (not guessed or guess.is_right(read([guess.actual]))):
+        if findings := runner.collect("on_batch", step, call, truths):
             if any(each.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id) for each in findings):
                 self._settled = GEOMETRY_RULES  # what else is wrong with the boxes follows from their format
             runner.report(step, findings)
@@ -74,13 +68,6 @@ class BatchScreen:
     def _faults_of(self, step: StepState, truth: GroundTruth, rules: TargetRules, index: int) -> list[Fault]:
         found = check_truth(truth, rules.head, rules.sample_name.format(index=index), step.run.adapter.terms)
         return found and [fault for fault in found if fault.finding.rule not in self._settled | rules.silent]
-
-    def _judge_late(self, step: StepState, truths: Sequence[GroundTruth], first: int) -> list[Finding]:
-        """The loop has begun to change its targets on the device. It is too late to drop any."""
-        step.truths[first : first + len(truths)], rules = truths, self._runner.ask("target_rules")
-        faults = (fault for at, each in enumerate(truths, first) for fault in self._faults_of(step, each, rules, at))
-        told = "the targets on the GPU were not those of the loader's batch, and the model has used them"
-        return [replace(fault.finding, evidence=[*fault.finding.evidence, told]) for fault in faults]
 
 
 def _record(step: StepState, truths: Sequence[GroundTruth], first: int) -> None:

@@ -1,6 +1,6 @@
 """What a framework's data means. A driver says when a step happens, and a check what is wrong."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,6 @@ from d2_ddp_guard.data import Head, Mask
 from d2_ddp_guard.pytorch.walk import tensors_in
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth
-from d2_ddp_guard.step.twins import Guess, Values
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,6 @@ class Adapter:
     def check_dataset(self, dataset: Any, preflight: Any) -> None:
         """In a loop with no pre-flight: once, on the first rank alone, with a `Preflight` that involves no other."""
 
-    def note_batch(self, batch: Any) -> None:
-        """As the loader gave it, for a model on a GPU."""
-
     def iteration(self) -> int | None:
         """The loop's own count, where steps are inferred."""
         return None
@@ -96,10 +92,6 @@ class Adapter:
     def ground_truth(self, call: Call) -> list[GroundTruth]:
         """On the host, one for each image."""
         return []
-
-    def take_guess(self) -> tuple[Guess, Callable[[Values], list[GroundTruth]]] | None:
-        """If the last ground truth was a guess: that, and how to make the truth from the actual values."""
-        return None
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
         """A new call in which these images have only these rows. None if that cannot be done."""

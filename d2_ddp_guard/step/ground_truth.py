@@ -13,7 +13,6 @@ from d2_ddp_guard.data import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Fault, Floats,
 from d2_ddp_guard.data.checks import find_faults
 from d2_ddp_guard.data.rules.boxes import BOX_DEGENERATE, BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.data.rules.classes import CATEGORY_INVALID
-from d2_ddp_guard.step.twins import Fetch, parts_of, read
 
 _COLUMNS = {"xyxy": 4, "xyxy_inclusive": 4, "xywh": 4, "cxcywh": 4, "cxcywha": 5, "3d": 6, "unknown": 4}
 _READ_BACK = ("boxes", "labels", "ignored", "image_id")
@@ -65,7 +64,7 @@ class GroundTruth:
         return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
 
 
-def on_host(truths: Sequence[GroundTruth], fetch: Fetch = read) -> list[GroundTruth]:
+def on_host(truths: Sequence[GroundTruth]) -> list[GroundTruth]:
     """`truths` with NumPy arrays of their own. Whatever lies on one device comes back in one copy."""
     fields = [{name: getattr(truth, name) for name in _READ_BACK} for truth in truths]
     by_device: dict[torch.device, list[tuple[dict[str, Any], str]]] = {}
@@ -75,9 +74,17 @@ def on_host(truths: Sequence[GroundTruth], fetch: Fetch = read) -> list[GroundTr
                 by_device.setdefault(value.device, []).append((values, name))
     for places in by_device.values():
         tensors = [values[name] for values, name in places]
-        for (values, name), part in zip(places, parts_of(fetch(tensors), tensors), strict=True):
-            values[name] = part.reshape(values[name].shape)
+        for (values, name), array in zip(places, read_together(tensors), strict=True):
+            values[name] = array
     return [replace(truth, **_tidy(truth.box_format, **values)) for truth, values in zip(truths, fields, strict=True)]
+
+
+def read_together(tensors: Sequence[torch.Tensor]) -> list[Floats]:
+    """Returns tensors of one device as arrays of the same shapes, with a single device-to-host copy."""
+    widest = torch.float32 if tensors[0].device.type == "mps" else torch.float64
+    flat = [each.detach().as_subclass(torch.Tensor).reshape(-1).to(widest) for each in tensors]
+    parts = torch.cat(flat).cpu().split([len(each) for each in flat])
+    return [part.numpy().reshape(each.shape) for part, each in zip(parts, tensors, strict=True)]
 
 
 def _tidy(box_format: str, boxes: Any, labels: Any, ignored: Any, image_id: Any) -> dict[str, Any]:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.step.twins import Guess, Values
 
 Judge = Callable[[list[float]], list[Finding]]
 Suspect = tuple[Any, Callable[[], list[Finding]]]
@@ -41,17 +39,6 @@ class Probes:
     def add_finding(self, finding: Finding) -> None:
         """What is known already, but is to be judged with the rest of the step."""
         self.add([], lambda _: [finding])
-
-    def add_guess(self, guess: Guess, if_wrong: Callable[[Values], list[Finding]]) -> None:
-        """`if_wrong` gets the actual values, which the model has used by then."""
-
-        def judge(values: Any) -> list[Finding]:
-            return [] if guess.is_right(actual := np.array(values)) else if_wrong(actual)
-
-        self.add([guess.actual], judge)
-        self.without_device.append(
-            (self.owner, lambda: [] if guess.rescued.isnan().all() else judge(guess.rescued.numpy()))
-        )
 
     def add_boxes(self, groups: Sequence[torch.Tensor], check: BoxCheck) -> None:
         """Reduces XYXY or rotated boxes to a few numbers on their device, with three kernels.

@@ -1,4 +1,4 @@
-"""Targets that a loop has moved to the GPU are checked in the loader's batch, and confirmed by the step's one read."""
+"""Targets that a loop has moved to the GPU come back in one read, and are checked before the model gets them."""
 
 import gc
 import os
@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from d2_ddp_guard import Guard, GuardError, install
-from d2_ddp_guard.step.twins import Twins
+from d2_ddp_guard import GroundTruth, Guard, GuardError, install
 from testing import gpus, unedited
 
 CLASSES, STEPS, FAULT = 3, 8, 5
@@ -35,13 +34,12 @@ class Detector(nn.Module):
         return {"loss_class": self.criterion(scores, targets), "loss_size": scores.square().mean() / size}
 
 
-def sample(index, first_with_classes):
+def sample(index):
     count = 1 + index % 3
     boxes = (
         torch.tensor([[0.3, 0.3, 0.4, 0.5]]) + torch.rand(count, 1, generator=torch.Generator().manual_seed(index)) / 9
     )
-    # At first the labels cannot be told from the flags.
-    labels = torch.arange(count) * (index >= first_with_classes)
+    labels = torch.arange(count)
     return torch.ones(3, 32, 32), {"iscrowd": torch.zeros_like(labels), "boxes": boxes, "labels": labels}
 
 
@@ -54,7 +52,7 @@ def train(way, on_host=as_it_is, on_device=as_it_is, has_criterion=False):
     torch.manual_seed(0)
     model, counts = Detector(has_criterion).cuda(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    samples = [sample(index, 0 if has_criterion else 6) for index in range(2 * STEPS)]
+    samples = [sample(index) for index in range(2 * STEPS)]
     loader = DataLoader(samples, 2, collate_fn=lambda each: [*zip(*each)])  # noqa: B905
     guard = Guard(model, num_classes=CLASSES) if way == "guard" else None
     for step, (images, targets) in enumerate(guard.steps(loader) if guard else loader):
@@ -84,9 +82,9 @@ def added_reads(rank, way, **options):
 
 
 @pytest.mark.parametrize(("way", "has_criterion"), [("guard", False), ("installed", False), ("guard", True)])
-def test_a_loop_that_only_moves_its_targets_gets_one_read(ranks, way, has_criterion):
+def test_a_loop_gets_one_read_for_its_targets_and_one_for_the_step(ranks, way, has_criterion):
     (added,) = ranks(added_reads, way, has_criterion=has_criterion, size=1).results
-    assert added[3:] == [1] * (STEPS - 3)
+    assert added[3:] == [2] * (STEPS - 3)
 
 
 def held_in_each_step(rank, has_criterion):
@@ -94,7 +92,7 @@ def held_in_each_step(rank, has_criterion):
     gpus.join(rank, backend=None)
     gc.disable()
     model, held = Detector(has_criterion).cuda(), []
-    samples = [sample(1, 0)] * 8 * STEPS
+    samples = [sample(1)] * 8 * STEPS
     loader = DataLoader(samples, 8, num_workers=1, collate_fn=copy_of_each)
     for images, targets in Guard(model, num_classes=CLASSES).steps(loader):
         images, targets = [each.cuda() for each in images], [{k: v.cuda() for k, v in t.items()} for t in targets]
@@ -114,19 +112,6 @@ def test_no_earlier_batch_is_held(ranks, has_criterion):
     assert memory[-1] <= memory[3] and max(files) < files[0] + 8
 
 
-def labels_after_empty_batches(rank):
-    gpus.join(rank, backend=None)
-    twins = Twins()
-    for count in (0, 0, 0, 2):
-        twins.offer([labels := torch.arange(count)])
-        values = twins.fetch([labels.cuda() + 1])
-    return values.tolist()
-
-
-def test_empty_targets_do_not_show_that_the_loop_only_moves_them(ranks):
-    assert ranks(labels_after_empty_batches, size=1).results == [[1, 2]]
-
-
 def findings_with_background(rank, least):
     gpus.join(rank, backend=None)
     guard = Guard(model := unedited.detector().cuda())
@@ -143,16 +128,6 @@ def findings_with_background(rank, least):
 @pytest.mark.parametrize(("least", "rules"), [(0, ["category-invalid"]), (1, [])])
 def test_the_first_batches_are_judged_only_on_labels_that_the_model_got(ranks, least, rules):
     assert ranks(findings_with_background, least, size=1).results == [rules]
-
-
-def shift_once(step, targets):
-    if step == FAULT:
-        targets[1]["boxes"] = targets[1]["boxes"] + 0.01
-
-
-def test_a_loop_that_has_once_changed_its_targets_is_read_from_then_on(ranks):
-    (added,) = ranks(added_reads, "guard", on_device=shift_once, size=1).results
-    assert added[FAULT - 1 :] == [1, 1, 2, 2]
 
 
 def bad_label(step, targets):
@@ -182,20 +157,18 @@ def outcome(rank, way="guard", **options):
         return error.findings[0].rule, error.findings[0].iteration
 
 
-@pytest.mark.parametrize("place", ["on_host", "on_device"])
-def test_a_bad_label_stops_the_run_before_the_model_gets_it(ranks, place):
-    assert ranks(outcome, size=1, **{place: bad_label}).results == [("num-classes-too-small", FAULT)]
+@pytest.mark.parametrize(
+    ("place", "spoil"), [("on_host", bad_label), ("on_device", bad_label), ("on_device", bad_label_in_a_new_tensor)]
+)
+def test_a_bad_label_stops_the_run_before_the_model_gets_it(ranks, place, spoil):
+    assert ranks(outcome, size=1, **{place: spoil}).results == [("num-classes-too-small", FAULT)]
 
 
 def test_nothing_is_said_of_a_label_that_the_loop_mends_on_the_device(ranks):
     assert ranks(outcome, size=1, on_host=bad_label, on_device=mend_label).results == [[]]
 
 
-def test_the_first_change_on_the_device_is_named_although_it_has_failed_a_kernel(ranks):
-    assert ranks(outcome, size=1, on_device=bad_label_in_a_new_tensor).results == [("num-classes-too-small", FAULT)]
-
-
-def test_the_first_change_on_the_device_is_named_before_the_loss_that_it_spoils(ranks):
+def test_a_box_that_is_spoilt_on_the_device_is_named_before_the_loss_that_it_spoils(ranks):
     job = ranks(outcome, size=1, on_device=bad_box_in_a_new_tensor)
     assert job.results == [("loss-not-finite", FAULT)] and "warning[box-not-finite]" in job.output()
 
@@ -203,3 +176,49 @@ def test_the_first_change_on_the_device_is_named_before_the_loss_that_it_spoils(
 def test_without_the_guard_that_label_fails_a_kernel(ranks):
     job = ranks(outcome, "stock", size=1, on_device=bad_label_in_a_new_tensor)
     assert job.codes == [1] and "device-side assert" in job.output()
+
+
+def findings_with_an_empty_box(rank):
+    """torchvision raises on such a box."""
+    gpus.join(rank, backend=None)
+    guard = Guard(model := unedited.detector().cuda())
+    for step, (images, targets) in enumerate(guard.steps(unedited.loader())):
+        targets = [{key: each[key].cuda() for key in ("boxes", "labels")} for each in targets]
+        if step == 3:
+            targets[0]["boxes"] = torch.cat([targets[0]["boxes"], torch.ones(1, 4).cuda()])
+            targets[0]["labels"] = torch.cat([targets[0]["labels"], targets[0]["labels"][:1]])
+        sum(model([each.cuda() for each in images], targets).values()).backward()
+    return [(each.rule, each.iteration, "dropped" in each.evidence[-1]) for each in guard.findings]
+
+
+def test_an_object_that_is_spoilt_on_the_device_is_dropped(ranks):
+    assert ranks(findings_with_an_empty_box, size=1).results == [[("box-degenerate", 3, True)]]
+
+
+class Renumbering(Detector):
+    """Changes the labels after they were screened, on their way to its criterion."""
+
+    def __init__(self, in_place):
+        super().__init__(has_criterion=True)
+        self.in_place, self.shift = in_place, 0
+
+    def forward(self, images, targets):
+        labels = targets[0]["labels"]
+        targets[0]["labels"] = labels.add_(self.shift) if self.in_place else labels + self.shift
+        return super().forward(images, targets)
+
+
+def stop_after_renumbering(rank, in_place):
+    gpus.join(rank, backend=None)
+    model = Renumbering(in_place).cuda()
+    guard = Guard(model, ground_truth=lambda _, targets: [GroundTruth(t["boxes"], t["labels"]) for t in targets])
+    with pytest.raises(GuardError) as stop:
+        for step, (image, target) in enumerate(guard.steps(map(sample, range(STEPS)))):
+            model.shift = CLASSES * (step == FAULT)
+            sum(model([image.cuda()], [{key: each.cuda() for key, each in target.items()}]).values()).backward()
+    return stop.value.findings[0].rule, stop.value.findings[0].iteration
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_labels_that_the_model_changes_are_read_again_at_its_criterion(ranks, in_place):
+    assert ranks(stop_after_renumbering, in_place, size=1).results == [("num-classes-too-small", FAULT)]

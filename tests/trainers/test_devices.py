@@ -1,4 +1,4 @@
-"""Lightning and the Hugging Face `Trainer` move each batch to the GPU themselves. The guard does not read it back."""
+"""Lightning and the Hugging Face `Trainer` move each batch to the GPU themselves. The guard reads its targets once."""
 
 import os
 import sys
@@ -50,8 +50,8 @@ def reads_and_weights(rank, trainer, is_guarded):
 
 
 @pytest.mark.parametrize("trainer", [fit, train])
-def test_a_step_gets_one_more_read(ranks, trainer):
+def test_a_step_gets_two_more_reads(ranks, trainer):
     stock, ours = (ranks(reads_and_weights, trainer, each, size=1, joined=False) for each in (False, True))
     ((stock_reads, stock_weights),), ((our_reads, our_weights),) = stock.results, ours.results
     assert our_weights == stock_weights and ours.rules() == [] and "boxes and labels, losses" in ours.output()
-    assert STEPS <= our_reads - stock_reads <= STEPS + MOST_IN_THE_FIRST_STEPS
+    assert 2 * STEPS <= our_reads - stock_reads <= 2 * STEPS + MOST_IN_THE_FIRST_STEPS

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,25 +12,24 @@ from d2_ddp_guard.data import Mask, Table
 from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE
 from d2_ddp_guard.distributed.rules.failures import is_device_fault
-from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt, tensors_in
+from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt
 from d2_ddp_guard.step.adapter import Adapter, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.checks.formats import FormatCheck
-from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, on_host, table_of
+from d2_ddp_guard.step.ground_truth import GroundTruth, on_host, table_of
 from d2_ddp_guard.step.plain import forms
 from d2_ddp_guard.step.plain.annotations import check_held_annotations
-from d2_ddp_guard.step.plain.criteria import CriterionLabels
+from d2_ddp_guard.step.plain.criteria import CriterionLabels, ScreenedLabels
 from d2_ddp_guard.step.plain.detectors import describe, holds_a_known_one
 from d2_ddp_guard.step.rules.certainty import as_warning
 from d2_ddp_guard.step.rules.fractions import check_fractions
 from d2_ddp_guard.step.rules.targets import check_background, check_pooled_format, unless_meant
 from d2_ddp_guard.step.state import StepState
-from d2_ddp_guard.step.twins import Fetch, Guess, Twins, Values, read
 
 Reader = Callable[..., Iterable[GroundTruth] | None]
 
-_LEVELS_OF_A_BATCH, _LEVELS_OF_A_TARGET = 2, 2
+_LEVELS_OF_A_BATCH = 2
 
 
 @dataclass(frozen=True)
@@ -56,12 +54,7 @@ class PlainAdapter(Adapter):
         """The last targets went to a module that may read them in a way of its own."""
         self._model, self._num_classes = model, hints.num_classes
         self._model_has_targets = self._are_mmdetections = False
-        self._twins = Twins()
-        self._guess: tuple[Guess, Callable[[Values], list[GroundTruth]]] | None = None
-
-    def note_batch(self, batch: Any) -> None:
-        if not self._twins.has_given_up:
-            self._twins.offer(tensors_in(batch, _LEVELS_OF_A_BATCH + _LEVELS_OF_A_TARGET))
+        self._screened = ScreenedLabels()
 
     def check_dataset(self, dataset: Any, preflight: Any) -> None:
         preflight.report([] if self.reader else check_held_annotations(dataset, self.terms))
@@ -92,24 +85,8 @@ class PlainAdapter(Adapter):
         if not (targets := forms.find_targets(call, _LEVELS_OF_A_BATCH)):
             return []
         self._model_has_targets, self._are_mmdetections = True, targets.are_mmdetections
-        return self._guessed_or_read(partial(self._truths_of, targets))
-
-    def take_guess(self) -> tuple[Guess, Callable[[Values], list[GroundTruth]]] | None:
-        guess, self._guess = self._guess, None
-        return guess
-
-    def _guessed_or_read(self, make: Callable[[Fetch], list[GroundTruth]]) -> list[GroundTruth]:
-        """Nothing is reported or dropped on a guess."""
-        truths = make(self._twins.fetch)
-        if guess := self._twins.take_guess():
-            if any(check_truth(truth, self.detector.head, "") for truth in truths):
-                return make(read)
-            device = guess.actual.device
-            self._guess = guess, lambda actual: make(lambda each: actual if each[0].device == device else read(each))
-        return truths
-
-    def _truths_of(self, targets: forms.Targets, fetch: Fetch) -> list[GroundTruth]:
-        detector, truths = self.detector, on_host(targets.truths, fetch)
+        detector = self.detector
+        truths = self._read(targets.truths)
         if targets.are_dicts and detector.takes_fractions:
             return [replace(truth, box_format="cxcywh", image_size=None) for truth in truths]
         self.is_assumed = targets.needs_a_known_reader and not detector.is_torchvision
@@ -132,7 +109,13 @@ class PlainAdapter(Adapter):
         return Call(*(rebuilt(each, change, _LEVELS_OF_A_BATCH + 1) for each in call))
 
     def checks(self) -> Sequence[Check]:
-        return [_FirstBatchNotes(self), _PlainFormatCheck(self), _FractionsCheck(self), CriterionLabels(self._model)]
+        criteria = CriterionLabels(self._model, screened=self._screened)
+        return [_FirstBatchNotes(self), _PlainFormatCheck(self), _FractionsCheck(self), criteria]
+
+    def _read(self, given: Sequence[GroundTruth]) -> list[GroundTruth]:
+        truths = on_host(given)
+        self._screened.remember(given, truths)
+        return truths
 
     def _ask(self, reader: Reader, call: Call) -> list[GroundTruth]:
         try:
@@ -141,7 +124,7 @@ class PlainAdapter(Adapter):
                 truths = [answer] if isinstance(answer, GroundTruth) else list(answer or ())
             if strange := [type(each).__name__ for each in truths if not isinstance(each, GroundTruth)]:
                 raise TypeError(f"it returned a {strange[0]} in place of a GroundTruth")
-            return self._guessed_or_read(partial(on_host, truths))
+            return self._read(truths)
         except Exception as error:
             if is_device_fault(error) or isinstance(error, torch.cuda.OutOfMemoryError):
                 raise

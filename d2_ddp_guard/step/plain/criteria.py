@@ -1,32 +1,60 @@
 """The labels that reach a set criterion inside a model, which may have renumbered them on the way."""
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 
 from d2_ddp_guard.core import Finding
-from d2_ddp_guard.data import Head
+from d2_ddp_guard.data import Floats, Head
+from d2_ddp_guard.pytorch.torch_private import edits_of
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
-from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth
+from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, read_together
 from d2_ddp_guard.step.plain.detectors import head_of_criterion
 from d2_ddp_guard.step.plain.forms import labels_in
 from d2_ddp_guard.step.state import StepState
-from d2_ddp_guard.step.twins import Twins, Values, parts_of, read
+
+
+class ScreenedLabels:
+    """Remembers the label tensors of the last batch that was read, so that they are not read again at a criterion."""
+
+    def __init__(self) -> None:
+        self._tensors: list[weakref.ref[torch.Tensor]] = []
+        self._edits: list[int] = []
+        self._values: list[Floats] = []
+
+    def remember(self, given: Sequence[GroundTruth], read: Sequence[GroundTruth]) -> None:
+        tensors = [each.labels for each in given]
+        if not all(isinstance(each, torch.Tensor) and not each.is_inference() for each in tensors):
+            tensors = []  # an edit in place would not show
+        self._tensors = [weakref.ref(each) for each in tensors]
+        self._edits = edits_of(tensors)
+        self._values = [each.labels for each in read]
+
+    def values_of(self, labels: Sequence[torch.Tensor]) -> list[Floats] | None:
+        """Returns what was read, if `labels` are those very tensors and have not been edited since."""
+        are_same = list(map(id, labels)) == [id(each()) for each in self._tensors]
+        return self._values if are_same and edits_of(labels) == self._edits else None
 
 
 class CriterionLabels(Check):
-    """Unless they have so far been the batch's own, they are read at once, before they can fail a kernel."""
+    """Checks the labels that a set criterion is about to get, before one that is out of range can fail a kernel."""
 
     label = "the labels of a criterion"
 
-    def __init__(self, model: torch.nn.Module, key_for: Callable[[int], str | None] = lambda _: None) -> None:
-        """`key_for` gives the config key that has this count."""
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        key_for: Callable[[int], str | None] = lambda _: None,
+        screened: ScreenedLabels | None = None,
+    ) -> None:
+        """Finds the model's criteria. `key_for` returns the config key that holds a given class count."""
         self._criteria = {name: each for name, each in model.named_modules() if name and head_of_criterion(each)}
-        self._key_for, self._twins = key_for, Twins()
+        self._key_for = key_for
+        self._screened = screened or ScreenedLabels()
 
     def modules(self) -> Mapping[str, torch.nn.Module]:
         return self._criteria
@@ -36,23 +64,17 @@ class CriterionLabels(Check):
         labels = next(filter(None, map(labels_in, [*call.arguments, *call.keywords.values()])), None)
         if not (head and labels):
             return None
-        if labels[0].is_cuda:
-            known = (truth.labels for truth in step.truths[-len(labels) :] if truth.labels is not None)
-            self._twins.offer(map(torch.from_numpy, known))
-        judge = partial(self._judge, step, name, head, labels)
-        findings = judge(self._twins.fetch(labels))
-        if (guess := self._twins.take_guess()) and not findings:
-            step.probes.add_guess(guess, judge)
-        return judge(read(labels)) if guess and findings else findings
+        screened = self._screened.values_of(labels)
+        if screened and _are_in_range(screened, head):
+            return None
+        return self._judge(step, name, head, read_together(labels))
 
-    def _judge(
-        self, step: StepState, name: str, head: Head, labels: list[torch.Tensor], values: Values
-    ) -> list[Finding]:
-        if all(0 <= each < head.count for each in values.tolist()):
+    def _judge(self, step: StepState, name: str, head: Head, labels: list[Floats]) -> list[Finding]:
+        if _are_in_range(labels, head):
             return []
         head, terms = replace(head, key=self._key_for(head.count) or head.key), step.run.adapter.terms
         images = step.images[-len(labels) :] if len(step.images) >= len(labels) else [{}] * len(labels)
-        for own, image in zip(parts_of(values, labels), images, strict=True):
+        for own, image in zip(labels, images, strict=True):
             truth = GroundTruth(np.zeros((len(own), 4)), own.astype(float), "unknown", **image)
             if faults := check_truth(truth, head, f"an image's targets for {name}", terms):
                 examples = [
@@ -60,3 +82,7 @@ class CriterionLabels(Check):
                 ]
                 return [replace(faults[0].finding, examples=examples)]
         return []
+
+
+def _are_in_range(labels: Sequence[Floats], head: Head) -> bool:
+    return all(0 <= label < head.count for each in labels for label in each.tolist())
