@@ -46,8 +46,7 @@ class Diagnoser:
         if is_device_fault(error):
             step.run.device_is_lost, head = True, self._runner.ask("target_rules").head
             classes = head.count if head and any(each.labels is not None for each in step.truths) else None
-            causes = self._causes_on_the_host() or [device_fault(error, self._job.comm.rank, classes)]
-            return step.locate(causes[:1])
+            return step.locate([device_fault(error, self._job.comm.rank, classes)])
         files = self._files_being_read()
         suspects += step.locate([*known, *self._runner.ask("explain", error, files)])
         suspects += step.locate(self._runner.collect("explain", step, error, files))
@@ -102,12 +101,6 @@ class Diagnoser:
         return Rerunner(
             step.run.model.module, step.run.adapter, step.iteration or 0, deadline, step.run.model.moves_inputs
         )
-
-    def _causes_on_the_host(self) -> list[Finding]:
-        with suppress(RuntimeError):  # it needed the device after all
-            looks = (self._runner.call(*each) or () for each in self.step.probes.without_device)
-            return errors_in(self.step.run.settings.apply_policy([each for found in looks for each in found]))
-        return []
 
     def _files_being_read(self) -> Sequence[str]:
         progress = self._job.progress

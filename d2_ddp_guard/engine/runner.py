@@ -106,7 +106,6 @@ class Runner:
                 raise
             values = [self.call(each.owner, _read_one_by_one, each.tensors) for each in probes]
         findings: list[Finding] = []
-        step.probes.without_device.clear()  # they hold the step, which would then wait for the collector
         for (owner, _, judge), read in zip(probes, values, strict=True):
             findings += self.call(owner, judge, read) or ()
         if not (findings or has_crashed):

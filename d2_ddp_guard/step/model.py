@@ -41,7 +41,6 @@ class GuardedModel:
     def refresh(self) -> None:
         self.parameters = list(self.module.parameters())
         self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
-        self.is_on_gpu = self.device.type == "cuda"
         self.is_sharded = any(hasattr(each, "to_local") for each in self.parameters)
         self._ids = set(map(id, self.parameters))
 

@@ -25,8 +25,6 @@ class Probes:
         """The check that is running, which is the one to drop if its probe breaks."""
         self._pending: list[Probe] = []
         self._suspects: list[Suspect] = []
-        self.without_device: list[Suspect] = []
-        """What can still be looked at once a kernel has failed."""
 
     def add(self, tensors: list[torch.Tensor], judge: Judge) -> None:
         """Scalars, or a few numbers each. `judge` gets all their values in one list, after the step's read-back."""
