@@ -1,4 +1,4 @@
-"""Long lines, folded for a terminal. What a person would copy stays in one piece, however long it is."""
+"""Wraps long lines for a terminal. A word, a command and quoted text each stay in one piece, however long."""
 
 import os
 import re
@@ -12,18 +12,10 @@ _TIE = "\0"
 _SECOND_HALF = "\1"
 """Follows a letter that takes two columns, as Chinese ones do."""
 
-# Nothing shows where a path with spaces begins or ends. So it is taken to begin at its root, or else a few words
-# before its first slash or suffix, and to end at its suffix, or else a few words after its last slash.
-_SUFFIX = r"\.(?i:jsonl?|xml|txt|csv|ya?ml|py|pth?|pkl|ckpt|bin|safetensors|html|jpe?g|png|bmp|gif|tiff?|webp|npy)\b"
-_ROOT = r"(?:~|\.\.?|\([\w.-]*)?/"
-_WORD_BEFORE = rf"(?!(?:in|at|under|but) |{_ROOT})\S*[^\s,;:)] "
-_START = rf"(?<!\S)(?:(?={_ROOT})|(?:{_WORD_BEFORE}){{,4}}?(?!{_ROOT})(?=\S+(?:[/\\]|{_SUFFIX})))"
-_ON_TO = r"(?:\S*[^\s;:] )"
-_PATH = rf"{_START}(?:{_ON_TO}{{,8}}?\S*{_SUFFIX}|(?:{_ON_TO}{{,4}}\S*[/\\])*(?:\S*[^\s,;:] ){{,2}}\S*)"
 _COMMAND = r"(?<!`)\b(?:d2-guard|pip) [a-z].*"
 _QUOTED = r"""`[^`]*`|"[^"]*"|(?<!\w)'[^']*'(?!\w)|\[[^\[\]]{,60}\]|\([-\d., ]{,60}\)"""
 _WITH_ITS_VALUE = r"\b(?:ranks?|iteration|annotation) \d|\d (?:s|px|[MG]iB)\b|\bGUARD\.[A-Z_.]+ "
-_WHOLE = [re.compile(each) for each in (_PATH, _COMMAND, _QUOTED, _WITH_ITS_VALUE)]
+_WHOLE = [re.compile(each) for each in (_COMMAND, _QUOTED, _WITH_ITS_VALUE)]
 
 
 def width_of(stream: TextIO) -> int | None:

@@ -66,20 +66,16 @@ def test_every_key_that_a_rule_gives_an_example_has_its_words():
 @pytest.mark.parametrize(
     "whole",
     [
-        "/content/drive/My Drive/Copy of train (1).json",
-        "/data/Smith, John/my images",
-        "my data/set one/a b.JPG",
-        "Copy of train.json",
-        "cats and dogs/new set",
-        "../a and b/c d e f g/h i.png",
+        "/data/a-long-name/of_a_dataset/annotations/train.json",
+        '"/content/drive/My Drive/Copy of train (1).json"',
+        "'my data/set one/a b.JPG'",
         'GUARD.IGNORE ("box-degenerate",)',
-        r"C:\My Data\a b.jpg",
         "`d2-guard explain RULE`",
         '"traffic light"',
         "[412, 3, 5.5, 8]",
     ],
 )
-def test_a_path_or_a_command_is_never_broken(whole):
+def test_a_word_a_command_or_quoted_text_is_never_broken(whole):
     for width in range(20, 100):
         text = f"{PROSE}; 3 objects in {whole} have a fault: {PROSE}"
         lines = wrap(text, width)
