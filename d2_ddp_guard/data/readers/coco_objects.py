@@ -66,9 +66,9 @@ class JsonListBody(NamedTuple):
 
 
 def decode_stretch(data: bytes, path: str, kind: Any, raw_kind: Any) -> Any:
-    """`jsonfile.decode`, for bytes that may not be UTF-8: the parser would not notice in a field that it skips."""
+    """Parses a stretch of a file whose bytes have not been validated. Raises as `jsonfile.decode` does."""
     if not data.isascii():
-        data.decode()
+        jsonfile.decode_text(data, path)  # the parser would not notice bad bytes in a field that it skips
     return jsonfile.decode(data, path, kind, raw_kind)
 
 

@@ -63,7 +63,7 @@ def rows_under(header: Header, text: str, path: str) -> list[Row]:
 
 
 def _lines(text: str) -> io.StringIO:
-    return io.StringIO(text.replace("\0", ""), newline="")
+    return io.StringIO(text, newline="")
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Any:

@@ -14,6 +14,7 @@ from d2_ddp_guard.core import GuardError
 from d2_ddp_guard.data.rules.sources import unreadable
 
 MOST_BYTES = 8 << 30
+SAVE_AS_UTF8 = "save the file again as UTF-8"
 
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive; unpack it first",
@@ -53,27 +54,32 @@ def read_bytes(path: str, most: int = MOST_BYTES) -> bytes:
         return file.read()
 
 
-def text_of(data: bytes, path: str, errors: str = "strict") -> str:
-    """Decodes UTF-8, UTF-16 or UTF-32, for every reader. Raises GuardError for bytes that are none of them."""
+def decode_text(data: bytes, path: str, errors: str = "strict") -> tuple[str, str]:
+    """Returns the text without its byte-order mark, and its encoding. Raises GuardError, which names the line.
+
+    Every reader decodes here, but for XML, whose parser follows the file's declaration. `json.detect_encoding` tells
+    UTF-8, UTF-16 and UTF-32 apart by the first four bytes. No other encoding is ever tried.
+    """
+    encoding = json.detect_encoding(data)
     try:
-        return data.decode(json.detect_encoding(data), errors)
+        return data.decode(encoding, errors), encoding
     except UnicodeDecodeError as error:
-        line, near = error.object.count(b"\n", 0, error.start) + 1, error.object[max(0, error.start - 20) :][:40]
-        refuse(path, f"line {line:,} is not valid {error.encoding.upper()} near {near!r}; save the file again as UTF-8")
+        line = error.object.count(b"\n", 0, error.start) + 1
+        near = error.object[max(0, error.start - 20) :][:40]
+        refuse(path, f"line {line:,} is not valid {error.encoding.upper()} near {near!r}; {SAVE_AS_UTF8}")
 
 
 def read_utf8(path: str) -> tuple[bytes, str]:
-    """The file as UTF-8 with no byte-order mark, and the encoding that it is stored in."""
+    """Returns a JSON file as UTF-8 with no byte-order mark, and the encoding that it is stored in."""
     data = read_bytes(path)
     for signature, what in _SIGNATURES.items():
         if data[:64].lstrip().startswith(signature):
             refuse(path, f"it is {what}")
-    encoding = json.detect_encoding(data)
-    if encoding != "utf-8" or not data.isascii():
-        data = text_of(data, path).encode()
-    if not data[:4096].strip() and not data.strip():
+    text, encoding = decode_text(data, path)
+    del data  # the file may have gigabytes
+    if not text or text.isspace():
         refuse(path, "it is empty")
-    return data, encoding
+    return text.encode(), encoding
 
 
 def decode(data: bytes, path: str, kind: Any = Any, raw_kind: Any = None) -> Any:

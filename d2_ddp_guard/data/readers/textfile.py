@@ -1,9 +1,11 @@
 """Reads the text, XML and small JSON files of labelling tools, within limits. Entities are never expanded."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
+from xml.parsers.expat.errors import XML_ERROR_INVALID_TOKEN
 
 import msgspec
 from defusedxml import EntitiesForbidden
@@ -14,6 +16,7 @@ from d2_ddp_guard.data.readers import jsonfile
 MOST_BYTES = 16 << 20
 MOST_LEVELS = 64
 _HEAD_BYTES = 1 << 16
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08]")
 
 
 def head_of(path: str, size: int = _HEAD_BYTES) -> str:
@@ -25,12 +28,19 @@ def head_of(path: str, size: int = _HEAD_BYTES) -> str:
             data = file.read(size)
     except OSError:
         return ""
-    return jsonfile.text_of(data, path, "replace").lstrip()
+    # The head may end inside a character. Bad bytes are refused when the file itself is read.
+    return jsonfile.decode_text(data, path, "replace")[0].lstrip()
 
 
 def read_text(path: str, most: int = MOST_BYTES) -> str:
-    """Raises GuardError with the cause, as the other readers here do."""
-    return jsonfile.text_of(jsonfile.read_bytes(path, most), path)
+    """Returns a file's text, without any NUL padding at its end. Raises GuardError with the cause."""
+    text = jsonfile.decode_text(jsonfile.read_bytes(path, most), path)[0].rstrip("\0")
+    # UTF-16 with no byte-order mark, or appended to UTF-8, can be valid UTF-8 that spells other names.
+    if control := _CONTROL_CHARACTER.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        cause = f"line {line:,} has the control character {control[0]!r}, so it is damaged or in another encoding"
+        jsonfile.refuse(path, f"{cause}; {jsonfile.SAVE_AS_UTF8}")
+    return text
 
 
 def read_json(path: str, kind: Any, title: str) -> Any:
@@ -66,5 +76,9 @@ def xml_children(path: str, root_tag: str, title: str, most: int) -> Iterator[El
                         yield element
         except EntitiesForbidden:
             jsonfile.refuse(path, "it declares an XML entity, and those are never expanded")
-        except (ParseError, ValueError, LookupError) as error:
-            jsonfile.refuse(path, str(error))
+        except ParseError as error:
+            is_bad_character = str(error).startswith(XML_ERROR_INVALID_TOKEN)
+            hint = "; look there for an unescaped & or <, or a letter in another encoding than the file declares"
+            jsonfile.refuse(path, f"{error}{hint if is_bad_character else ''}")
+        except (ValueError, LookupError) as error:
+            jsonfile.refuse(path, f"{error}; {jsonfile.SAVE_AS_UTF8}, and declare that")

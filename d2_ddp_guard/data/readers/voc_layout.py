@@ -37,10 +37,10 @@ def judge_as_detectron2_would(export: Export) -> None:
 
 def _is_utf8(path: str) -> bool:
     try:
-        jsonfile.read_bytes(path).decode()
-    except (UnicodeDecodeError, GuardError):
+        _, encoding = jsonfile.decode_text(jsonfile.read_bytes(path), path)
+    except GuardError:
         return False
-    return True
+    return encoding in ("utf-8", "utf-8-sig")
 
 
 def _is_positive(side: str | None) -> bool:
