@@ -1,6 +1,7 @@
 """What MMDetection's batches and outputs mean."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +13,12 @@ from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE, GEOMETRY_RULES
 from d2_ddp_guard.integrations.mm import datasets
 from d2_ddp_guard.integrations.mm.rules import BATCH_TERMS
 from d2_ddp_guard.step.adapter import Adapter, ReplayInfo, TargetRules
+from d2_ddp_guard.step.batch_readers import FORMAT_BY_WIDTH, read_mmdetection
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.checks.formats import FormatCheck
 from d2_ddp_guard.step.ground_truth import GroundTruth, on_host
 from d2_ddp_guard.step.plain.mm_heads import has_stock_loss
-
-_FORMATS = {4: "xyxy", 5: "cxcywha"}
 
 
 class MMDetectionAdapter(Adapter):
@@ -74,12 +74,8 @@ class MMDetectionAdapter(Adapter):
 
 
 def _read_sample(sample: Any, image: Any) -> GroundTruth:
-    objects = sample.gt_instances
-    boxes = objects.get("bboxes")
-    boxes = getattr(boxes, "tensor", boxes)
-    box_format = None if boxes is None else _FORMATS.get(boxes.shape[-1])
-    if box_format is None:  # masks alone, or quadrilaterals: the labels are still checked
-        boxes, box_format = torch.zeros(len(objects), 4), "unknown"
-    size = image.shape[-2:] if isinstance(image, torch.Tensor) else None
-    identity = sample.get("img_path"), sample.get("img_id")
-    return GroundTruth(boxes, objects.get("labels"), box_format, size, *identity, image=image)
+    truth = replace(read_mmdetection(sample, image), image_id=sample.get("img_id"))
+    if truth.boxes is not None and truth.boxes.shape[-1] in FORMAT_BY_WIDTH:
+        return truth
+    # It has masks alone, or quadrilaterals. The labels are still checked.
+    return replace(truth, boxes=torch.zeros(len(sample.gt_instances), 4), box_format="unknown")

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from d2_ddp_guard.data import Mask
+from d2_ddp_guard.step import batch_readers
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth
 
 _PER_IMAGE_KEYS = frozenset({"image_id", "size", "orig_size", "file_name"})
 _PER_OBJECT_KEYS = frozenset({"boxes", "labels", "class_labels", "masks", "keypoints", "area", "iscrowd"})
 _BOXLIST_FORMATS = {"xyxy": "xyxy_inclusive", "xywh": "xywh"}
-_BY_WIDTH = {4: "xyxy", 5: "cxcywha"}
 # Fractions of an image may leave it a little after a crop.
 LARGEST_FRACTION = 2.0
 
@@ -119,10 +119,6 @@ def _are_boxes_and_labels(boxes: Any, labels: Any, widths: Any = (4,)) -> bool:
     return boxes.numel() == labels.numel() == 0 or (is_table and labels.shape == boxes.shape[:1])
 
 
-def _size_of(image: Any) -> Any:
-    return tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else None
-
-
 def _read_dict(item: Any, image: Any) -> GroundTruth | None:
     """torchvision's, DETR's and Hugging Face's."""
     if not isinstance(item, Mapping):
@@ -130,7 +126,8 @@ def _read_dict(item: Any, image: Any) -> GroundTruth | None:
     boxes, labels = item.get("boxes"), item.get("labels", item.get("class_labels"))
     if not _are_boxes_and_labels(boxes, labels):
         return None
-    return GroundTruth(boxes, labels, "xyxy", _size_of(image), item.get("file_name"), item.get("image_id"), image=image)
+    size = batch_readers.size_of(image)
+    return GroundTruth(boxes, labels, "xyxy", size, item.get("file_name"), item.get("image_id"), image=image)
 
 
 def _read_boxlist(item: Any, image: Any) -> GroundTruth | None:
@@ -149,19 +146,20 @@ def _read_instances(item: Any, image: Any) -> GroundTruth | None:
     """detectron2's, alone or in their sample."""
     sample = item if isinstance(item, Mapping) else {"instances": item, "image": image}
     objects: Any = sample.get("instances")
-    boxes, labels = getattr(getattr(objects, "gt_boxes", None), "tensor", None), getattr(objects, "gt_classes", None)
-    if not _are_boxes_and_labels(boxes, labels, _BY_WIDTH) or hasattr(objects, "proposal_boxes"):
+    has_boxes = isinstance(getattr(getattr(objects, "gt_boxes", None), "tensor", None), torch.Tensor)
+    if not (has_boxes and hasattr(objects, "image_size")) or hasattr(objects, "proposal_boxes"):
         return None
-    named = {key: sample.get(key) for key in ("file_name", "image_id", "image")}
-    return GroundTruth(boxes, labels, _BY_WIDTH[boxes.shape[1]], objects.image_size, **named)  # type: ignore[union-attr]
+    return _if_complete(batch_readers.read_detectron2(sample, objects))
 
 
 def _read_data_sample(item: Any, image: Any) -> GroundTruth | None:
-    """MMDetection 3's."""
-    objects = getattr(item, "gt_instances", None)
-    boxes = getattr(objects, "bboxes", None)
-    about = {"filename": getattr(item, "img_path", None)}
-    return _read_columns((getattr(boxes, "tensor", boxes), getattr(objects, "labels", None), about), image)
+    """Reads a DetDataSample of MMDetection 3."""
+    return _if_complete(batch_readers.read_mmdetection(item, image))
+
+
+def _if_complete(truth: GroundTruth) -> GroundTruth | None:
+    """Returns `truth` only if it has a label for each box. With less, it may be something else that looks alike."""
+    return truth if _are_boxes_and_labels(truth.boxes, truth.labels, batch_readers.FORMAT_BY_WIDTH) else None
 
 
 def _columns_in(group: Mapping[str, Any]) -> list[Any]:
@@ -175,10 +173,7 @@ def _columns_in(group: Mapping[str, Any]) -> list[Any]:
 
 def _read_columns(item: Any, image: Any) -> GroundTruth | None:
     boxes, labels, about = item
-    if not _are_boxes_and_labels(boxes, labels, _BY_WIDTH):
-        return None
-    box_format = _BY_WIDTH.get(boxes.shape[-1], "xyxy")
-    return GroundTruth(boxes, labels, box_format, _size_of(image), about.get("filename"), image=image)
+    return _if_complete(batch_readers.read_boxes(boxes, labels, image, about.get("filename")))
 
 
 _FORMS = (_read_dict, _read_boxlist, _read_instances, _read_data_sample)

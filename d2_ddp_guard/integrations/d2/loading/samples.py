@@ -1,13 +1,15 @@
 """The ground truth in a mapped sample, read while it is still on the CPU."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from detectron2.structures import Boxes, Instances, RotatedBoxes
+from detectron2.structures import Boxes, Instances
 
 from d2_ddp_guard.data import Fault, Head, Mask
+from d2_ddp_guard.step.batch_readers import read_detectron2
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth
 
@@ -29,16 +31,13 @@ def instances_in(sample: Any) -> Instances | None:
 
 
 def truth_of(sample: Mapping[str, Any], instances: Instances | None) -> GroundTruth:
-    named: dict[str, Any] = {key: sample.get(key) for key in ("file_name", "image_id", "image")}
+    """Returns a sample's ground truth on the host. Its boxes may share the sample's memory, which spares a copy."""
+    truth = read_detectron2(sample, instances)
     if instances is None:
-        return GroundTruth(np.zeros((0, 4)), **named)
-    fields = instances.get_fields()
-    tensor, classes = fields["gt_boxes"].tensor, fields.get("gt_classes")
-    boxes = (tensor if tensor.dtype is torch.float32 else tensor.float()).numpy(force=True)
-    classes = classes.numpy(force=True) if isinstance(classes, torch.Tensor) else np.asarray(classes)
-    labels = classes.astype(float) if classes.shape == (len(boxes),) else None
-    box_format = "cxcywha" if isinstance(fields["gt_boxes"], RotatedBoxes) else "xyxy"
-    return GroundTruth(boxes, labels, box_format, instances.image_size, **named)
+        return truth
+    boxes = truth.boxes.float().numpy(force=True)
+    classes = truth.labels.numpy(force=True) if isinstance(truth.labels, torch.Tensor) else np.asarray(truth.labels)
+    return replace(truth, boxes=boxes, labels=classes.astype(float) if classes.shape == (len(boxes),) else None)
 
 
 def mask_extents(instances: Any, most: int | None = None) -> np.ndarray:

@@ -1,0 +1,47 @@
+"""Reads one image's ground truth from a sample of detectron2 or MMDetection, and imports neither.
+
+Each framework's adapter reads through these functions, and so does that of a plain loop. They leave the fields as they
+are stored, on any device, and the caller decides what a missing one means.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from d2_ddp_guard.step.ground_truth import GroundTruth
+
+FORMAT_BY_WIDTH = {4: "xyxy", 5: "cxcywha"}
+
+
+def read_detectron2(sample: Mapping[str, Any], instances: Any) -> GroundTruth:
+    """Returns the ground truth of a mapped sample. `instances` has `gt_boxes`, or is None for an image with none."""
+    about: dict[str, Any] = {key: sample.get(key) for key in ("file_name", "image_id", "image")}
+    if instances is None:
+        return GroundTruth(np.zeros((0, 4)), **about)
+    boxes = instances.gt_boxes.tensor
+    return GroundTruth(boxes, getattr(instances, "gt_classes", None), _format_of(boxes), instances.image_size, **about)
+
+
+def read_mmdetection(sample: Any, image: Any) -> GroundTruth:
+    """Returns the ground truth of a DetDataSample. Its boxes and labels are None where it has none."""
+    objects = getattr(sample, "gt_instances", None)
+    boxes = getattr(objects, "bboxes", None)
+    labels = getattr(objects, "labels", None)
+    return read_boxes(getattr(boxes, "tensor", boxes), labels, image, getattr(sample, "img_path", None))
+
+
+def read_boxes(boxes: Any, labels: Any, image: Any, file_name: Any) -> GroundTruth:
+    """Returns the ground truth for MMDetection's boxes, which are upright with four columns and rotated with five."""
+    return GroundTruth(boxes, labels, _format_of(boxes), size_of(image), file_name, image=image)
+
+
+def size_of(image: Any) -> tuple[int, ...] | None:
+    """Returns the height and width of an image tensor with its channels first."""
+    return tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else None
+
+
+def _format_of(boxes: Any) -> str:
+    shape = getattr(boxes, "shape", ())
+    return FORMAT_BY_WIDTH.get(shape[-1], "xyxy") if shape else "xyxy"
