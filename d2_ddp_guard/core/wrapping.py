@@ -19,7 +19,7 @@ _WHOLE = [re.compile(each) for each in (_COMMAND, _QUOTED, _WITH_ITS_VALUE)]
 
 
 def width_of(stream: TextIO) -> int | None:
-    """None for a file or a pipe, where each entry stays on one line for grep."""
+    """Returns the width to wrap at, or None for a file or a pipe, where each entry stays on one line for grep."""
     try:
         return min(max(os.get_terminal_size(stream.fileno()).columns or _USUAL, _NARROWEST), _WIDEST)
     except (OSError, ValueError, AttributeError):
@@ -27,7 +27,10 @@ def width_of(stream: TextIO) -> int | None:
 
 
 def wrap(text: str, width: int | None, first: str = "", rest: str = "", *, by_clause: bool = False) -> list[str]:
-    """`first` and `rest` begin the lines. With `by_clause`, a text that needs several has a new one after each ";"."""
+    """Splits `text` into lines of at most `width` columns.
+
+    `first` and `rest` begin the lines. With `by_clause`, a text that needs several has a new one after each ";".
+    """
     if width is None or fits(first + text, width):
         return [first + text]
     letters = list(text)
@@ -51,7 +54,7 @@ def fits(line: str, width: int) -> bool:
 
 
 def rows_taken(text: str, width: int | None) -> int:
-    """The terminal itself folds what is still too long."""
+    """Returns the rows that `text` takes on a terminal, which itself folds any line that is too long."""
     return sum(max(1, -(-len(_by_column(line)) // width)) if width else 1 for line in text.splitlines())
 
 

@@ -1,4 +1,4 @@
-"""Annotations as columns, and the checks on them. No torch."""
+"""Stores annotations as columns and checks them, without torch."""
 
 from d2_ddp_guard.data.fault import Fault, dataset_check, fault_in, faults_in, file_fault
 from d2_ddp_guard.data.geometry import ROUNDING_PIXELS, XYWH, XYWHA, XYXY, Floats, Ints, Mask

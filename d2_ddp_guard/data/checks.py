@@ -38,6 +38,8 @@ _LARGEST_FRACTION = 1.05
 
 @dataclass
 class DatasetReport:
+    """Holds what `check_dataset` found, a summary of the data, and what was not checked."""
+
     findings: list[Finding] = field(default_factory=list)
     """Errors first."""
     summary: dict[str, Any] = field(default_factory=dict)
@@ -51,13 +53,15 @@ class DatasetReport:
 
 @dataclass
 class Examination:
+    """Holds the faults that one pass of the rules found, with its summary and what it could not check."""
+
     faults: list[Fault] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     not_checked: list[str] = field(default_factory=list)
 
 
 def find_faults(table: Table, head: Head | None) -> list[Fault]:
-    """For one record or sample, which can show neither a dataset's format nor its class count."""
+    """Returns the faults of one record or sample, which can show neither a dataset's format nor its class count."""
     return [*check_boxes(table, judge_format=False), *check_classes([table], head, whole=False)]
 
 
@@ -94,7 +98,7 @@ def examine_training_data(tables: Sequence[Table], requirements: Requirements, p
 def examine_test_data(
     table: Table, training: Sequence[Table], requirements: Requirements, probing: Probing | None
 ) -> Examination:
-    """What would break or skew a score under any evaluator. For a test set that is not also trained on."""
+    """Finds what would break or skew a score under any evaluator, in a test set that is not also trained on."""
     result = Examination()
     table.set_vocabulary(requirements.terms)
     _probe(table, None, requirements, probing, result)
@@ -131,7 +135,7 @@ def _share_of(probing: Probing | None, parts: int) -> Probing | None:
 
 
 def _probe(table: Table, rows: Any, requirements: Requirements, probing: Probing | None, result: Examination) -> int:
-    """Also puts the true sizes into `table`, so that a wrong size is not blamed on the boxes."""
+    """Checks the image files, and puts their true sizes into `table`, so that a wrong one is not blamed on boxes."""
     if probing is None:
         result.not_checked.append("the image files")
         return 0
@@ -172,7 +176,7 @@ def examine_panoptic_labels(
 def _examine_files(
     table: Table, labels: Any, rows: Any, look: Callable[[str], ImageProbe], probing: Probing, result: Examination
 ) -> dict[int, ImageProbe]:
-    """The images of `rows`, or of all if that is None; or their `labels`."""
+    """Probes and checks the images of `rows`, or all if that is None. Given `labels`, it probes those files instead."""
     names, wanted = labels or table.file_names, range(len(table.file_names)) if rows is None else rows.tolist()
     probes = probe_all({row: names[row] for row in wanted}, look, probing)
     meant = Lookalikes(None if labels else table.image_folder).behind(names, probes)

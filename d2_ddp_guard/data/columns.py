@@ -26,7 +26,7 @@ def is_number(value: Any) -> bool:
 
 
 def to_float(value: Any) -> float:
-    """A number, or text that spells one. NaN for anything else."""
+    """Returns a number, or text that spells one, as a float. Anything else gives NaN."""
     if value is MISSING:  # the commonest, and `is_number` is slow to refuse it
         return math.nan
     try:
@@ -54,7 +54,7 @@ def _all_plain(values: Sequence[Any]) -> Floats | None:
 
 
 def numbers(values: Sequence[Any]) -> tuple[Floats, Odd]:
-    """The column, and by row the values that are not numbers."""
+    """Returns a column of floats, and by row the values that are not numbers."""
     column, odd = np.full(len(values), np.nan), Odd()
     for start in range(0, len(values), _CHUNK):
         chunk = values[start : start + _CHUNK]
@@ -65,7 +65,7 @@ def numbers(values: Sequence[Any]) -> tuple[Floats, Odd]:
 
 
 def identities(values: list[Any]) -> tuple[list[Any], Odd]:
-    """Ids that can be dict keys, and by row those that are missing or cannot."""
+    """Returns the ids in a form that can be a dict key, and by row those that are missing or of another type."""
     if set(map(type, values)) <= {int, float, str}:
         return values, {}
     odd = {row: value for row, value in enumerate(values) if not isinstance(value, (int, float, str))}
@@ -73,7 +73,7 @@ def identities(values: list[Any]) -> tuple[list[Any], Odd]:
 
 
 def finder(keys: Sequence[Any]) -> Callable[[Sequence[Any]], Ints]:
-    """A function that gives the last index in `keys` of each of some values, or -1."""
+    """Returns a function that gives the last index in `keys` of each of some values, or -1."""
     index_of = {key: index for index, key in enumerate(keys)}
     # Small whole numbers, as ids nearly always are, index an array far quicker than a dict.
     dense = None
@@ -91,7 +91,7 @@ def finder(keys: Sequence[Any]) -> Callable[[Sequence[Any]], Ints]:
 
 
 def sizes(widths: Sequence[Any], heights: Sequence[Any]) -> tuple[Floats, dict[str, Odd]]:
-    """NaN unless positive. A size is odd unless it is a positive whole number."""
+    """Returns the image sizes, with NaN for any that is not positive, and those that are not positive whole numbers."""
     columns, odd = [], {}
     for name, values in (("width", widths), ("height", heights)):
         column, odd[name] = numbers(values)
@@ -102,7 +102,7 @@ def sizes(widths: Sequence[Any], heights: Sequence[Any]) -> tuple[Floats, dict[s
 
 
 def modes(values: Sequence[Any]) -> tuple[Ints, Odd]:
-    """The column of box modes, and by row the values that detectron2 cannot convert."""
+    """Returns the column of box modes, and by row the values that detectron2 cannot convert."""
     column, odd = numbers(values)
     known = (column[:, None] == list(MODES)).any(axis=1)
     known[list(odd)] = False
@@ -113,7 +113,7 @@ def modes(values: Sequence[Any]) -> tuple[Ints, Odd]:
 
 
 def crowds(values: Sequence[Any]) -> tuple[Mask, Mask, Odd]:
-    """Who detectron2 takes for a crowd, who has no flag, and the flags that it misreads as a crowd."""
+    """Returns the objects that detectron2 takes for crowds, those with no flag, and the flags that it misreads."""
     flagless = np.zeros(len(values), dtype=bool)
     if (plain := _all_plain(values)) is not None:
         return plain != 0, flagless, {}
@@ -127,7 +127,10 @@ def crowds(values: Sequence[Any]) -> tuple[Mask, Mask, Odd]:
 
 
 def boxes(values: Sequence[Any], rotated: Mask) -> tuple[Floats, Odd]:
-    """None inside a box is a number that is not finite. Any other shape or type is odd."""
+    """Returns the column of boxes, and by row those of a wrong shape or type.
+
+    None inside a box counts as not finite.
+    """
     column, odd = np.full((len(values), 4), np.nan), {}
     for start in range(0, len(values), _CHUNK):
         chunk, angles = values[start : start + _CHUNK], rotated[start : start + _CHUNK]
@@ -147,8 +150,10 @@ def boxes(values: Sequence[Any], rotated: Mask) -> tuple[Floats, Odd]:
 
 
 def keypoints(values: Sequence[Any]) -> Ints:
-    """Three rows: how many numbers each object has (-1 if they are not all finite numbers), how many of its points
-    are labelled, and how many of those lie beyond the first pixel."""
+    """Returns three rows of counts, with a column for each object.
+
+    They are its numbers (-1 if not all are finite), its labelled points, and those of them beyond the first pixel.
+    """
     counts = np.zeros((3, len(values)), dtype=np.int64)
     if set(map(type, values)) == {list} and len(set(map(len, values))) == 1 and len(values[0]) % 3 == 0:
         plain = _all_plain(list(chain.from_iterable(values)))

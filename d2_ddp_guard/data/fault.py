@@ -1,4 +1,4 @@
-"""A finding together with the objects behind it, for those who confirm it or drop them."""
+"""Pairs a finding with the objects behind it, for the code that confirms it or drops them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,10 @@ from d2_ddp_guard.data.table import Table
 
 @dataclass(frozen=True)
 class Fault:
-    """With neither `rows` nor `images`, it lies before the mapper, and no mapper can mend it."""
+    """Pairs a finding with the objects or images that it is about.
+
+    A fault with neither `rows` nor `images` arises before the mapper, and no mapper can mend it.
+    """
 
     finding: Finding
     rows: Mask
@@ -41,7 +44,10 @@ def run_dataset_checks(table: Table, requirements: Requirements) -> list[Fault]:
 
 
 def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox", **details: Any) -> Fault:
-    """The objects in `rows` have `what`. Examples show their field `of`, unless `details` gives others."""
+    """Returns a fault which says that the objects in `rows` have `what`.
+
+    Examples show their field `of`, unless `details` gives others.
+    """
     count = int(rows.sum())
     message = f"{count:,} of {len(table):,} objects in {table.name} {'has' if count == 1 else 'have'} {what}"
     details.setdefault("examples", table.examples(rows, of=of))
@@ -49,11 +55,11 @@ def fault_in(table: Table, rows: Mask, rule: Rule, what: str, *, of: str = "bbox
 
 
 def faults_in(table: Table, rows: Mask, rule: Rule, what: str, **details: Any) -> list[Fault]:
-    """`fault_in`, if there is any such object."""
+    """Returns a list with the result of `fault_in`, or an empty one if `rows` marks no object."""
     return [fault_in(table, rows, rule, what, **details)] if rows.any() else []
 
 
 def file_fault(table: Table, rule: Rule, message: str, rows: Any = None, images: Any = (), **details: Any) -> Fault:
-    """A fault of the dataset as a whole, unless it is given the `rows` or the `images` behind it."""
+    """Returns a fault of the dataset as a whole, unless it is given the `rows` or the `images` behind it."""
     details["fix"] = table.terms.fixes.get(rule.id, details.get("fix", ""))
     return Fault(rule.finding(message, **details), table.no_rows() if rows is None else rows, table, images=images)

@@ -1,4 +1,4 @@
-"""Box arithmetic on columns, and the ways in which four numbers can be read as a box."""
+"""Does box arithmetic on columns, and defines the ways in which four numbers can be read as a box."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +33,8 @@ def _from_centre_and_size(boxes: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class BoxReading:
+    """Describes one way to read four numbers as a box, such as XYWH."""
+
     name: str
     layout: str
     to_corners: Callable[[Floats], Floats]
@@ -73,7 +75,7 @@ def corners(boxes: Floats, modes: Ints) -> Floats:
 
 
 def across(combine: np.ufunc, columns: NDArray[Any]) -> NDArray[Any]:
-    """`combine.reduce(columns, axis=1)`, which NumPy does many times slower for so short an axis."""
+    """Returns `combine.reduce(columns, axis=1)`, which NumPy computes many times slower for so short an axis."""
     return np.asarray(reduce(combine, columns.T))
 
 
@@ -82,7 +84,7 @@ def sides(xyxy: Floats) -> Floats:
 
 
 def overflow(xyxy: Floats, image_sizes: Floats) -> Floats:
-    """Pixels by which each box leaves its image, along x and y. NaN where the size is unknown."""
+    """Returns the pixels by which each box leaves its image, along x and y, or NaN where the size is unknown."""
     return np.maximum(-xyxy[:, :2], xyxy[:, 2:] - image_sizes)
 
 
@@ -92,14 +94,14 @@ def shared_area(first: Floats, second: Floats) -> Floats:
 
 
 def pairs_within(first: Ints, second: Ints) -> tuple[Ints, Ints]:
-    """The indices of every pair of equal values, such as the objects of one image. `second` ascends."""
+    """Returns the indices of every pair of equal values, such as the objects of one image. `second` must ascend."""
     starts, ends = np.searchsorted(second, first), np.searchsorted(second, first, side="right")
     left = np.repeat(np.arange(len(first)), ends - starts)
     return left, starts[left] + np.arange(len(left)) - np.searchsorted(left, left)
 
 
 def paired_iou(first: Floats, second: Floats) -> Floats:
-    """IoU row by row. An inverted box overlaps nothing."""
+    """Returns the IoU of each row of `first` with the same row of `second`. An inverted box overlaps nothing."""
     intersection = shared_area(first, second)
     union = sum(across(np.multiply, sides(each).clip(min=0)) for each in (first, second)) - intersection
     return np.divide(intersection, union, out=np.zeros_like(union), where=union > 0)

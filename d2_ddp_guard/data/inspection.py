@@ -1,4 +1,4 @@
-"""A report on a dataset while it is made, with what its checks had in their hands."""
+"""Builds the report on a dataset, and keeps the tables and faults behind it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +27,8 @@ _WARNINGS_A_MAPPER_MAY_MEND = [
 
 @dataclass
 class Inspection(DatasetReport):
+    """Collects a `DatasetReport` stage by stage, and keeps the tables and faults for the report's pictures."""
+
     settled: set[str] = field(default_factory=set)
     """Rules that were reported or dismissed, and that the mapper need not raise again."""
 
@@ -47,7 +49,10 @@ class Inspection(DatasetReport):
         probing: Probing | None,
         comes_through: Callable[[Fault], bool | None] = lambda _: True,
     ) -> None:
-        """`comes_through` says whether a fault survives the mapper: True, False, or None if it cannot tell."""
+        """Checks the training sets, and adds what it finds.
+
+        `comes_through` says whether a fault survives the mapper: True, False, or None if it cannot tell.
+        """
         examined = examine_training_data(tables, requirements, probing)
         self.summary, self.tables = examined.summary, tables
         self.not_checked += examined.not_checked

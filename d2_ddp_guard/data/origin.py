@@ -1,4 +1,4 @@
-"""Where a table's rows stand in a labelling tool's own files, so that findings can speak of those."""
+"""Records where a table's rows stand in a labelling tool's own files, so that findings can speak of those."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,8 @@ from d2_ddp_guard.data.probing import ImageProbe
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
+    """Links a table to the export that it was read from."""
+
     fixes: Callable[[Vocabulary], Mapping[str, str]]
     """By rule id, advice in the words of this format."""
     class_list: str

@@ -1,4 +1,4 @@
-"""What a config asks of its data, as plain facts."""
+"""Describes what a config asks of its data, as plain facts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from d2_ddp_guard.core import YACS, Vocabulary
 
 @dataclass(frozen=True)
 class Head:
-    """What a model accepts as class ids."""
+    """Describes the class ids that a model accepts."""
 
     count: int
     key: str = "num_classes"
@@ -20,6 +20,8 @@ class Head:
 
 @dataclass(frozen=True)
 class Setting:
+    """Pairs a config key with its value, for a message."""
+
     key: str
     value: float
 
@@ -29,7 +31,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Inference:
-    """What a model does at test time. The default knows nothing."""
+    """Describes what a model does at test time. The default knows nothing."""
 
     outputs: frozenset[str] | None = None
     """The keys of what it returns for an image."""
@@ -42,7 +44,10 @@ class Inference:
 
 @dataclass(frozen=True, kw_only=True)
 class Requirements:
-    """The default knows no config: a fault is then reported only if it is one under any config that uses the field."""
+    """Describes what a model and its config ask of the data.
+
+    The default knows no config: a fault is then reported only if it is one under any config that uses the field.
+    """
 
     terms: Vocabulary = YACS
     head: Head | None = None

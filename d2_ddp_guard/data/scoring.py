@@ -1,4 +1,4 @@
-"""Predictions and ground truth as columns, and how well they agree. pycocotools does the scoring."""
+"""Stores predictions and ground truth as columns, and measures how well they agree. pycocotools does the scoring."""
 
 import contextlib
 import io
@@ -16,7 +16,7 @@ _MOST_IMAGES, _MOST_OBJECTS, _FEWEST_IMAGES, _MOST_FOUND = 100, 2000, 4, 5000
 
 @dataclass(frozen=True)
 class ScoredObjects:
-    """Sorted by image, or predictions by falling score."""
+    """Holds boxes as columns. Ground truth is sorted by image, and predictions by falling score."""
 
     image: Ints
     """The place of its id among those of the test set."""
@@ -42,7 +42,7 @@ class ScoredObjects:
 
 @dataclass(frozen=True)
 class ScoreComparison:
-    """The predictions for an even sample of the images, and all the ground truth."""
+    """Holds the predictions for an even sample of the images, and all the ground truth."""
 
     found: ScoredObjects
     truth: ScoredObjects
@@ -54,7 +54,10 @@ class ScoreComparison:
 
     @classmethod
     def of(cls, coco: Any, predictions: Iterable[Mapping[str, Any]]) -> "ScoreComparison | None":
-        """`coco` is pycocotools' index of the test set. None unless both hold upright boxes with whole class ids."""
+        """Builds a comparison from pycocotools' index of the test set.
+
+        Returns None unless both sides hold upright boxes with whole class ids.
+        """
         try:
             image_ids = sorted(coco.imgs)
             place = {identity: at for at, identity in enumerate(image_ids)}
@@ -75,13 +78,13 @@ class ScoreComparison:
         return self.truth[np.isin(self.truth.image, self.found.image)]
 
     def overlaps(self, most: int) -> tuple[ScoredObjects, ScoredObjects, Floats]:
-        """Each of the `most` surest predictions beside each object of its image, and their IoU."""
+        """Returns each of the `most` surest predictions beside each object of its image, and their IoU."""
         first, second = geometry.pairs_within(self.found.image[:most], self.truth.image)
         found, truth = self.found[first], self.truth[second]
         return found, truth, geometry.paired_iou(found.corners, truth.corners)
 
     def hits(self, most: int) -> set[int]:
-        """The rows of the objects that the `most` surest predictions find, with their class."""
+        """Returns the rows of the objects that the `most` surest predictions find, with their class."""
         _, rows = geometry.pairs_within(self.found.image[:most], self.truth.image)
         found, truth, overlaps = self.overlaps(most)
         return set(rows[(overlaps >= MATCH_IOU) & (found.label == truth.label)].tolist())

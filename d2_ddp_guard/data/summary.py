@@ -1,4 +1,4 @@
-"""What a dataset looks like, in a bounded value: class counts, object sizes, anchors and exhibits."""
+"""Summarises a dataset in a value of bounded size: class counts, object sizes, anchors and exhibits."""
 
 import os
 from collections import Counter
@@ -22,7 +22,7 @@ MOST_CLASSES, MOST_POINTS, MOST_ANCHORS, MOST_EXHIBITS = 1300, 1500, 200, 48
 
 
 class View(msgspec.Struct):
-    """One reading of an image's boxes."""
+    """Holds one reading of an image's boxes."""
 
     title: str
     boxes: list[list[float]]
@@ -30,7 +30,7 @@ class View(msgspec.Struct):
 
 
 class Exhibit(msgspec.Struct):
-    """An image behind a finding's examples, with its boxes: enough to draw them, and no pixels."""
+    """Describes an image behind a finding's examples, with its boxes: enough to draw them, and no pixels."""
 
     rule: str
     message: str
@@ -61,7 +61,7 @@ def exhibits_of(fault: Fault) -> Iterator[Exhibit]:
 
 
 def faults_behind(table: Table, findings: Sequence[Finding]) -> list[Fault]:
-    """For findings about `table` that have come without their objects."""
+    """Returns the faults behind findings about `table` that have come without their objects."""
     illustrated = [Fault(finding, table.no_rows(), table) for finding in findings if finding.examples]
     of_boxes = check_boxes(table) if illustrated else []
     return [next((fault for fault in of_boxes if fault.finding == bare.finding), bare) for bare in illustrated]
@@ -116,6 +116,8 @@ def _views(fault: Fault, rows: Ints, faulty: Mask) -> tuple[View, View | None]:
 
 
 class ClassCount(msgspec.Struct):
+    """Holds the number of objects of one class."""
+
     id: str
     """As the model numbers it."""
     name: str
@@ -124,6 +126,8 @@ class ClassCount(msgspec.Struct):
 
 
 class Classes(msgspec.Struct):
+    """Holds the class counts of a dataset."""
+
     total: int = 0
     unused: int = 0
     counts: list[ClassCount] = []
@@ -131,7 +135,7 @@ class Classes(msgspec.Struct):
 
 
 class Sizes(msgspec.Struct):
-    """Widths and heights in pixels, of an even sample of the objects."""
+    """Holds the widths and heights, in pixels, of an even sample of the objects."""
 
     objects: list[tuple[float, float]] = []
     missed: list[tuple[float, float]] = []
@@ -142,6 +146,8 @@ class Sizes(msgspec.Struct):
 
 
 class DatasetSummary(msgspec.Struct):
+    """Holds all that the report shows of a dataset."""
+
     datasets: list[str] = []
     counts: list[str] = msgspec.field(default_factory=list, name="account")
     """How many objects are trained on, in words."""
@@ -164,7 +170,7 @@ def sizes_of(tables: Sequence[Table], cells: Sequence[Floats], fit: tuple[Floats
 
 
 def count_classes(tables: Sequence[Table], model_classes: int | None) -> Classes:
-    """Every object is counted: a sample would lose the rare classes, which matter most."""
+    """Counts the objects of each class. It takes no sample, which would lose the rare classes that matter most."""
     names = max((table.class_names for table in tables if table.class_names is not None), key=len, default=None)
     counts = Counter(dict.fromkeys(map(float, range(0 if names is None else len(names))), 0))
     for table in tables:

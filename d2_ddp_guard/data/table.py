@@ -1,4 +1,4 @@
-"""Annotations as columns: what every reader produces and every check consumes."""
+"""Defines the columns of annotations that every reader produces and every check consumes."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -29,6 +29,8 @@ MISSING = _Missing()
 
 
 class MaskKind(IntEnum):
+    """Names the form in which an object's segmentation is stored."""
+
     NONE = 0
     """Absent, null or empty."""
     POLYGONS = 1
@@ -43,7 +45,7 @@ class MaskKind(IntEnum):
 
 @dataclass
 class Masks:
-    """One row per object."""
+    """Summarises the segmentations, with one row for each object."""
 
     kind: Ints
     good_parts: Ints
@@ -69,7 +71,7 @@ class Masks:
 
 @dataclass
 class PanopticLabels:
-    """One row per image."""
+    """Lists the panoptic label files and their segments, with one row for each image."""
 
     files: Sequence[Any]
     segment_ids: Sequence[Sequence[Any]]
@@ -80,7 +82,7 @@ class PanopticLabels:
 
 @dataclass(kw_only=True)
 class Table:
-    """One dataset, record or mapped sample. Columns that a source does not have are None."""
+    """Holds one dataset, record or mapped sample. Columns that a source does not have are None."""
 
     name: str
     """How messages call it: '"parts_train"', 'a record'."""
@@ -151,7 +153,7 @@ class Table:
 
     @property
     def mapped(self) -> bool:
-        """A mapper's output goes to the model with no more clipping or filtering."""
+        """True for a mapper's output, which goes to the model with no more clipping or filtering."""
         return self.kind == "sample"
 
     @property
@@ -185,7 +187,7 @@ class Table:
 
     @cached_property
     def object_sizes(self) -> Floats:
-        """The width and height of each object's image."""
+        """Returns the width and height of each object's image."""
         return self.sizes.T.take(self.image, axis=1).T  # laid out as a large file's boxes are
 
     def correct_sizes(self, sizes: Mapping[int, tuple[int, int]]) -> None:
@@ -195,19 +197,19 @@ class Table:
 
     @cached_property
     def corners(self) -> Floats:
-        """XYXY under each box's declared mode; a rotated box is taken unrotated. NaN without a mode."""
+        """Returns XYXY under each box's declared mode, or NaN without one. A rotated box is taken unrotated."""
         return geometry.corners(self.boxes, self.modes)
 
     @cached_property
     def unloaded(self) -> Mask:
-        """The objects that the COCO loader leaves out, because none of their polygons is valid."""
+        """Marks the objects that the COCO loader leaves out, because none of their polygons is valid."""
         if not self.is_coco or self.masks is None:
             return self.no_rows()
         return np.asarray((self.masks.kind == MaskKind.POLYGONS) & (self.masks.good_parts == 0))
 
     @cached_property
     def candidates(self) -> Mask:
-        """The objects whose box and class a mapper will read."""
+        """Marks the objects whose box and class a mapper will read."""
         return ~self.crowd & ~self.unloaded
 
     def no_rows(self) -> Mask:
@@ -222,7 +224,7 @@ class Table:
         return self.rows_at(list(self.odd.get(column, ())))
 
     def examples(self, rows: Mask, *, of: str = "bbox") -> list[dict[str, Any]]:
-        """The first few `rows`, with their field `of`, as a finding's examples."""
+        """Returns the first few `rows`, with their field `of`, as a finding's examples."""
         return [self._example(row, of) for row in np.flatnonzero(rows)[:MAX_EXAMPLES].tolist()]
 
     def image_example(self, image: int, **facts: Any) -> dict[str, Any]:
@@ -252,7 +254,7 @@ class Table:
         return example
 
     def _drawn(self, row: int, column: str) -> dict[str, Any]:
-        """Of an export, whose own numbers may be fractions or centres."""
+        """Returns the class and the corners of an export's object, whose stored numbers may be fractions or centres."""
         facts: dict[str, Any] = {"class": (self.class_names or ())[int(self.categories[row])]}
         if column == "bbox":
             facts["corners"] = [_tidy(round(number, 2)) for number in self.corners[row]]

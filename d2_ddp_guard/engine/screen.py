@@ -19,6 +19,8 @@ from d2_ddp_guard.step.state import StepState
 
 
 class BatchScreen:
+    """Checks each batch's ground truth before the forward pass, and drops or stops on the objects that are unsafe."""
+
     label = "ground truth"
 
     def __init__(self, job: Job, runner: Runner, lost_files: list[str]) -> None:
@@ -26,7 +28,7 @@ class BatchScreen:
         self._settled: frozenset[str] = frozenset()
 
     def __call__(self, step: StepState, call: Call) -> Call:
-        """What the model is to get: `call` itself, unless objects were dropped."""
+        """Returns what the model is to get: `call` itself, unless objects were dropped."""
         runner, settings, first = self._runner, step.run.settings, len(step.truths)
         call, earlier = runner.ask("take_findings", call)
         truths, rules = runner.ask("ground_truth", call), runner.ask("target_rules")
@@ -71,7 +73,7 @@ class BatchScreen:
 
 
 def _record(step: StepState, truths: Sequence[GroundTruth], first: int) -> None:
-    """What the user has said of the images stays."""
+    """Stores `truths` in the step from the index `first` on, and keeps any image names that the user has given."""
     if step.images[first:] == _names(step.truths[first:]) and len(step.images) == len(step.truths):
         step.images[first:] = _names(truths)
     step.truths[first:] = truths

@@ -1,4 +1,4 @@
-"""What a framework's data means. A driver says when a step happens, and a check what is wrong."""
+"""Defines the adapter, which says what a framework's data means. A driver says when a step happens."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +17,7 @@ from d2_ddp_guard.step.ground_truth import GroundTruth
 
 @dataclass(frozen=True)
 class TargetRules:
-    """What a model asks of its ground truth."""
+    """Describes what a model asks of its ground truth."""
 
     head: Head | None = None
     needs_area: bool = False
@@ -29,7 +29,10 @@ class TargetRules:
 
 @dataclass
 class SampleFindings:
-    """What was found as a sample was made. A loader worker cannot report, so they travel inside the sample."""
+    """Carries what was found as a sample was made.
+
+    It travels inside the sample, since a loader worker cannot report.
+    """
 
     kept: list[Finding] = field(default_factory=list)
     """About objects that went on to the mapper."""
@@ -40,7 +43,7 @@ class SampleFindings:
 
 @dataclass(frozen=True)
 class ReplayInfo:
-    """What an incident needs to know of the framework."""
+    """Holds what an incident needs to know of the framework."""
 
     config: Any = None
     """A mapping. It is stored as plain JSON."""
@@ -51,8 +54,11 @@ class ReplayInfo:
 
 
 class Adapter:
-    """One for each attached model. A method that breaks is reported, and its default stands in from then on.
-    Any may raise `NotChecked` to say that it cannot read this input."""
+    """Interprets the batches, outputs and exceptions of one attached model.
+
+    A method that breaks is reported, and its default stands in from then on. Any method may raise `NotChecked` to say
+    that it cannot read this input.
+    """
 
     name = "loop"
     """Stored in incidents."""
@@ -64,66 +70,80 @@ class Adapter:
 
     @classmethod
     def match(cls, model: torch.nn.Module, output_dir: Path | None) -> "Adapter | None":
-        """One for this model in a loop of the user's, if it is of this framework."""
+        """Returns an adapter for a model in a loop of the user's, or None if the model is not of this framework."""
         return None
 
     def check_dataset(self, dataset: Any, preflight: Any) -> None:
-        """In a loop with no pre-flight: once, on the first rank alone, with a `Preflight` that involves no other."""
+        """Checks the dataset of a loop that has no pre-flight.
+
+        It is called once, on the first rank alone, with a `Preflight` that involves no other rank.
+        """
 
     def iteration(self) -> int | None:
-        """The loop's own count, where steps are inferred."""
+        """Returns the loop's own count of iterations, if it has one. It is asked where steps are inferred."""
         return None
 
     def expects_consumer(self, call: Call) -> bool:
-        """Whether a module inside the model may be a better place to read the targets of this call."""
+        """True if a module inside the model may be a better place to read the targets of this call."""
         return False
 
     def takes_consumer(self, module: torch.nn.Module, call: Call) -> bool:
-        """Offered in the first steps. From a yes on, this module's calls are screened, in place of the model's."""
+        """True if this module's calls are to be screened from now on, in place of the model's.
+
+        Modules are offered only in the first steps.
+        """
         return False
 
     def target_rules(self) -> TargetRules:
+        """Returns what the model asks of its ground truth."""
         return TargetRules()
 
     def take_findings(self, call: Call) -> tuple[Call, Mapping[int, SampleFindings]]:
-        """The call without them, and those of each sample by its place."""
+        """Returns the call without the findings that its samples carry, and those findings by each sample's index."""
         return call, {}
 
     def ground_truth(self, call: Call) -> list[GroundTruth]:
-        """On the host, one for each image."""
+        """Returns the ground truth of each image of the call, on the host."""
         return []
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
-        """A new call in which these images have only these rows. None if that cannot be done."""
+        """Returns a new call in which these images have only these rows, or None if objects cannot be dropped."""
         return None
 
     def losses(self, output: Any) -> Mapping[str, Any]:
-        """Each a tensor or a list of them. They count unless the driver names the losses."""
+        """Returns the losses in the model's output, each a tensor or a list.
+
+        They count unless the driver names its own.
+        """
         terms = loss_terms(output) if isinstance(output, (dict, Mapping, torch.Tensor)) else {}
         return {name: each for name, each in terms.items() if all(term.numel() == 1 for term in each)}
 
     def checks(self) -> Sequence[Any]:
-        """`Check`s of its own: the same on every rank."""
+        """Returns the framework's own checks, which must be the same on every rank."""
         return ()
 
     def explain(self, error: Exception, files: Sequence[str]) -> list[Finding]:
-        """The causes behind the framework's own exceptions. `files` were being read, if it came from the loader."""
+        """Returns the causes of one of the framework's own exceptions.
+
+        `files` were being read, if it came from the loader.
+        """
         return []
 
     def forward_context(self, iteration: int) -> AbstractContextManager[Any]:
-        """What the model needs around it when it is run outside the trainer."""
+        """Returns the context that the model needs when it is run outside the trainer."""
         return nullcontext()
 
     def run_model(self, model: torch.nn.Module, call: Call) -> Any:
-        """As the trainer does, for a diagnosis."""
+        """Calls the model as the trainer does, for a diagnosis."""
         return model(*call.arguments, **call.keywords)
 
     def replay_info(self) -> ReplayInfo:
+        """Returns what an incident must store, so that it can be replayed."""
         return ReplayInfo()
 
 
 def loss_terms(output: Any) -> dict[str, list[torch.Tensor]]:
-    """Scalars with a graph, and whatever has a graph and is called a loss."""
+    """Returns by name the outputs that have a graph, and are scalars or are called a loss."""
     if isinstance(output, (list, tuple)):
         found = filter(None, map(loss_terms, output))
         return {name + "'" * at: terms for at, each in enumerate(found) for name, terms in each.items()}

@@ -1,4 +1,4 @@
-"""One image's boxes and labels, in the same terms for every framework, and their faults."""
+"""Describes one image's boxes and labels in the same terms for every framework, and finds their faults."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _NOT_IN_AN_IMAGE = ("3d", "unknown")
 
 @dataclass(frozen=True, eq=False)
 class GroundTruth:
-    """What a `ground_truth` function returns for each image or scene. Arrays may be tensors on any device.
+    """Holds the objects of one image or scene, for a `ground_truth` function. Arrays may be tensors on any device.
 
     Args:
         boxes: one row for each object.
@@ -50,7 +50,7 @@ class GroundTruth:
 
     @property
     def corners(self) -> Floats:
-        """XYXY, once on the host. A rotated box is taken unrotated, and a 3D box is seen from above."""
+        """Returns XYXY for boxes on the host. A rotated box is taken unrotated, and a 3D box is seen from above."""
         if self.box_format == "3d":
             return geometry.AS_CENTRED.to_corners(self.boxes[:, [0, 1, 3, 4]])
         if self.box_format.startswith("cxcywh"):
@@ -65,7 +65,7 @@ class GroundTruth:
 
 
 def on_host(truths: Sequence[GroundTruth]) -> list[GroundTruth]:
-    """`truths` with NumPy arrays of their own. Whatever lies on one device comes back in one copy."""
+    """Returns `truths` with NumPy arrays of their own. Whatever lies on one device comes back in one copy."""
     fields = [{name: getattr(truth, name) for name in _READ_BACK} for truth in truths]
     by_device: dict[torch.device, list[tuple[dict[str, Any], str]]] = {}
     for values in fields:
@@ -109,6 +109,7 @@ def _column(name: str, values: Any, kind: type, count: int) -> Any:
 
 
 def table_of(truths: Sequence[GroundTruth], name: str, kind: Kind = "sample", terms: Vocabulary = YACS) -> Table:
+    """Returns ground truth that is on the host as one table."""
     counts = [len(truth.boxes) for truth in truths]
     return Table(
         name=name,
@@ -137,16 +138,17 @@ def check_truth(truth: GroundTruth, head: Head | None, name: str, terms: Vocabul
 
 
 def is_unsafe(fault: Fault, needs_area: bool = True) -> bool:
-    """Whether the model would crash on these objects, give NaN, or train them as background."""
+    """True if the model would crash on these objects, give NaN, or train them as background."""
     return fault.finding.rule != BOX_OUTSIDE_IMAGE.id and (needs_area or fault.finding.rule != BOX_DEGENERATE.id)
 
 
 def rows_without(faults: Sequence[Fault]) -> Mask:
+    """Marks the objects that have none of these faults."""
     return np.asarray(~np.any([fault.rows for fault in faults], axis=0))
 
 
 def _plainly_sound(truth: GroundTruth, head: Head | None) -> bool:
-    """Clears nearly every sample, and the rules decide about the rest. For an image's few boxes, NumPy is slower."""
+    """True if no rule could find a fault, as in nearly every sample. For an image's few boxes, NumPy is slower."""
     if not len(truth.boxes):
         return True
     labels = () if head is None or truth.labels is None else truth.labels.tolist()
@@ -163,7 +165,10 @@ def _plainly_sound(truth: GroundTruth, head: Head | None) -> bool:
 
 
 def _four_numbers(truth: GroundTruth) -> Floats:
-    """A 3D box stands in as a square of its smallest size, which is as finite and as empty as the box is."""
+    """Returns each box as the four numbers that the rules judge.
+
+    A 3D box stands in as a square of its smallest size, which is as finite and as empty as the box is.
+    """
     if truth.box_format in ("xyxy", "xywh"):
         return np.asarray(truth.boxes, dtype=float)
     if truth.box_format in _NOT_IN_AN_IMAGE:
@@ -188,7 +193,7 @@ def _or_zeros(column: np.ndarray | None, truth: GroundTruth) -> np.ndarray:
 
 
 def _as_stored(fault: Fault, truth: GroundTruth) -> Fault:
-    """Examples show the numbers that the user can search for."""
+    """Returns the fault with each example's box as it is stored, so that the user can search for its numbers."""
     examples = [
         {**each, "bbox": [float(f"{number:.7g}") for number in truth.boxes[each["object"]]]} if "bbox" in each else each
         for each in fault.finding.examples

@@ -1,4 +1,4 @@
-"""Checks on device tensors. They wait until the step is computed, and share one read-back."""
+"""Queues checks on device tensors until the step is computed, so that they share one read-back."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,12 +14,16 @@ BoxCheck = Callable[[list[Any]], list[Finding]]
 
 
 class Probe(NamedTuple):
+    """Pairs the tensors to read back with the function that judges their values."""
+
     owner: Any
     tensors: list[torch.Tensor]
     judge: Judge
 
 
 class Probes:
+    """Collects the probes of one step."""
+
     def __init__(self) -> None:
         self.owner: Any = None
         """The check that is running, which is the one to drop if its probe breaks."""
@@ -27,15 +31,18 @@ class Probes:
         self._suspects: list[Suspect] = []
 
     def add(self, tensors: list[torch.Tensor], judge: Judge) -> None:
-        """Scalars, or a few numbers each. `judge` gets all their values in one list, after the step's read-back."""
+        """Queues scalars, or tensors of a few numbers.
+
+        `judge` gets all their values in one list, after the read-back.
+        """
         self._pending.append(Probe(self.owner, tensors, judge))
 
     def add_suspect(self, look: Callable[[], list[Finding]]) -> None:
-        """`look` is called only if the step crashes or has another finding, so it may read from a device."""
+        """Queues `look`, which runs only if the step crashes or has another finding, and so may read from a device."""
         self._suspects.append((self.owner, look))
 
     def add_finding(self, finding: Finding) -> None:
-        """What is known already, but is to be judged with the rest of the step."""
+        """Queues a finding that is known already, so that it is judged with the rest of the step."""
         self.add([], lambda _: [finding])
 
     def add_boxes(self, groups: Sequence[torch.Tensor], check: BoxCheck) -> None:
@@ -60,9 +67,11 @@ class Probes:
         self.add(extremes, judge)
 
     def take(self) -> tuple[list[Probe], list[Suspect]]:
+        """Returns the queued probes and suspects, and empties both queues."""
         taken, self._pending, self._suspects = (self._pending, self._suspects), [], []
         return taken
 
 
 def check_on_host(groups: Sequence[torch.Tensor], check: BoxCheck) -> list[Finding]:
+    """Copies each group of boxes to the host, and checks them there."""
     return check([group.detach().float().cpu().numpy() for group in groups])

@@ -1,1 +1,1 @@
-"""Files and records, each read into a `Table`."""
+"""Reads files and records into a `Table`."""

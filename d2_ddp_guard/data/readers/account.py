@@ -31,7 +31,7 @@ _ALTERING = re.compile(r"(b?box.?)?(angle|rotat\w*|theta)(.?(deg|rad)\w*)?|ignor
 
 @dataclass
 class Usage:
-    """What a reader made of a survey."""
+    """Records which of a survey's files and images a reader has used."""
 
     index: ImageIndex | None
     images: set[str] = field(default_factory=set)
@@ -45,6 +45,8 @@ class Usage:
 
 @dataclass
 class Account:
+    """Holds the findings about what a reader left unused, and the remarks on what was not read."""
+
     findings: list[Finding] = field(default_factory=list)
     not_read: list[str] = field(default_factory=list)
 
@@ -84,7 +86,10 @@ def _add_fields(name: str, kind: Format, files: Mapping[str, Labels], account: A
 
 
 def _add_images(name: str, usage: Usage, account: Account, *, are_notes: bool) -> None:
-    """With `are_notes`, the unused images that lie among used ones get a finding, as they do in `pairing`."""
+    """Adds the unused images to `account`.
+
+    With `are_notes`, those that lie among used ones get a finding, as they do in `pairing`.
+    """
     assert usage.index is not None
     among, apart = [], []
     for images in usage.index.in_folder.values():

@@ -1,10 +1,12 @@
-"""What the user says where a path can be read in more than one way."""
+"""Holds the user's choices for a path that can be read in more than one way."""
 
 from dataclasses import asdict, dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
+    """Holds the values of `--images`, `--read-as`, `--class-from` and `--image-from`."""
+
     images: str | None = None
     read_as: str | None = None
     class_from: str | None = None

@@ -1,4 +1,4 @@
-"""One list of classes for all the splits of an export, and each shape's place in it."""
+"""Makes one list of classes for all the splits of an export, and gives each shape its place in it."""
 
 import os
 from collections import Counter
@@ -17,6 +17,8 @@ from d2_ddp_guard.data.rules import exports
 
 @dataclass
 class ClassNames:
+    """Holds an export's class names in the order of their ids, and says where they come from."""
+
     names: list[str] = field(default_factory=list)
     source: str = ""
     """Where the names come from, in words."""
@@ -71,7 +73,7 @@ def number_yolo_classes(found: Survey, files: Mapping[str, Labels], description:
 
 
 def number_named_classes(name: str, files: Mapping[str, Labels], class_from: str | None) -> ClassNames:
-    """Declared classes keep their order, and the others are sorted."""
+    """Numbers the classes that shapes give by name. Declared classes keep their order, and the others are sorted."""
     shapes = [shape for labels in files.values() for shape in _sound_shapes(labels)]
     result = ClassNames(source="from the labels")
     if any(isinstance(shape.label, Mapping) for shape in shapes):

@@ -41,7 +41,10 @@ class _RawFile(_File):
 
 
 def read_coco(path: str | os.PathLike[str], *, name: str | None = None, images: Any = None) -> Table:
-    """Classes are numbered as detectron2 numbers them. Raises GuardError if the file is not COCO."""
+    """Reads a COCO file into a table.
+
+    Classes are numbered as detectron2 numbers them. Raises GuardError if the file is not COCO.
+    """
     path = os.fspath(path)
     with suppress(OSError, ValueError):
         if os.path.isfile(path) and (size := os.path.getsize(path)) <= jsonfile.MOST_BYTES:
@@ -77,7 +80,10 @@ def parent_category_of(categories: Sequence[dict[str, Any]]) -> dict[str, Any] |
 
 
 def table_from_json(data: bytes, path: str, **about: Any) -> Table:
-    """`about` may hold `name` and `images`, as for `read_coco`, and the `encoding` that the file is stored in."""
+    """Parses COCO annotations in UTF-8 into a table.
+
+    `about` may hold `name` and `images`, as for `read_coco`, and the `encoding` that the file is stored in.
+    """
     if (table := _read_by_guess(data, path, **about)) is not None:
         return table
     try:
@@ -90,7 +96,7 @@ def table_from_json(data: bytes, path: str, **about: Any) -> Table:
 
 @contextmanager
 def _no_collecting() -> Iterator[None]:
-    """For millions of new objects with no cycle among them."""
+    """Turns off the garbage collector while millions of objects with no cycle among them are made."""
     collecting = gc.isenabled()
     gc.disable()
     try:
@@ -101,8 +107,10 @@ def _no_collecting() -> Iterator[None]:
 
 
 def _read_by_guess(text: Text, path: str, **about: Any) -> Table | None:
-    """Guessing where the annotations start and end spares the parser a pass over them. After a wrong guess, either
-    they or the rest of the file do not parse."""
+    """Reads the file on a guess of where its annotations start and end, or returns None if the guess is wrong.
+
+    The guess spares the parser a pass over them. After a wrong one, either they or the rest of the file do not parse.
+    """
     opening = find(text, _OPENING, 0, len(text))
     closing = opening and find(text, _CLOSING, max(find_last(text, b'"image_id"'), opening[1]), len(text))
     if opening and closing:
@@ -166,7 +174,7 @@ def _to_table(content: _File, annotations: Any, path: str, name: str | None = No
 
 
 def _classes_of(categories: Sequence[dict[str, Any]]) -> tuple[list[Any], dict[Any, Any]]:
-    """The ids as they are declared, and the name of each in the order in which detectron2 numbers them."""
+    """Returns the ids as they are declared, and the name of each in the order in which detectron2 numbers them."""
     declared, _ = columns.identities([category.get("id", MISSING) for category in categories])
     names = dict(zip(declared, (category.get("name", MISSING) for category in categories), strict=True))
     ordered = sorted(names, key=lambda each: (0, each) if columns.is_number(each) else (1, str(each)))
@@ -174,7 +182,7 @@ def _classes_of(categories: Sequence[dict[str, Any]]) -> tuple[list[Any], dict[A
 
 
 def _of_the_rarer_type(identities: Sequence[Any]) -> columns.Odd:
-    """detectron2 sorts the ids, so text and numbers cannot be mixed."""
+    """Returns by row the ids of the rarer type, if text and numbers are mixed. detectron2 cannot sort such a mix."""
     text = {row: each for row, each in enumerate(identities) if type(each) is str}
     rest = {row: each for row, each in enumerate(identities) if row not in text} if text else {}
     return text if 2 * len(text) <= len(identities) else rest
@@ -186,7 +194,7 @@ def _lvis_name(image: _Image) -> Any:
 
 
 def _positions(image: Ints, loaded: Mask) -> Ints:
-    """Each object's index among those that the loader keeps for its image."""
+    """Returns each object's index among those that the loader keeps for its image."""
     order = np.sort(image * len(image) + np.arange(len(image))) % max(len(image), 1)  # a stable sort, but quicker
     before = np.cumsum(loaded[order]) - loaded[order]
     counts = np.bincount(image)

@@ -1,4 +1,4 @@
-"""The annotations of a COCO file as columns, read a piece at a time, so that each stays in the processor's cache."""
+"""Reads a COCO file's annotations into columns a piece at a time, so that each stays in the processor's cache."""
 
 import re
 from collections import defaultdict
@@ -45,7 +45,7 @@ class _RawAnnotation(_Annotation, gc=False):
 
 @dataclass
 class Objects:
-    """The annotations that belong to an image."""
+    """Holds the annotations that belong to some image, as columns."""
 
     ids: list[Any]
     columns: dict[str, Any]
@@ -58,7 +58,7 @@ class Objects:
 
 
 class JsonListBody(NamedTuple):
-    """What stands between the brackets of a JSON list."""
+    """Marks the text between the brackets of a JSON list."""
 
     text: Text
     start: int
@@ -73,13 +73,15 @@ def decode_stretch(data: bytes, path: str, kind: Any, raw_kind: Any) -> Any:
 
 
 class ObjectReader:
+    """Turns a COCO file's annotations into `Objects`."""
+
     def __init__(self, images: list[Any], classes: list[Any], things: list[Any], stuff: list[Any], path: str) -> None:
-        """All are ids. The classes of a panoptic file are its `things`, and its `stuff` makes no objects."""
+        """Takes lists of ids. The classes of a panoptic file are its `things`, and its `stuff` makes no objects."""
         self._find_images, self._find_classes, self._find_things = map(columns.finder, (images, classes, things))
         self._stuff, self._path = stuff, path
 
     def read(self, stored: Any) -> Objects:
-        """`stored` is `JsonListBody`, JSON or its value."""
+        """Reads annotations that are given as a `JsonListBody`, as raw JSON or as a parsed list."""
         if isinstance(stored, JsonListBody):
             return _joined(self._pieces_of(*stored))
         if isinstance(stored, list):
@@ -89,7 +91,10 @@ class ObjectReader:
         return _joined(self._pieces_of(text, 1, len(text) - 1))
 
     def _pieces_of(self, text: Text, start: int, end: int) -> Iterator[Objects]:
-        """A cut is a guess. One inside a string or a nested list leaves a piece that does not parse."""
+        """Yields the annotations in pieces, which are cut where one object seems to end.
+
+        A cut inside a string or a nested list leaves a piece that does not parse, and that piece is joined to the next.
+        """
         starts, ends = [start], []
         while cut := find(text, _BETWEEN_OBJECTS, starts[-1] + _BYTES_AT_A_TIME, end):
             starts.append(cut[1] - 1)
@@ -174,7 +179,7 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def _joined(pieces: Iterable[Objects]) -> Objects:
-    """Each piece is let go of before the next one comes."""
+    """Joins the pieces, and frees each before the next one is read."""
     whole, shapes = Objects([], {}, Masks.none(0), {}), dict[int, Any]()
     grown, of_masks = defaultdict[str, _Column](_Column), defaultdict[str, _Column](_Column)
     for piece in pieces:
@@ -200,7 +205,7 @@ def _joined(pieces: Iterable[Objects]) -> Objects:
 
 
 class _Column:
-    """It grows in place, where joining arrays would hold each number twice."""
+    """Grows a column in place, since joining arrays would hold each number twice."""
 
     def __init__(self) -> None:
         self._bytes, self._last = bytearray(), np.empty(0)

@@ -36,6 +36,8 @@ _NUMBER = re.compile(r"-?[\d.]+")
 
 @dataclass(frozen=True)
 class Columns:
+    """Says which columns of a CSV table hold the box, and how their numbers are read."""
+
     header: Header
     box: Sequence[int]
     """There are four for a box, eight for a quadrilateral, or one that holds all the numbers."""

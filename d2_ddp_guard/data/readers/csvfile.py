@@ -26,6 +26,8 @@ Row = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Header:
+    """Holds the column names of a CSV file, its delimiter, and the line after which its rows begin."""
+
     names: list[str]
     delimiter: str
     last_line: int

@@ -1,4 +1,4 @@
-"""Which format a file or a folder is in, and which of its files are annotations."""
+"""Finds which format a file or a folder is in, and which of its files are annotations."""
 
 import os
 import re
@@ -41,6 +41,8 @@ _CACHE_OF_AN_EVALUATOR = "_coco_format.json"
 
 @dataclass
 class Survey:
+    """Holds the format and the annotation files that were found at a path."""
+
     root: str
     """The folder that was given, or that of the file."""
     format: str
@@ -57,7 +59,9 @@ class Survey:
 
 
 def survey(path: str, choices: Choices, *, prefers_voc: bool = False) -> Survey:
-    """Raises GuardError if there are no annotations, or some in two formats.
+    """Finds the format and the annotation files at `path`.
+
+    Raises GuardError if there are no annotations, or some in two formats.
 
     With `prefers_voc`, a folder that is laid out as Pascal VOC is taken for that whatever else it holds.
     """
@@ -195,7 +199,7 @@ def _refuse_foreign(name: str, listing: Sequence[str]) -> None:
 
 
 def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
-    """The annotation files, and the JSON, XML and CSV files that are of no format."""
+    """Returns the annotation files by format, and the JSON, XML and CSV files that are of no format."""
     candidates = [
         path
         for path in listing
@@ -242,7 +246,7 @@ def _place_of(path: str) -> tuple[str, str]:
 
 
 def _is_label_text(path: str) -> bool:
-    """Empty, or with a number and more on its first line. Prose and lists of images are not."""
+    """True for a text file that is empty, or has a number and more on its first line. Prose has not."""
     return path.lower().endswith(".txt") and bool(re.match(r"$|-?\d+[ \t,;]+[-\d.]", textfile.head_of(path)))
 
 

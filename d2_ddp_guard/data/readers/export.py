@@ -1,4 +1,4 @@
-"""One split of a labelling tool's export, with its images found: as a table for the checks, and as records."""
+"""Turns one split of a labelling tool's export into a table for the checks, and into records."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +25,8 @@ NOMINAL_SIDE = 1000
 
 @dataclass(slots=True)
 class Item:
+    """Pairs the labels of one image with their annotation file and the image's file."""
+
     picture: Picture
     source: str
     """The annotation file."""
@@ -44,6 +46,8 @@ class Item:
 
 @dataclass(kw_only=True)
 class Export:
+    """Holds one split of a labelling tool's export."""
+
     name: str
     path: str
     """As the user gave it."""
@@ -60,7 +64,9 @@ class Export:
     probes: Mapping[str, ImageProbe] = field(default_factory=dict)
 
     def records(self, stored_as: BoxReading | None = None, *, as_stored: bool = False) -> list[dict[str, Any]]:
-        """`stored_as` overrules how the format stores a box.
+        """Returns the split as detectron2 records.
+
+        `stored_as` overrules how the format stores a box.
 
         `as_stored` leaves VOC's pixels counted from 1, and its difficult objects like the others.
         """
@@ -88,7 +94,7 @@ class Export:
         return table
 
     def account(self) -> tuple[list[Finding], dict[str, int], dict[str, int]]:
-        """All findings, and by reason the shapes that faults lose and those that are passed over."""
+        """Returns all findings, and by reason the counts of the shapes that faults lose and of those passed over."""
         counts, examples = Counter[Flaw](), defaultdict[Flaw, list[Any]](list)
         for item in self.items:
             for shape in item.picture.shapes:

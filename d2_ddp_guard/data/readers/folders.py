@@ -1,4 +1,4 @@
-"""What is in an exported folder, and what the names of its parts mean."""
+"""Lists an exported folder, and interprets the names of its parts."""
 
 import os
 import re
@@ -21,7 +21,7 @@ Home = tuple[str, ...]
 
 
 def walk(folder: str, inside: Sequence[str] = ()) -> Iterator[str]:
-    """Every file below `folder`, in a fixed order. Links are followed, but not back to a folder it is `inside`."""
+    """Yields every file below `folder`, in a fixed order. It follows links, but not back to a folder it is `inside`."""
     if (real := os.path.realpath(folder)) in inside:
         return
     files, folders = entries_of(folder)
@@ -31,7 +31,7 @@ def walk(folder: str, inside: Sequence[str] = ()) -> Iterator[str]:
 
 
 def entries_of(folder: str) -> tuple[list[str], list[str]]:
-    """The files and the folders that are not hidden."""
+    """Returns the files and the folders in `folder` that are not hidden."""
     files: list[str] = []
     folders: list[str] = []
     try:
@@ -47,7 +47,7 @@ def entries_of(folder: str) -> tuple[list[str], list[str]]:
 
 
 def natural_order(text: str) -> tuple[str, str]:
-    """2 before 10."""
+    """Returns a sort key under which 2 comes before 10."""
     return re.sub(r"[0-9]+", lambda digits: digits[0].rjust(20, "0"), text), text
 
 
@@ -56,7 +56,7 @@ def is_image(path: str) -> bool:
 
 
 def parts_of(path: str) -> list[str]:
-    """Of a path from any system, without its "." and ".."."""
+    """Splits a path from any system into its parts, without "." and ".."."""
     return [part for part in path.replace("\\", "/").split("/") if part not in ("", os.curdir, os.pardir)]
 
 
@@ -73,13 +73,13 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def split_named_in(names: Iterable[str]) -> str:
-    """ "train", "trainval", "val", "test" or nothing. The last name that has one counts."""
+    """Returns "train", "trainval", "val", "test" or an empty string. The last name that has one counts."""
     found = [match for name in names for match in _SPLIT.findall(re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())]
     return found[-1].replace("eval", "val") if found else ""
 
 
 def telling_name(parts: Sequence[str]) -> str:
-    """Of a folder: its last part that is not such as "images" or "labels"."""
+    """Returns the last part of a folder's path that is not a generic one, such as "images" or "labels"."""
     return "".join(home_in(parts)[-1:])
 
 
@@ -100,7 +100,10 @@ def roboflow_export_around(path: str) -> str | None:
 
 
 def twins_of(folder: str, own: re.Pattern[str], other: re.Pattern[str]) -> list[str]:
-    """Such as data/labels/train for data/images/train: one of the last parts, `own`, gives way to `other`."""
+    """Returns the folders that mirror `folder`, such as data/labels/train for data/images/train.
+
+    One of the last parts, which matches `own`, is replaced by a sibling that matches `other`.
+    """
     twins, below = [], list[str]()
     for _ in range(3):
         name, folder = os.path.basename(os.path.abspath(folder)), parent_of(folder)

@@ -23,7 +23,10 @@ _MOST_RANKED = 8
 
 
 def images_near(folder: str, split: str) -> Iterator[str]:
-    """For annotations in `folder` whose images are not below it. `split` is what the annotations' own name says."""
+    """Yields the files near `folder`, for annotations whose images are not below it.
+
+    `split` is what the annotations' own name says.
+    """
     if os.path.isdir(folder):
         yield from folders.entries_of(folder)[0]
     places = [folder, folders.parent_of(folder)]
@@ -39,7 +42,7 @@ def images_near(folder: str, split: str) -> Iterator[str]:
 
 
 def key_of(stem: str) -> str:
-    """Label Studio writes spaces as underscores."""
+    """Returns a file's stem in the form in which names are compared. Label Studio writes spaces as underscores."""
     return unicodedata.normalize("NFC", stem).casefold().replace(" ", "_")
 
 
@@ -57,8 +60,12 @@ def _below(top: str, folder: str) -> list[str]:
 
 
 class ImageIndex:
+    """Looks up image files by the names that annotations give them."""
+
     def __init__(self, files: Iterable[str], root: str, label_files: Iterable[str], top: str | None = None) -> None:
-        """`root` is the labels' folder. Only the folders below `top`, or else below that, name an image's split.
+        """Indexes the images among `files`.
+
+        `root` is the labels' folder. Only the folders below `top`, or else below that, name an image's split.
 
         `label_files` are those of a format that has one for each image.
         """
@@ -79,7 +86,7 @@ class ImageIndex:
         self._rank = cache(self._rank_of)
 
     def find(self, name: str, label_folder: str, split: str, *, stem: str = "", is_strict: bool = False) -> list[str]:
-        """The files that fit equally well. `stem` stands in for that of `name`.
+        """Returns the files that fit equally well. `stem` stands in for that of `name`.
 
         If `is_strict`, an image in the folder of another split, or with label files of its own, is another image.
         """
@@ -103,7 +110,7 @@ class ImageIndex:
         return [path for path, fit in fitting.items() if fit == highest]
 
     def folder_for(self, names: Sequence[str], label_folder: str, split: str) -> str | None:
-        """The folder to which most of `names` are relative."""
+        """Returns the folder to which most of `names` are relative."""
         votes = Counter[str]()
         for name in names:
             for path in self.find(name, label_folder, split)[:1]:
@@ -115,7 +122,7 @@ class ImageIndex:
     def _rank_of(
         self, folder: str, stated: tuple[str, ...], label_folder: str, split: str, is_strict: bool
     ) -> tuple[int, ...]:
-        """Empty for a folder that cannot be meant."""
+        """Returns a sort key for how well `folder` fits a label. It is empty for a folder that cannot be meant."""
         parts, own = _below(self._top, folder), _below(self._root, label_folder)
         its_split, name = split_named_in(parts), os.path.basename(folder)
         agreeing = sum(takewhile(bool, map(str.__eq__, stated[::-1], parts_of(folder)[::-1])))

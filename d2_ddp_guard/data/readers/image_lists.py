@@ -13,6 +13,8 @@ from d2_ddp_guard.data.readers.image_index import key_of, key_of_name
 
 @dataclass
 class Listed:
+    """Holds the images and label files that a split's lists name, and the lines that name neither."""
+
     labels: list[str] = field(default_factory=list)
     labels_by_name: list[str] = field(default_factory=list)
     """Those that fit a line by their name alone. They give way to a line that names their folder too."""
@@ -87,6 +89,9 @@ class ListMatcher:
         return labels if is_found or self._home(os.path.dirname(labels[0])) not in self._image_homes else []
 
     def _rank(self, folder: str, split: str, path: str) -> tuple[int, bool]:
-        """Among files that fit equally, those nearest to the list win, and then those in a folder of its split."""
+        """Returns a sort key for files that fit equally.
+
+        Those nearest to the list win, then those in its split's folder.
+        """
         shared = os.path.commonpath([os.path.abspath(folder), os.path.abspath(os.path.dirname(path))])
         return len(shared), split_named_in(self._home(folder)[-1:]) == split

@@ -31,6 +31,7 @@ _NUMBERS_FOR_WORDS = {b"NaN": _NAN, b"-Infinity": "-1e999", b"Infinity": "1e999"
 
 
 def refuse(path: str, reason: str) -> NoReturn:
+    """Raises GuardError, which names the file and why it cannot be read."""
     raise GuardError([unreadable(path, reason)]) from None
 
 
@@ -83,7 +84,9 @@ def read_utf8(path: str) -> tuple[bytes, str]:
 
 
 def decode(data: bytes, path: str, kind: Any = Any, raw_kind: Any = None) -> Any:
-    """Raises msgspec.ValidationError for JSON of another shape, and GuardError for what is not JSON.
+    """Parses JSON in UTF-8 as `kind`.
+
+    Raises msgspec.ValidationError for JSON of another shape, and GuardError for what is not JSON.
 
     `raw_kind` is `kind` with parts left as `msgspec.Raw`. It is returned as that where it can be.
     """
@@ -111,7 +114,10 @@ def decode(data: bytes, path: str, kind: Any = Any, raw_kind: Any = None) -> Any
 
 
 def _with_numbers_for_words(data: bytes) -> bytes:
-    """No string may hold a line break, so if a word stood in one, the result does not parse."""
+    """Replaces NaN and Infinity with numbers that a strict parser accepts.
+
+    No string may hold a line break, so if such a word stood in one, the result does not parse.
+    """
     for word, number in _NUMBERS_FOR_WORDS.items():
         data = data.replace(word, b"\n%b\n" % number.encode())
     return data

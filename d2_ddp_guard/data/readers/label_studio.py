@@ -151,8 +151,11 @@ def _shape(region: Fields) -> Shape:
 
 
 def _brushed(rle: list[int], length: int) -> Any:
-    """The RGBA bytes of a brush stroke. After a header, each run has a flag, the width of its length, that length,
-    and then one value for all of it or one for each place."""
+    """Returns the RGBA bytes of a brush stroke.
+
+    After a header, each run has a flag, the width of its length, that length, and then one value for all of it or one
+    for each place.
+    """
     bits, position = "".join(f"{byte:08b}" for byte in bytes(list(rle))), 0
 
     def take(count: int) -> int:

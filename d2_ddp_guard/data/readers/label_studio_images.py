@@ -20,8 +20,10 @@ _USUAL_WORDS = re.compile(r"image|img|url|[\W_]")
 
 
 class ImageChooser:
+    """Chooses the image that a region belongs to, in a task that may hold several."""
+
     def __init__(self, path: str, regions: Sequence[Fields], image_from: str | None) -> None:
-        """`regions` are all those of the file, and show which <Image> tags were drawn on."""
+        """Takes all the `regions` of the file, which show the <Image> tags that were drawn on."""
         self._path, self._image_from = path, image_from
         self._tags = list(dict.fromkeys(name_of(each["to_name"]) for each in regions)) or [""]
         self.guesses: list[Finding] = []

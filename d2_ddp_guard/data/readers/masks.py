@@ -29,7 +29,10 @@ _parser: Any = cache(lambda: simdjson.Parser())  # it keeps its buffers from pie
 
 
 def describe_masks(segmentations: Sequence[Any], extents_of: Any = None) -> Masks:
-    """`extents_of` may mark the rows whose RLE is worth decoding for its extent; the default is all."""
+    """Summarises segmentations that are Python values.
+
+    `extents_of` may mark the rows whose RLE is worth decoding for its extent; the default is all.
+    """
     masks = Masks.none(len(segmentations))
     rows, parts = [], []
     for row, stored in enumerate(segmentations):
@@ -74,12 +77,15 @@ def _as_floats(values: list[Any]) -> Floats | None:
 
 
 def _part_extents(xs: Floats, ys: Floats, cuts: Ints) -> Floats:
-    """The XYXY extent of the points from each cut to the next."""
+    """Returns the XYXY extent of the points from each cut to the next."""
     return np.array([extreme.reduceat(axis, cuts) for extreme in (np.minimum, np.maximum) for axis in (xs, ys)]).T
 
 
 def _enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) -> None:
-    """Each argument has an entry for each polygon. `rows` ascends, and says whose it is."""
+    """Writes the facts of some polygons into `masks`.
+
+    Each argument has an entry for each polygon. `rows` ascends, and says whose it is.
+    """
     good = (lengths >= FEWEST_NUMBERS) & (lengths % 2 == 0)
     starts = np.flatnonzero(np.diff(rows, prepend=-1))
     objects, finite = rows[starts], across(np.logical_and, np.isfinite(extents))
@@ -115,8 +121,11 @@ def _describe_rle(masks: Masks, row: int, rle: Mapping[str, Any], wants_extent: 
 
 
 def runs_of(counts: Any) -> Ints:
-    """The runs of an RLE, which pycocotools does not expose. Compressed, they are signed numbers in groups of
-    five bits, each from the fourth on relative to the one two before it."""
+    """Returns the runs of an RLE, which pycocotools does not expose.
+
+    Compressed, they are signed numbers in groups of five bits, each from the fourth on relative to the one two before
+    it.
+    """
     if isinstance(counts, list):
         return np.array(counts, dtype=np.int64)
     if not isinstance(counts, (str, bytes)):
@@ -136,7 +145,7 @@ def runs_of(counts: Any) -> Ints:
 
 
 def _copy_masks(source: Masks, target: Masks, rows: Ints) -> None:
-    """Row i of `source` becomes row `rows[i]` of `target`."""
+    """Copies row i of `source` to row `rows[i]` of `target`."""
     for column in fields(Masks)[:-1]:
         getattr(target, column.name)[rows] = getattr(source, column.name)
     target.rle_shapes.update({int(rows[row]): shape for row, shape in source.rle_shapes.items()})
@@ -152,7 +161,7 @@ def join_masks(parts: Sequence[Masks]) -> Masks:
 
 
 def describe_json_masks(raws: Sequence[Any], crowd: Mask, path: str) -> Masks:
-    """`raws` holds the JSON text of each segmentation. No Python object is made of any number of a regular polygon."""
+    """Summarises segmentations from their JSON text, with no Python object for any number of a regular polygon."""
     masks = Masks.none(len(raws))
     lengths = np.fromiter(map(len, raws), np.int64, len(raws))
     absent = lengths <= len("[]")

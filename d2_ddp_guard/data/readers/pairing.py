@@ -17,7 +17,7 @@ from d2_ddp_guard.data.rules import exports
 
 
 def find_images(export: Export, index: ImageIndex, split: str, given: str | None) -> None:
-    """If none is found, all labels stay, so that they can be checked without their images."""
+    """Gives each item its image file. If no image is found at all, every label stays, to be checked without it."""
     alike = []
     for item in export.items:
         files = _files_for(item, index, split, is_per_image=export.format.is_per_image)
@@ -72,7 +72,7 @@ def _keep(export: Export, items: list[Item]) -> None:
 
 
 def check_repeats(export: Export) -> None:
-    """Raises GuardError if the split's files are versions of one another."""
+    """Looks for images that are labelled more than once. Raises GuardError if the files are versions of one another."""
     sources = defaultdict(list)
     for item in export.items:
         named = item.source if export.format.is_per_image else item.picture.name
@@ -128,7 +128,7 @@ def add_unlabelled(
 
 
 def find_sizes(export: Export) -> None:
-    """From the annotations, and where they have none, from the image files."""
+    """Gives each item its image's size, from the annotations or else from the image file."""
     for item in export.items:
         item.size = item.stated_size()
     unsized = {row: item.image for row, item in enumerate(export.items) if item.size is None and export.image_folder}

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 @dataclass
 class Dataset:
+    """Holds the splits that were read from one path."""
+
     format: str
     splits: dict[str, Export | Table]
     """The training split first. A COCO file is a table. If there is only one, its name is empty."""
@@ -62,11 +64,12 @@ def read_dataset(
     seeks_images: bool = True,
     knows_box_format: bool = False,
 ) -> Dataset:
-    """Raises GuardError if `path` holds no dataset, or more than one.
+    """Reads the dataset at `path`, in whichever format it is.
 
-    A check also judges a Pascal VOC folder as detectron2's own loader would read it. Unless `seeks_images`, the
-    names in a COCO file that was given by itself stay as they are. If the caller `knows_box_format`, no finding asks
-    for it.
+    Raises GuardError if `path` holds no dataset, or more than one.
+
+    A check also judges a Pascal VOC folder as detectron2's own loader would read it. Unless `seeks_images`, the names
+    in a COCO file that was given by itself stay as they are. If the caller `knows_box_format`, no finding asks for it.
     """
     if choices.images is not None and not os.path.isdir(choices.images):
         refuse(choices.images, "there is no such image folder")
@@ -98,7 +101,7 @@ def _index_for(found: Survey, images: str | None) -> ImageIndex:
 
 
 def _selected(groups: Mapping[str, T], found: Survey, images: str | None) -> dict[str, T]:
-    """In order. The image folder of one split stands for that split."""
+    """Returns the splits to read, in order. If `images` is the image folder of one split, that split alone is read."""
     meant = folders.split_named_in(folders.parts_of(os.path.relpath(images, found.root))[-2:]) if images else ""
     names = [meant] if meant and meant in groups else splits.in_order(list(groups))
     return {name: groups[name] for name in names}
@@ -237,7 +240,7 @@ def _joined(name: str, parts: Sequence[Export]) -> Export:
 
 
 def _read_files(kind: Format, paths: Sequence[str], hints: Hints) -> tuple[dict[str, Labels], list[str]]:
-    """A file that cannot be read becomes a finding, unless all are so."""
+    """Reads each annotation file. One that cannot be read becomes a finding, and if none can, it raises GuardError."""
     files, refusals = {}, []
     for path in folders.with_progress(paths, f"reading {kind.title}"):
         try:

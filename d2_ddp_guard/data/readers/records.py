@@ -17,7 +17,10 @@ _FIELDS = ("bbox", "bbox_mode", "category_id", "iscrowd", "id", "area")
 
 
 def table_from_records(records: Iterable[Any], *, masks: bool = True, **about: Any) -> Table:
-    """`about` holds the table's name and other facts that records do not carry. Keypoints go with `masks`."""
+    """Reads records into a table.
+
+    `about` holds the table's name and other facts that records do not carry. Keypoints go with `masks`.
+    """
     images: dict[str, list[Any]] = {key: [] for key in _IMAGE_FIELDS}
     stored: dict[str, list[Any]] = {key: [] for key in _FIELDS}
     counts, mask_parts, keypoint_parts = [], [], []
@@ -75,6 +78,6 @@ def _segment_ids(segments: Any) -> Sequence[Any]:
 
 
 def is_record(record: Any) -> bool:
-    """Whether `record` has detectron2's standard shape, which `table_from_records` needs."""
+    """True if `record` has detectron2's standard shape, which `table_from_records` needs."""
     objects = record.get("annotations") if isinstance(record, Mapping) else False
     return objects is None or (isinstance(objects, (list, tuple)) and all(isinstance(o, Mapping) for o in objects))

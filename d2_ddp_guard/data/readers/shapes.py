@@ -1,4 +1,4 @@
-"""What a labelling tool's file holds, in the one form that every format's reader returns."""
+"""Defines the one form in which every format's reader returns what a labelling tool's file holds."""
 
 import base64
 import io
@@ -25,6 +25,8 @@ _LARGEST_NUMBER = 1e15
 
 @dataclass(slots=True)
 class Shape:
+    """Holds one thing that was drawn: a box, polygons or a mask, or the flaw for which it is no object."""
+
     box: Sequence[float] = ()
     """As `Labels.reading` says, or XYXY if there is none or the shape has a mask. Always pixels with an RLE."""
     polygons: Sequence[Sequence[float]] = ()
@@ -45,6 +47,8 @@ class Shape:
 
 @dataclass(slots=True)
 class Picture:
+    """Holds the shapes that a file gives for one image."""
+
     name: str
     """As the file calls the image."""
     shapes: list[Shape]
@@ -57,7 +61,7 @@ class Picture:
 
 @dataclass(slots=True)
 class Labels:
-    """One annotation file."""
+    """Holds the content of one annotation file."""
 
     pictures: list[Picture]
     classes: Sequence[str] = ()
@@ -76,7 +80,7 @@ class Labels:
 
 @dataclass(frozen=True, kw_only=True)
 class Hints:
-    """What a file cannot say of itself."""
+    """Tells a reader what a file cannot say of itself."""
 
     class_from: str | None = None
     image_from: str | None = None
@@ -86,6 +90,8 @@ class Hints:
 
 @dataclass(frozen=True, kw_only=True)
 class Format:
+    """Describes an export format: how to recognise a file of it, and how to read one."""
+
     id: str
     title: str
     suffixes: tuple[str, ...]
@@ -138,7 +144,7 @@ def attempt(place: int, read: Callable[[Any], Shape], entry: Any) -> Shape:
 
 
 def numbers(*values: Any) -> list[float]:
-    """Raises ValueError, which names the value."""
+    """Returns the values as floats. Raises ValueError, which names the first that is not a usable number."""
     result = []
     for value in values:
         try:
@@ -170,7 +176,7 @@ def polygon(points: Sequence[float]) -> Shape:
 
 
 def rectangle(corners: Sequence[float], degrees: float = 0, pivot: Sequence[float] = ()) -> Shape:
-    """From any two opposite corners. One that is turned, clockwise about its centre or `pivot`, is a polygon."""
+    """Returns the shape between two opposite corners. Turned clockwise about its centre or `pivot`, it is a polygon."""
     if len(corners) < 4:
         raise ValueError("it is a rectangle with under two corners")
     x0, y0, x1, y1 = extent(corners)
@@ -192,7 +198,7 @@ def _turned(points: Any, degrees: float, pivot: Any) -> list[float]:
 
 
 def canvas(size: Sequence[Any]) -> Any:
-    """An empty mask for an image of this width and height."""
+    """Returns an empty mask for an image of this width and height."""
     width, height = map(int, numbers(*size))
     if not (width > 0 and height > 0 and width * height <= _MOST_PIXELS):
         raise ValueError(f"it is a mask in an image of {width}x{height}")
@@ -200,7 +206,7 @@ def canvas(size: Sequence[Any]) -> Any:
 
 
 def painted(mask: Any, left: int, top: int, patch: Any) -> Shape:
-    """`patch`, placed on the `canvas` called `mask`."""
+    """Paints `patch` on `mask`, which comes from `canvas`, and returns the result as a shape."""
     from pycocotools import mask as coco_mask
 
     patch, left, top = patch[max(-top, 0) :, max(-left, 0) :], max(left, 0), max(top, 0)

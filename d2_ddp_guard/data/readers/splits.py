@@ -1,4 +1,4 @@
-"""Which split each annotation file is of: by a data.yaml, by the names of folders and files, or by lists of images."""
+"""Assigns annotation files to splits: by a data.yaml, by the names of folders and files, or by lists of images."""
 
 import os
 from collections import defaultdict
@@ -21,6 +21,8 @@ _ORDER = ("train", "trainval", "val", "test")
 
 @dataclass
 class Splits:
+    """Holds the annotation files and the images of each split."""
+
     files: dict[str, list[str]]
     images: dict[str, list[str]] = field(default_factory=dict)
     """The images that a data.yaml or a list puts into each split, whether or not they have a label file."""
@@ -63,7 +65,7 @@ def split_label_files(found: Survey, index: ImageIndex) -> Splits:
 
 
 def _add_the_rest(result: Splits, named: Mapping[str, list[str]], description: Description) -> None:
-    """A folder with the name of a split that the data.yaml lacks is that split. Other label files are reported."""
+    """Adds each folder that is named after a split which the data.yaml lacks, and reports the other label files."""
     taken, unused = {path for files in result.files.values() for path in files}, []
     for name, files in named.items():
         rest = [path for path in files if path not in taken]
@@ -122,7 +124,7 @@ def _by_copies(found: Survey) -> Splits:
 def _by_entries(
     entries: Mapping[str, Sequence[str]], found: Survey, in_folder: Mapping[str, list[str]], index: ImageIndex
 ) -> Splits:
-    """Each entry is a folder of images, a list of them, or one."""
+    """Returns the splits that a data.yaml defines. Each entry is a folder of images, a list of them, or one image."""
     result, matcher, contents = Splits({}), None, {name: Listed() for name in in_order(list(entries))}
     for name, content in contents.items():
         for entry in entries[name]:

@@ -1,4 +1,4 @@
-"""Text that is read a stretch at a time, so that a large file never stands in memory as a whole."""
+"""Reads and searches text a stretch at a time, so that a large file never stands in memory as a whole."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ _FIRST_WINDOW, _LARGEST_WINDOW, _LONGEST_MATCH = 1 << 12, 1 << 20, 1 << 10
 
 @dataclass(frozen=True)
 class FileText:
-    """Sliced like bytes. It keeps no file open, so each process that has it reads by itself."""
+    """Lets a file be sliced like bytes. It keeps no file open, so each process that has it reads by itself."""
 
     path: str
     size: int
@@ -27,7 +27,7 @@ Text = FileText | bytes | memoryview
 
 
 def find(text: Text, pattern: re.Pattern[bytes], start: int, end: int) -> tuple[int, int] | None:
-    """Where the first match starts and ends. One of over a kilobyte may be missed."""
+    """Returns where the first match starts and ends. One of over a kilobyte may be missed."""
     window = _FIRST_WINDOW
     while start < end:
         if match := pattern.search(text[start : min(start + window + _LONGEST_MATCH, end)]):
@@ -37,7 +37,7 @@ def find(text: Text, pattern: re.Pattern[bytes], start: int, end: int) -> tuple[
 
 
 def find_last(text: Text, word: bytes) -> int:
-    """As `bytes.rfind`."""
+    """Returns where `word` last occurs, or -1, as `bytes.rfind` does."""
     for end in range(len(text), 0, -_LARGEST_WINDOW):
         start = max(end - _LARGEST_WINDOW, 0)
         if (found := bytes(text[start : end + len(word)]).rfind(word)) >= 0:

@@ -41,7 +41,7 @@ def _read(path: str, _: Hints) -> Labels:
 
 
 def _regions(stored: Any) -> list[Any]:
-    """Version 1 has a dict by number."""
+    """Returns an image's regions as a list. Version 1 stores them as a dict by number."""
     return (
         list(stored.values())
         if isinstance(stored, dict)
@@ -102,7 +102,7 @@ def _shape(region: Fields) -> Shape:
 
 
 def _is_closed(points: list[float]) -> bool:
-    """People outline objects with the polyline tool too, and end near where they began."""
+    """True if a polyline ends near its start. People outline objects with that tool too."""
     if len(points) < 8:
         return False
     x0, y0, x1, y1 = shapes.extent(points)
@@ -110,7 +110,7 @@ def _is_closed(points: list[float]) -> bool:
 
 
 def _text(value: Any) -> str:
-    """A checkbox attribute is a dict of its ticked options."""
+    """Returns an attribute's value as text. That of a checkbox is a dict of its ticked options."""
     if isinstance(value, dict):
         return "+".join(sorted(option for option, is_ticked in value.items() if is_ticked))
     return shapes.name_of(value)

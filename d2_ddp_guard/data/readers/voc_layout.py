@@ -1,4 +1,4 @@
-"""A Pascal VOC folder in the standard layout may go to detectron2's own loader, which takes less than ours."""
+"""Checks a Pascal VOC folder in the standard layout against detectron2's own loader, which accepts less than ours."""
 
 import os
 from dataclasses import replace
@@ -14,6 +14,7 @@ _CRASHING = replace(exports.NO_CLASS, severity="error")
 
 
 def judge_as_detectron2_would(export: Export) -> None:
+    """Adds findings for what detectron2's VOC loader would crash on, if the files are in an Annotations folder."""
     items = [item for item in export.items if os.path.basename(os.path.dirname(item.source)) == "Annotations"]
     if not items:
         return

@@ -1,4 +1,4 @@
-"""The files around YOLO's labels: class lists, and the data.yaml that names the splits."""
+"""Reads the files around YOLO's labels: class lists, and the data.yaml that names the splits."""
 
 import os
 import re
@@ -24,6 +24,8 @@ _LEVELS_SEARCHED = 2
 
 @dataclass
 class Description:
+    """Holds what a data.yaml says of the classes and the splits."""
+
     path: str
     classes: tuple[str, ...]
     keypoint_numbers: int
@@ -73,7 +75,7 @@ def top_of(root: str) -> str:
 
 
 def is_description(path: str) -> bool:
-    """A model's YAML file has `nc` too, but neither names nor splits."""
+    """True for a data.yaml. A model's YAML file has `nc` too, but neither names nor splits."""
     head = textfile.head_of(path) if path.lower().endswith((".yaml", ".yml")) else ""
     return bool(_NAMES_KEY.search(head) and _SPLIT_KEY.search(head))
 
@@ -83,7 +85,7 @@ def is_class_list(path: str) -> bool:
 
 
 def names_in(path: str) -> tuple[str, ...]:
-    """Of a class list or a description."""
+    """Returns the class names in a class list or a data.yaml."""
     if not is_class_list(path):
         return read_description(path).classes
     return tuple(line.strip() for line in textfile.read_text(path).strip().splitlines())
@@ -185,7 +187,7 @@ def _beside(path: str, folder: str) -> str:
 
 
 def lists_above(folder: str, top: str) -> Iterator[str]:
-    """The descriptions and class lists in `folder` and those that hold it, as far as `top`. The nearest first."""
+    """Yields the data.yaml files and class lists in `folder` and its parents as far as `top`, the nearest first."""
     while True:
         yield from lists_among(_files_in(folder))
         parent = parent_of(folder)

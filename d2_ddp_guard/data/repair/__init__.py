@@ -1,1 +1,1 @@
-"""`d2-guard fix`: a corrected copy of an annotation file."""
+"""Makes the corrected copy of an annotation file that `d2-guard fix` writes."""

@@ -1,4 +1,4 @@
-"""A COCO file's content while it is repaired, and what has been changed in it."""
+"""Holds a COCO file's content while it is repaired, and what has been changed in it."""
 
 import json
 from collections import Counter
@@ -11,6 +11,8 @@ from d2_ddp_guard.data.readers.coco import table_from_json
 
 @dataclass
 class Repair:
+    """Holds the content under repair, with the changes that were made and the doubts that remain."""
+
     content: dict[str, Any]
     path: str
     images: str | None
@@ -29,11 +31,11 @@ class Repair:
             self.changes[change] += 1
 
     def encoded(self) -> bytes:
-        """ASCII, so that Python reads it under any locale."""
+        """Returns the content as JSON in ASCII, so that Python reads it under any locale."""
         return json.dumps(self.content, separators=(",", ":")).encode()
 
     def table(self) -> tuple[Table, list[dict[str, Any]]]:
-        """The content as it is now, and the annotation behind each row."""
+        """Returns a table of the content as it is now, and the annotation behind each row."""
         table = table_from_json(self.encoded(), self.path, images=self.images)
         known = {repr(each) if isinstance(each, (list, dict)) else each for each in table.image_ids}
         references = ((each, each.get("image_id", ...)) for each in self.annotations)

@@ -20,10 +20,12 @@ def repair(
     masks_from_boxes: bool = False,
     splits: Sequence[Table] = (),
 ) -> Repair:
-    """Raises GuardError if `path` is not a COCO instances or keypoints file.
+    """Returns the repaired content of a COCO file.
 
-    `stored_as` states the box format. `splits` are all the files that are repaired together, and must go on
-    numbering their classes alike.
+    Raises GuardError if `path` is not a COCO instances or keypoints file.
+
+    `stored_as` states the box format. `splits` are all the files that are repaired together, and must go on numbering
+    their classes alike.
     """
     data, encoding = jsonfile.read_utf8(path)
     table = table_from_json(data, path)
@@ -46,7 +48,7 @@ def repair(
 
 
 def _image_folder(table: Table) -> str | None:
-    """Beside the file, or in images/ there."""
+    """Returns the folder that holds the images, if it is that of the file, or images/ in it."""
     beside = os.path.dirname(table.path or "") or "."
     names = [name for name in table.file_names[:20] if name]
     folders = (beside, os.path.join(beside, "images"))

@@ -15,7 +15,10 @@ from d2_ddp_guard.data.rules.boxes import check_boxes
 
 
 def convert(export: Export, *, stored_as: BoxReading | None = None, masks_from_boxes: bool = False) -> Repair:
-    """Raises GuardError where the copy would be wrong. Its names are relative to the result's `images`."""
+    """Returns an export as COCO content, with file names that are relative to the result's `images`.
+
+    Raises GuardError where the copy would be wrong.
+    """
     if any(item.size is None for item in export.items):
         refuse(
             export.name, "COCO needs the size of each image, and no image was found; give their folder with --images"

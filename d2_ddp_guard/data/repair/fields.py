@@ -1,4 +1,4 @@
-"""Repairs of types, ids, polygons and the fields that evaluation needs."""
+"""Repairs types, ids, polygons and the fields that evaluation needs."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from d2_ddp_guard.data.repair.changes import Repair
 
 
 def _as_number(value: Any) -> Any:
-    """Text that spells a finite number becomes that number, also inside lists."""
+    """Turns text that spells a finite number into that number, also inside lists."""
     if isinstance(value, list):
         return [_as_number(item) for item in value]
     if isinstance(value, str) and math.isfinite(number := to_float(value)):
@@ -58,7 +58,7 @@ def ids(job: Repair) -> None:
 
 
 def _unify(job: Repair, entries: list[dict[str, Any]], reference: str) -> None:
-    """One type for the ids of `entries`, and for the annotations' `reference` to them."""
+    """Gives one type to the ids of `entries`, and to the annotations' `reference` to them."""
     stored = [entry.get("id") for entry in entries]
     canonical = [_as_whole(each) for each in stored]
     # "1" and 1 may be two entries.
@@ -134,7 +134,7 @@ def evaluation_fields(job: Repair, *, crowd_flags: bool) -> None:
 
 
 def area_of(annotation: dict[str, Any]) -> float | None:
-    """Of its mask, or else of its box."""
+    """Returns the area of an annotation's mask, or else of its box."""
     stored = annotation.get("segmentation")
     described = describe_masks([stored], extents_of=[False])
     if described.kind[0] == MaskKind.POLYGONS and stored:

@@ -1,4 +1,4 @@
-"""Repairs of image entries and of the box format."""
+"""Repairs image entries and the box format."""
 
 import os
 from typing import Any
@@ -90,7 +90,7 @@ def _scale(job: Repair, table: Table, annotations: list[Any], stated: BoxReading
 
 
 def _format_of_fractions(table: Table, rows: Mask) -> BoxReading | None:
-    """The one reading that matches the masks, or without masks, the one under which all boxes fit."""
+    """Returns the one reading that matches the masks, or without masks, the one under which all boxes fit."""
     extents = np.full((rows.sum(), 4), np.nan) if table.masks is None else table.masks.extents[rows]
     are_fractions = (extents <= 1.05).all(axis=1, keepdims=True)
     extents = np.where(are_fractions, extents, extents / np.tile(table.object_sizes[rows], 2))

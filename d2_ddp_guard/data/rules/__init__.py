@@ -1,1 +1,1 @@
-"""Rules about annotations. Each serves a file, a record and a batch alike."""
+"""Holds the rules about annotations. Each serves a file, a record and a batch alike."""

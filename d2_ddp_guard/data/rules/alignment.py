@@ -1,4 +1,4 @@
-"""Whether the labels that a mapper gives for a painted rectangle still lie on it."""
+"""Checks that the labels which a mapper gives for a painted rectangle still lie on it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ _FIX = (
 
 @dataclass(frozen=True, eq=False)
 class Sighting:
-    """One label and its object, both as XYXY in the image that the mapper gave."""
+    """Pairs one label with its object, both as XYXY in the image that the mapper gave."""
 
     label: Floats
     found: Floats
@@ -63,7 +63,10 @@ class Sighting:
 
     @property
     def disagrees(self) -> bool:
-        """A label may well be larger than what a rotation, a crop or an erasure has left of its object."""
+        """True if the label misses its object.
+
+        A label may well be larger than what a rotation, a crop or an erasure has left of its object.
+        """
         is_a_box = np.isfinite(self.label).all() and (self.label[2:] - self.label[:2] > 2).all()
         is_whole = (self.found[:2] > 0).all() and (self.found[2:] < self.size).all()
         is_far = np.abs(self.label - self.found).max() > _BLUR_PIXELS and _iou(self.label, self.found) < _DISAGREES
@@ -74,7 +77,7 @@ class Sighting:
 
     @cached_property
     def remedy(self) -> str | None:
-        """The transform that would put the label on the object. Those with nothing to adjust come first."""
+        """Returns the transform that would put the label on the object. Those with nothing to adjust come first."""
         scored = [(_iou(box, self.found), name) for name, box in self._fixed_moves()]
         if max(scored)[0] < _EXPLAINS:
             scored = [(_iou(box, self.found), name) for name, box in self._fitted_moves()]
@@ -110,7 +113,10 @@ class Sighting:
 def check_alignment(
     sightings: Mapping[str, Sequence[Sighting]], mapper: str, *, fill_their_images: bool, stored_as_xywh: bool
 ) -> list[Finding]:
-    """`sightings` by the kind of label. The two facts are about the real annotations, which a mapper may correct."""
+    """Reports labels that miss their objects, given the `sightings` of each kind of label.
+
+    The two flags describe the real annotations, which a mapper may correct.
+    """
     wrong = {kind: _misses_in(seen) for kind, seen in sightings.items()}
     wrong = {kind: seen for kind, seen in wrong.items() if len(seen) >= _FEWEST_MISSES}
     if not wrong:
@@ -149,7 +155,10 @@ def check_alignment(
 
 
 def _misses_in(seen: Sequence[Sighting]) -> list[Sighting]:
-    """A second conversion is in every draw. A box that a rotation has left loose looks like one only by chance."""
+    """Returns the sightings that count as misses.
+
+    A second conversion is in every draw. A box that a rotation has left loose looks like one only by chance.
+    """
     misses = [each for each in seen if each.disagrees]
     others = [each for each in misses if each.remedy != _TWICE]
     return misses if len(misses) - len(others) >= len(seen) / 2 else others

@@ -1,4 +1,4 @@
-"""Do the anchors have the sizes and shapes of the objects?"""
+"""Checks that the anchors have the sizes and shapes of the objects."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ Trial = Callable[[list[list[int]], list[float]], Mask]
 
 @dataclass(frozen=True)
 class Anchors:
+    """Describes a model's anchor grid."""
+
     cells: Sequence[Floats]
     """For each feature level, the XYXY anchors around a grid point."""
     strides: Sequence[float]
@@ -32,7 +34,10 @@ class Anchors:
 
 
 def best_overlaps(boxes: Floats, anchors: Anchors) -> Floats:
-    """Each box's best IoU with any anchor. For every shape, that is the one at the grid point nearest its centre."""
+    """Returns each box's best IoU with any anchor.
+
+    For each shape, that is at the grid point nearest the box's centre.
+    """
     best = np.zeros(len(boxes))
     for cells, stride in zip(anchors.cells, anchors.strides, strict=True):
         steps = np.round((boxes[:, :2] + boxes[:, 2:]) / 2 / stride - anchors.offset).clip(min=0)
@@ -42,7 +47,10 @@ def best_overlaps(boxes: Floats, anchors: Anchors) -> Floats:
 
 
 def check_fit(boxes: Floats, missed: Mask, anchors: Anchors, try_anchors: Trial, terms: Vocabulary) -> list[Finding]:
-    """`boxes` are XYXY at training size, and `missed` marks those that the model's `anchors` do not reach."""
+    """Warns if too many objects fit no anchor.
+
+    `boxes` are XYXY at training size, and `missed` marks those that the model's `anchors` do not reach.
+    """
     if missed.mean() <= _MISSED_SHARE:
         return []
     sides = boxes[:, 2:] - boxes[:, :2]

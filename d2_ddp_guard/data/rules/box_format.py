@@ -1,4 +1,4 @@
-"""Is the format of these boxes the declared one? Decided for a whole dataset, never for one box."""
+"""Checks that boxes are in their declared format. It decides for a whole dataset, never for one box."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +43,7 @@ _LOOK_FIRST = "draw a few, and if they sit too low and too far right, "
 
 @dataclass(frozen=True)
 class Verdict:
-    """The boxes in `rows`, declared as one reading, are really another."""
+    """Says that the boxes in `rows`, which are declared as one reading, are really another."""
 
     declared: BoxReading
     actual: BoxReading
@@ -60,7 +60,7 @@ class Verdict:
 
 
 def judge_formats(table: Table, usable: Mask) -> Iterator[Verdict]:
-    """A verdict for each declared mode whose `usable` boxes are in another format, or seem to be."""
+    """Yields a verdict for each declared mode whose `usable` boxes are in another format, or seem to be."""
     for mode, declared in READING_OF_MODE.items():
         rows = usable & (table.modes == mode)
         if rows.any() and (verdict := _FormatTest(table, rows, declared).verdict()):
@@ -204,8 +204,11 @@ class _FormatTest:
         return replace(self._verdict_for(actual, self.weighed[telling], *evidence), ambiguous=bool(evidence))
 
     def _by_places(self) -> Verdict | None:
-        """A centre is never within half its box of the left or top edge. A corner is there about as often as the
-        opposite corner is near the right or bottom edge, unless the scene is lopsided, so this is no proof."""
+        """Returns a verdict if the places of XYWH boxes suggest that x and y are their centres.
+
+        A centre is never within half its box of the left or top edge. A corner is there about as often as the opposite
+        corner is near the right or bottom edge, unless the scene is lopsided, so this is no proof.
+        """
         beyond = AS_XYWH.to_corners(self.boxes)[:, 2:] - self.sizes
         outside, near_far_edges = (beyond > ROUNDING_PIXELS).any(axis=1), beyond > -self.boxes[:, 2:] / 2
         misfits = (geometry.overflow(AS_CENTRED.to_corners(self.boxes), self.sizes) > ROUNDING_PIXELS).any(axis=1).sum()
@@ -237,7 +240,7 @@ class _FormatTest:
 
 
 class FormatPool(Generic[T]):
-    """One image cannot show the format of its boxes, so the first ones are judged together.
+    """Collects the first images and judges them together, since one image cannot show the format of its boxes.
 
     `judge` gets all the images so far, and returns None while it cannot tell. After that the pool costs nothing.
     """
@@ -257,7 +260,10 @@ class FormatPool(Generic[T]):
 
 
 def converted_twice(xyxy: Floats, extents: Floats, heights: Floats) -> Mask:
-    """Boxes whose y1 was taken for a height and added to y0. Resizing and mirroring keep that, and so does clipping."""
+    """Marks the boxes whose y1 was taken for a height and added to y0.
+
+    Resizing, mirroring and clipping keep that sign.
+    """
     top, bottom = extents[:, 1], extents[:, 3]
     doubled = np.minimum(top + bottom, heights)
     fits = (np.abs(xyxy[:, 1] - top) <= _SAME_EDGE_PIXELS) & (np.abs(xyxy[:, 3] - doubled) <= 2 * _SAME_EDGE_PIXELS)

@@ -1,4 +1,4 @@
-"""Faults of single boxes. Each box is reported once, under its first cause."""
+"""Finds the faults of single boxes. Each box is reported once, under its first cause."""
 
 from collections.abc import Iterator
 
@@ -68,7 +68,10 @@ _MAPPER_FIX = (
 
 
 def check_boxes(table: Table, *, judge_format: bool = True) -> list[Fault]:
-    """`judge_format` is for whole datasets: one record or batch is too little to tell a format by."""
+    """Returns the faults of a table's boxes.
+
+    `judge_format` is for whole datasets: one record or batch is too little to tell a format by.
+    """
     formats = [_wrong_format] if judge_format else []
     faults, left = [], table.candidates
     with np.errstate(invalid="ignore", over="ignore"):

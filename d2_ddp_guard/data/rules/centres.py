@@ -1,4 +1,4 @@
-"""Corners that a converter wrote into a format of centres, such as YOLO's."""
+"""Finds corners that a converter wrote into a format of centres, such as YOLO's."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,10 @@ _FEWEST_MISFITS, _MISFIT_SHARE = 8, 0.1
 
 
 def check_centres(table: Table, usable: Mask) -> Iterator[Fault]:
-    """`table` holds the corners that its stored numbers give as centre and size."""
+    """Yields a fault if numbers that are stored as centres fit their images only as corners.
+
+    `table` holds the corners that its stored numbers give as centre and size.
+    """
     rows = np.flatnonzero(usable & (table.masks is None or table.masks.kind == MaskKind.NONE))
     corners, sizes = table.corners[rows], table.object_sizes[rows]
     sides = geometry.sides(corners)

@@ -1,4 +1,4 @@
-"""Class ids against the number of classes that the model has."""
+"""Checks class ids against the number of classes that the model has."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,10 @@ _SAME_CLASSES_FIX = (
 
 
 def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = True) -> Iterator[Fault]:
-    """`tables` train one model together. Unless they are its `whole` data, unused classes mean nothing."""
+    """Yields the faults of the class ids.
+
+    `tables` train one model together. Unless they are its `whole` data, unused classes mean nothing.
+    """
     valid = []
     for table in tables:
         invalid = _invalid_rows(table, head)
@@ -73,7 +76,10 @@ def check_classes(tables: Sequence[Table], head: Head | None, *, whole: bool = T
 
 
 def check_class_order(tables: Sequence[Table], *, same_list: bool) -> Iterator[Fault]:
-    """Each table against the first. Training sets need the `same_list`; a test set, only no contradiction."""
+    """Compares each table's class list with that of the first.
+
+    Training sets need the `same_list`; a test set, only no contradiction.
+    """
     named = [table for table in tables if table.class_names is not None]
     for table in named[1:]:
         first, other = ([str(name) for name in each.class_names or ()] for each in (named[0], table))

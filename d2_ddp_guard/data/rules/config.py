@@ -1,4 +1,4 @@
-"""Configs that crash, or that train badly. The adapter gathers the facts, so these need no detectron2."""
+"""Finds configs that crash or train badly. The adapter gathers the facts, so these rules need no detectron2."""
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -70,7 +70,10 @@ _BOX_WEIGHTS = ("MODEL.RPN.BBOX_REG_WEIGHTS", "MODEL.ROI_BOX_HEAD.BBOX_REG_WEIGH
 
 
 def check_keys(config: Config, real_keys: Collection[str], is_read: IsRead) -> Iterator[Finding]:
-    """People add keys of their own, so only a near miss of a real key beside it is reported, if no code reads it."""
+    """Reports each key that is a near miss of a real key beside it, and that no code reads.
+
+    Other unknown keys pass, since people add keys of their own.
+    """
     for key in (key for key in config if key not in real_keys):
         section, _, name = key.rpartition(".")
         siblings = (each.rpartition(".") for each in real_keys)
@@ -83,7 +86,10 @@ def check_keys(config: Config, real_keys: Collection[str], is_read: IsRead) -> I
 
 
 def check_levels(config: Config, own_keys: Iterable[str], is_read: IsRead) -> Iterator[Finding]:
-    """`own_keys` stand in detectron2's sections, and are not detectron2's. Many projects add and read such keys."""
+    """Reports real keys that are set at a level where nothing reads them.
+
+    `own_keys` stand in detectron2's sections, and are not detectron2's. Many projects add and read such keys.
+    """
     own_keys = set(own_keys)
     for key in (key for key in config if key in own_keys):
         section, _, name = key.rpartition(".")
@@ -98,7 +104,7 @@ def check_levels(config: Config, own_keys: Iterable[str], is_read: IsRead) -> It
 
 
 def _misspelt(name: str, real_names: Sequence[str]) -> str | None:
-    """The one that differs in case, or by a letter or two. RES4 for RES5 is no slip, and nor is a suffix."""
+    """Returns the real name that differs in case, or by a letter or two. RES4 for RES5 is no slip, nor is a suffix."""
     name, no_digits = name.upper(), str.maketrans("", "", "0123456789")
     alike = {real.upper(): real for real in real_names if abs(len(real) - len(name)) <= 2}
     # One slip costs a short name more of its likeness, and a long name of the user's own may keep most of it.
@@ -157,7 +163,10 @@ def inconsistent(what: str, config: Config, keys: Sequence[str], fix: str, stack
 
 
 def check_learning_rate(architecture: str, rate: float, batch: int, terms: Vocabulary) -> Iterator[Finding]:
-    """`batch` counts the images of one update, over all ranks and accumulated steps."""
+    """Warns of the model zoo's rate with a small batch.
+
+    `batch` counts the images of one update, over all ranks and accumulated steps.
+    """
     zoo_rate = 0.01 if architecture == "RetinaNet" else 0.02
     if rate == zoo_rate and 0 < batch <= _SMALL_BATCH:
         message = f"the learning rate is probably too high: each update has only {counted(batch, 'image')}"
@@ -167,7 +176,10 @@ def check_learning_rate(architecture: str, rate: float, batch: int, terms: Vocab
 
 
 def check_schedule(rate: float, factors: Mapping[int, float], steps: int, terms: Vocabulary) -> Iterator[Finding]:
-    """`factors` are what the schedule multiplies `rate` by, at iterations all over a run of `steps`."""
+    """Reports a schedule that stays far below the base rate.
+
+    `factors` are what the schedule multiplies `rate` by, at iterations all over a run of `steps`.
+    """
     peak = max(factors, key=factors.__getitem__, default=0)
     lowest = _LOWEST_PEAK if steps >= _STEPS_OF_A_TRIAL else _LOWEST_PEAK_OF_A_TRIAL
     # With a rate of 1, the schedule holds the rates themselves.
@@ -180,7 +192,10 @@ def check_schedule(rate: float, factors: Mapping[int, float], steps: int, terms:
 
 
 def frozen_without_weights(layers: Sequence[str], weights: str | None, terms: Vocabulary) -> Finding:
-    """`weights` is None where no config names any."""
+    """Returns the finding for normalisation layers that are frozen with no pretrained values.
+
+    `weights` is None where no config names any.
+    """
     scratch = f"to train from scratch, set {terms.nothing_frozen} and {terms.norm} to BN, SyncBN or GN"
     load = f"call {terms.load_weights} first, and see that the file fits this model"
     fix = f"{load if weights else f'set {terms.weights}'}; {scratch}"
@@ -191,7 +206,10 @@ def frozen_without_weights(layers: Sequence[str], weights: str | None, terms: Vo
 
 
 def head_discarded(shapes: Sequence[tuple[str, Any, Any]], weights: str) -> Finding:
-    """`shapes` has the name of each tensor, its shape in the checkpoint, and its shape in the model."""
+    """Returns the finding for a checkpoint whose tensors do not fit the model that is to be scored.
+
+    `shapes` has the name of each tensor, its shape in the checkpoint, and its shape in the model.
+    """
     examples = [{"module": name, "saved": list(saved), "built": list(built)} for name, saved, built in shapes]
     message = f"{weights} does not fit this model, so {listed([row[0] for row in shapes], 2)} will be scored untrained"
     fix = "evaluate with the config that it was trained with, above all the same NUM_CLASSES"

@@ -1,4 +1,4 @@
-"""Test sets and evaluators that would crash after the last iteration, or give a misleading score."""
+"""Finds test sets and evaluators that would crash after the last iteration, or give a misleading score."""
 
 from collections.abc import Collection, Iterator
 
@@ -85,7 +85,10 @@ def _record_faults(table: Table) -> Iterator[Fault]:
 
 
 def too_few_classes(table: Table, count: int, *, is_learned: bool) -> Finding:
-    """A class with no training objects may never be predicted, so this is an error only if one `is_learned`."""
+    """Returns the finding for a test set that declares fewer classes than the model predicts.
+
+    A class with no training objects may never be predicted, so this is an error only if one `is_learned`.
+    """
     return EVALUATION_WOULD_FAIL.finding(
         f"the model predicts {count} classes, but {table.name} declares {len(table.class_names or ())}, so evaluation "
         "would crash on the first prediction of another",
@@ -153,7 +156,10 @@ def repeated_annotation_ids(path: str, annotations: int, ids: int) -> Finding:
 
 
 def other_ground_truth(name: str, source: str, comparison: ScoreComparison) -> Iterator[Finding]:
-    """`comparison` holds the test set's own objects as predictions, and those of the evaluator's `source`."""
+    """Reports an evaluator under which perfect predictions would score badly.
+
+    `comparison` holds the test set's own objects as predictions, and those of the evaluator's `source`.
+    """
     if (score := comparison.ap50()) < WORTH_EXPLAINING:
         message = f'perfect predictions on "{name}" would score AP50 {score:.1f} against the evaluator\'s {source}'
         fix = "build the evaluator for this test set, and from the annotations that its records come from"

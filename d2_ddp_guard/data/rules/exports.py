@@ -1,4 +1,4 @@
-"""What is wrong in a labelling tool's own files, and the shapes in them that do not become objects."""
+"""Reports what is wrong in a labelling tool's own files, and the shapes in them that do not become objects."""
 
 import unicodedata
 from collections import Counter, defaultdict
@@ -57,7 +57,7 @@ _REGISTER = "load the dataset with d2_ddp_guard.register_dataset, which takes it
 
 @dataclass(frozen=True)
 class Flaw:
-    """Why a shape does not become an object."""
+    """Says why a shape does not become an object."""
 
     rule: Rule
     what: str
@@ -136,7 +136,10 @@ def images_unnamed(name: str, images: Sequence[str], total: int) -> Finding:
 
 
 def files_unread(name: str, title: str, files: Sequence[str], images: int, labelled: int, fix: str) -> Finding:
-    """`files` label that many `images` for which nothing else was read. `title` is their format, if it is known."""
+    """Returns the finding for annotation files that were not read.
+
+    `files` label that many `images` for which nothing else was read. `title` is their format, if it is known.
+    """
     what = counted(len(files), f"{title} file" if title else "file")
     where = f"they are in {what}" if title else f"they seem to be in {what}"
     return ANNOTATIONS_UNREAD.finding(
@@ -306,7 +309,10 @@ def class_lists_differ(lists: Mapping[str, Sequence[str]], what_is_done: str) ->
 
 
 def check_spellings(name: str, counts: Mapping[str, int]) -> Iterator[Finding]:
-    """For class names that were typed for each shape. Letters and signs as classes differ in just this way."""
+    """Reports a class whose name, typed for each shape, is spelt in several ways.
+
+    Very short names pass, since letters and signs as classes differ in just this way.
+    """
     spellings = defaultdict(list)
     for label in counts:
         folded = "".join(unicodedata.normalize("NFKC", label).casefold().replace("_", " ").split()).strip(".,;\0")
@@ -323,7 +329,10 @@ def check_spellings(name: str, counts: Mapping[str, int]) -> Iterator[Finding]:
 
 
 def check_split_classes(training: Table, others: Sequence[Table]) -> Iterator[Finding]:
-    """The classes that have objects, by name. `check_class_order` compares their numbers."""
+    """Warns of classes that have objects in another split and none in `training`.
+
+    It compares their names. `check_class_order` compares their numbers.
+    """
     learned = _objects_by_class(training)
     for table in others:
         if unseen := {name: count for name, count in _objects_by_class(table).items() if name not in learned}:

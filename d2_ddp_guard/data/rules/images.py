@@ -1,4 +1,4 @@
-"""Image files and label images against what the annotations say of them."""
+"""Checks image files and label images against what the annotations say of them."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -78,8 +78,11 @@ def check_images(
     meant: Mapping[int, tuple[str, str]],
     labels: Sequence[Any] | None = None,
 ) -> Iterator[Fault]:
-    """`meant` gives, for some missing files, the reason and the file that was probably meant.
-    `labels` are the names of label images, if `probes` are of those."""
+    """Yields the faults that the probes of the image files show.
+
+    `meant` gives, for some missing files, the reason and the file that was probably meant. `labels` are the names of
+    label images, if `probes` are of those.
+    """
     names = labels or table.file_names
     fault = partial(_fault, table, names, len(probes))
     if missing := [row for row, probe in probes.items() if probe.missing]:
@@ -134,7 +137,10 @@ def check_labels(table: Table, probes: Mapping[int, ImageProbe], requirements: R
 
 
 def check_segments(table: Table, files: Sequence[Any], probes: Mapping[int, ImageProbe]) -> Iterator[Fault]:
-    """`probes` are of the panoptic label images, and `files` their names."""
+    """Compares the segment ids in each panoptic label image with those that are declared.
+
+    `probes` are of the panoptic label images, and `files` their names.
+    """
     facts, causes, segment_ids = {}, Counter[str](), table.panoptic.segment_ids if table.panoptic else ()
     for row, probe in probes.items():
         declared: set[Any] = {each for each in segment_ids[row] if isinstance(each, Real) and each}

@@ -1,4 +1,4 @@
-"""Test-time settings that cost AP whatever the model has learned."""
+"""Finds test-time settings that cost AP whatever the model has learned."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ def check_thresholds(inference: Inference) -> Iterator[Finding]:
 
 
 def check_limits(table: Table, requirements: Requirements) -> Iterator[Fault]:
-    """Against the objects of a test set."""
+    """Checks the limit on detections and the NMS threshold against the objects of a test set."""
     yield from _capped(table, requirements)
     if nms := requirements.inference.nms_threshold:
         yield from _suppressed(table, nms)

@@ -1,4 +1,4 @@
-"""Keypoints against the head, the names and the flip map."""
+"""Checks keypoints against the head, the names and the flip map."""
 
 import re
 from collections import Counter
@@ -66,7 +66,7 @@ def check_keypoints(table: Table, requirements: Requirements) -> Iterator[Fault]
 
 
 def check_sigmas(table: Table, requirements: Requirements) -> Iterator[Fault]:
-    """For a test set."""
+    """Reports a test set whose evaluation would not have one OKS sigma for each keypoint."""
     if (count := requirements.keypoints) and requirements.oks_sigmas != count:
         has = f"it has {requirements.oks_sigmas} OKS sigmas for {count} keypoints"
         message = f"evaluation on {table.name} would crash: {has}"
@@ -121,7 +121,7 @@ def _swaps(pairs: Sequence[tuple[str, str]]) -> str:
 
 
 def _pairs_by_name(names: Sequence[Any]) -> list[tuple[str, str]]:
-    """Such as left_eye and right_eye, or LHip and RHip."""
+    """Returns the left and right keypoints whose names match, such as left_eye and right_eye, or LHip and RHip."""
     words = {tuple(word.lower() for word in _WORDS.findall(name)): name for name in names if isinstance(name, str)}
     pairs = {}
     for own, name in words.items():

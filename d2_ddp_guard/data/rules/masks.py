@@ -1,4 +1,4 @@
-"""Polygons and RLE masks, and how they agree with their boxes and with the config."""
+"""Checks polygons and RLE masks, and how they agree with their boxes and with the config."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The objects in a dataset, those that detectron2 will train on, and why the rest are lost."""
+"""Counts the objects in a dataset and those that detectron2 will train on, and says why the rest are lost."""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,7 +29,7 @@ _WARNING_SHARE, _ERROR_SHARE = 0.01, 0.2
 
 
 class ObjectCounts:
-    """Each object counts under the first reason for which it is left out."""
+    """Counts a table's objects, each under the first reason for which it is left out."""
 
     def __init__(self, table: Table) -> None:
         self.total = len(table) + len(table.strays)
@@ -70,7 +70,10 @@ def count_objects(table: Table, requirements: Requirements) -> ObjectCounts:
 
 
 def _keep_an_area(table: Table) -> Mask:
-    """detectron2 flips an inverted box, clips it to the image, and drops it if nothing is left."""
+    """Marks the boxes that detectron2 keeps.
+
+    detectron2 flips an inverted box, clips it to the image, and drops it if nothing is left.
+    """
     starts, ends = table.corners[:, :2] - (table.kind == "voc"), table.corners[:, 2:]  # VOC counts pixels from 1
     limits = np.nan_to_num(table.object_sizes, nan=np.inf)
     with np.errstate(invalid="ignore"):
@@ -96,7 +99,7 @@ def check_lost_objects(table: Table, counts: ObjectCounts) -> Iterator[Fault]:
 
 
 def check_any_objects(tables: Sequence[Table], requirements: Requirements) -> Iterator[Fault]:
-    """One training set of backgrounds among others is ordinary."""
+    """Reports training data with no object at all. One set of backgrounds among others is ordinary, and passes."""
     tables = tables[:1] if tables and tables[0].split else tables  # the other splits are scored
     if not tables or not all(map(_is_bare, tables)):
         return

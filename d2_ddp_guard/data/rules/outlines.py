@@ -1,4 +1,4 @@
-"""Polygons that are not outlines."""
+"""Finds polygons that are not outlines."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,10 @@ _SHORTEST_SIDE, _FEWEST_OBJECTS, _SHARE = 16, 8, 0.8
 
 @dataset_check
 def check_outlines(table: Table, requirements: Requirements) -> Iterator[Fault]:
-    """The points of an outline grow with its object's side, and these grow with its area."""
+    """Reports polygons whose number of points grows with their object's area.
+
+    That of an outline grows with its side.
+    """
     if table.masks is None or requirements.masks is False:
         return
     points, (width, height) = table.masks.first_part / 2, geometry.sides(table.masks.extents).T + 1

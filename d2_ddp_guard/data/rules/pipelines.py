@@ -1,4 +1,4 @@
-"""How a painted pattern comes out of the training mapper and of the test mapper: its colours, range and scale."""
+"""Compares the colours, range and scale that the training mapper and the test mapper give a painted pattern."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _FAR_SCALE, _FAR_RANGE, _NEARLY_ALL = 2.0, 8.0, 0.8
 
 @dataclass(frozen=True)
 class Look:
-    """One draw."""
+    """Describes the pattern as it came out of one random draw of a mapper."""
 
     order: str | None
     """"RGB" or "BGR". None for grey, or for colours that have been changed too much."""
@@ -64,7 +64,7 @@ def check_range(training: Sequence[Look], test: Sequence[Look]) -> list[Finding]
 
 
 def check_scale(training: Sequence[Look], test: Sequence[Look], test_size: str, other_fix: str) -> list[Finding]:
-    """Both from the same picture. `test_size` is the key that sets it."""
+    """Reports a test scale far outside the training scales of the same picture. `test_size` is the key that sets it."""
     least, most = min(look.scale for look in training), max(look.scale for look in training)
     tested = median(look.scale for look in test)
     if least / _FAR_SCALE < tested < most * _FAR_SCALE:
@@ -82,7 +82,10 @@ def check_scale(training: Sequence[Look], test: Sequence[Look], test_size: str, 
 
 
 def check_way_back(sightings: Sequence[Sighting]) -> list[Finding]:
-    """Each has an object's true place as its label, and as found the place where scoring would put a perfect box."""
+    """Reports a test mapper that moves the image in a way that scoring does not undo.
+
+    Each sighting has an object's true place as `label`, and as `found` the place where scoring would put a perfect box.
+    """
     misses = [each for each in sightings if not each.agrees]
     if len(misses) < 2:
         return []

@@ -1,4 +1,4 @@
-"""A low score that is no fault of the model: the same predictions score well after one simple change."""
+"""Explains a low score that is no fault of the model: the same predictions score well after one simple change."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -37,6 +37,8 @@ _SCALE_FIX = (
 
 @dataclass(frozen=True)
 class Change:
+    """Holds the predictions after one simple change, with the cause that it would point to."""
+
     cause: str
     fix: str
     changed: ScoreComparison
@@ -54,7 +56,7 @@ def mismatch(comparison: ScoreComparison) -> Finding | None:
 
 
 def explain(comparison: ScoreComparison) -> tuple[Change, float, float] | None:
-    """The simplest change that mends the score, with the AP50 before and after it."""
+    """Returns the simplest change that mends the score, with the AP50 before and after it."""
     sure = min(len(comparison.sampled_truth), _MOST_SURE)
     if sure < _FEWEST_OBJECTS or len(np.unique(comparison.found.image)) < _FEWEST_IMAGES:
         return None
@@ -130,7 +132,7 @@ def _other_scales(comparison: ScoreComparison, sure: int) -> Iterator[Change]:
 
 
 def _commonest(pairs: Floats) -> Floats | None:
-    """The middle of the densest cluster."""
+    """Returns the middle of the densest cluster."""
     pairs = pairs[np.isfinite(pairs).all(axis=1)][:_MOST_SURE]
     are_near = (np.abs(pairs[:, None] / pairs[None] - 1) <= _SAME_SCALE).all(axis=2)
     return np.median(pairs[are_near[are_near.sum(axis=1).argmax()]], axis=0) if len(pairs) else None

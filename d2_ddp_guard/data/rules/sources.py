@@ -1,4 +1,4 @@
-"""Datasets that cannot be loaded at all, and fields on which detectron2's loader crashes, or which it misreads."""
+"""Finds datasets that cannot be loaded at all, and fields that detectron2's loader crashes on or misreads."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What MMDetection's batches and outputs mean."""
+"""Interprets MMDetection's batches and outputs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -22,12 +22,12 @@ from d2_ddp_guard.step.plain.mm_heads import has_stock_loss
 
 
 class MMDetectionAdapter(Adapter):
-    """The forward's arguments are on the device, so each batch is screened before the data preprocessor."""
+    """Reads each batch before the data preprocessor, since the forward's arguments are already on the device."""
 
     name, terms, screens_forward = "mmdet", BATCH_TERMS, False
 
     def __init__(self, runner: Any, head: Head | None, settled: frozenset[str] | None) -> None:
-        """`settled` holds the rules that the pre-flight has reported. It is None if that could not judge the data."""
+        """Takes in `settled` the rules that the pre-flight has reported, or None if it could not judge the data."""
         self.has_checked_the_dataset = settled is not None
         self._runner, self._is_settled = runner, settled is not None
         # Stock pipelines, such as CenterNet's, leave boxes outside the image on purpose.
@@ -50,7 +50,7 @@ class MMDetectionAdapter(Adapter):
         return on_host([_read_sample(sample, image) for sample, image in zip(samples, images, strict=True)])
 
     def drop_objects(self, call: Call, keep: Mapping[int, Mask]) -> Call | None:
-        """The loop holds the batch, so a sample is replaced in its list. The sample itself is never changed."""
+        """Replaces samples in the batch's own list, which the loop holds. The samples themselves are never changed."""
         if not has_stock_loss(getattr(self._runner.model, "module", self._runner.model)):
             return None
         samples = (call.arguments[0] if call.arguments else call.keywords)["data_samples"]
@@ -60,7 +60,7 @@ class MMDetectionAdapter(Adapter):
         return call
 
     def losses(self, output: Any) -> Mapping[str, Any]:
-        """As `parse_losses` does: the other entries, such as "acc", are only logged, and may well be NaN."""
+        """Returns the entries that `parse_losses` sums. The others, such as "acc", are only logged, and may be NaN."""
         entries = output if isinstance(output, Mapping) else {}
         return {name: each for name, each in entries.items() if "loss" in str(name)}
 

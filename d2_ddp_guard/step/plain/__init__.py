@@ -1,1 +1,1 @@
-"""The adapter for a model of no known framework."""
+"""Holds the adapter for a model of no known framework."""

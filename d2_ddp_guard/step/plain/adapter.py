@@ -34,6 +34,8 @@ _LEVELS_OF_A_BATCH = 2
 
 @dataclass(frozen=True)
 class UsersHints:
+    """Holds the `num_classes` and `ground_truth` that the user gave to `Guard`."""
+
     num_classes: int | None = None
     reader: Reader | None = None
 
@@ -46,7 +48,10 @@ class UsersHints:
 
 
 class PlainAdapter(Adapter):
-    """`detector` describes the module whose calls are read: the model, or a consumer of its targets."""
+    """Reads the targets of a model of no known framework.
+
+    `detector` describes the module whose calls are read: the model, or a consumer of its targets.
+    """
 
     def __init__(self, model: torch.nn.Module, hints: UsersHints) -> None:
         self.detector, self.reader = describe(model, hints.num_classes), hints.reader
@@ -136,7 +141,7 @@ class PlainAdapter(Adapter):
 
 
 class _FirstBatchNotes(Check):
-    """After backward, when a criterion has had its turn."""
+    """Notes what cannot be checked in this loop. It waits until after backward, when a criterion has had its turn."""
 
     label = "what is not checked"
 

@@ -1,4 +1,4 @@
-"""The COCO annotations that a dataset of torchvision's kind holds. Its transforms clip boxes, and hide their format."""
+"""Checks the COCO annotations that a dataset like torchvision's holds. Its transforms would hide their format."""
 
 import json
 from dataclasses import replace
@@ -14,7 +14,7 @@ _MOST_IMAGES = 1000
 
 
 def check_held_annotations(dataset: Any, terms: Vocabulary) -> list[Finding]:
-    """Warnings, since the dataset's own code may well know the format."""
+    """Returns faults of the box format as warnings, since the dataset's own code may well know the format."""
     while not hasattr(dataset, "coco") and hasattr(dataset, "dataset"):  # a loader, or a subset
         dataset = dataset.dataset
     coco = getattr(dataset, "coco", None)

@@ -1,4 +1,4 @@
-"""The labels that reach a set criterion inside a model, which may have renumbered them on the way."""
+"""Checks the labels that reach a set criterion inside a model, which may have renumbered them on the way."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence

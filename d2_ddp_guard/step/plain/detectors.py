@@ -1,4 +1,4 @@
-"""The modules that the guard knows by sight, and what each asks of the targets that it is given."""
+"""Recognises known detectors and criteria, and says what each asks of the targets that it is given."""
 
 import inspect
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _HF_SUFFIXES = ("ForObjectDetection", "DetrForSegmentation")
 
 @dataclass(frozen=True)
 class Detector:
+    """Describes what a module does with the targets that it is given."""
+
     name: str
     head: Head | None
     is_known: bool = False
@@ -37,8 +39,11 @@ class Detector:
 
 
 def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: Any = None) -> Detector:
-    """A count in the module wins over `num_classes`, since it is the one that a label must fit. `outputs` is the
-    first argument of a criterion."""
+    """Returns what the guard knows of `module`.
+
+    A count in the module wins over `num_classes`, since it is the one that a label must fit. `outputs` is the first
+    argument of a criterion.
+    """
     name, given = type(module).__name__, Head(num_classes) if num_classes else None
     if head := head_of_criterion(module):
         boxes = outputs.get("pred_boxes") if isinstance(outputs, dict) else None
@@ -62,14 +67,17 @@ def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: A
 
 
 def head_of_criterion(module: torch.nn.Module, key: str = "num_classes") -> Head | None:
-    """Of DETR's set criterion and its heirs, such as Mask2Former's. With or without a "no object" class, they take
-    the labels below their count."""
+    """Returns the class ids that DETR's set criterion or an heir of it takes, or None for another module.
+
+    With or without a "no object" class, they take the labels below their count.
+    """
     count = getattr(module, "num_classes", getattr(module, "num_labels", None))
     is_criterion = type(module).__name__.endswith(("Criterion", "Loss")) and hasattr(module, "matcher")
     return Head(count, key, ignores_minus_one=False) if is_criterion and isinstance(count, int) else None
 
 
 def holds_a_known_one(model: torch.nn.Module) -> bool:
+    """True if a module inside `model` is a known detector or criterion."""
     return any(describe(each).is_known for each in model.modules() if each is not model)
 
 
@@ -97,7 +105,10 @@ def _value_at(value: Any, path: str) -> Any:
 
 
 def _home_of_forward(module: object) -> str:
-    """Mixed precision wraps a forward, and leaves its arguments alone."""
+    """Returns the name of the Python module that defines the forward.
+
+    It looks through wrappers, since mixed precision wraps a forward and leaves its arguments alone.
+    """
     if isinstance(module, torch.jit.ScriptModule):
         return ""
     return getattr(inspect.unwrap(getattr(module, "forward", len)), "__module__", None) or ""

@@ -1,4 +1,4 @@
-"""The forms of targets that the guard knows by sight. None of them is imported."""
+"""Recognises the common forms of targets, without importing their libraries."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +24,8 @@ _Reader = Callable[[Any, Any], GroundTruth | None]
 
 @dataclass(frozen=True)
 class Targets:
+    """Holds the targets that were found in a call, and their ground truth."""
+
     items: Sequence[Any]
     """The very list that the call holds, with one for each image."""
     truths: list[GroundTruth]
@@ -35,7 +37,7 @@ class Targets:
 
     @property
     def needs_a_known_reader(self) -> bool:
-        """The others say what their numbers mean, or are only ever XYXY."""
+        """True if only the model can tell what the boxes mean. The other forms say so, or are only ever XYXY."""
         return self.form in (_read_dict, _read_instances)
 
     @property
@@ -43,13 +45,16 @@ class Targets:
         return self.form in (_read_data_sample, _read_columns)
 
     def can_drop(self, at: int, keep: Mask) -> bool:
-        """maskrcnn-benchmark's matcher refuses an image without objects."""
+        """True if image `at` can be cut down to `keep`.
+
+        maskrcnn-benchmark's matcher refuses an image without objects.
+        """
         is_boxlist = self.form is _read_boxlist and hasattr(self.items[at], "__getitem__")
         return self.are_dicts or (is_boxlist and bool(keep.any() or not len(keep)))
 
 
 def find_targets(call: Call, levels: int = 0) -> Targets | None:
-    """Among the arguments, or up to `levels` below them, as in a batch of `(images, targets)`."""
+    """Finds the targets among the arguments, or up to `levels` below them, as in a batch of `(images, targets)`."""
     for group in _groups({**dict(enumerate(call.arguments)), **call.keywords}, levels):
         values = list(group.values())
         if columns := _columns_in(group):
@@ -77,7 +82,10 @@ def _read(items: Sequence[Any], form: _Reader, beside: Sequence[Any]) -> Targets
 
 
 def with_fewer_assumptions(truth: GroundTruth) -> GroundTruth:
-    """For dicts that go to an unknown model: DETR's kind take centre-based fractions, and others pad their rows."""
+    """Returns `truth` as it may be judged for an unknown model.
+
+    DETR's kind take centre-based fractions, and others pad their rows.
+    """
     if not (np.abs(truth.boxes[np.isfinite(truth.boxes)]) > LARGEST_FRACTION).any():
         truth = replace(truth, box_format="unknown")
     return (
@@ -98,7 +106,10 @@ def with_only(item: Any, keep: Mask, *, may_guess: bool = True) -> Any:
 
 
 def labels_in(targets: Any) -> list[torch.Tensor]:
-    """What a set criterion gets, which may have masks and no boxes: a dict or a tensor for each image."""
+    """Returns each image's labels from the targets of a set criterion, which may have masks and no boxes.
+
+    The targets are a dict or a tensor for each image. Anything else gives an empty list.
+    """
     if type(targets) not in (list, tuple):
         return []
     found = [each.get("labels", each.get("class_labels")) if isinstance(each, Mapping) else each for each in targets]
@@ -120,7 +131,7 @@ def _are_boxes_and_labels(boxes: Any, labels: Any, widths: Any = (4,)) -> bool:
 
 
 def _read_dict(item: Any, image: Any) -> GroundTruth | None:
-    """torchvision's, DETR's and Hugging Face's."""
+    """Reads a target of torchvision, DETR or Hugging Face."""
     if not isinstance(item, Mapping):
         return None
     boxes, labels = item.get("boxes"), item.get("labels", item.get("class_labels"))
@@ -143,7 +154,7 @@ def _read_boxlist(item: Any, image: Any) -> GroundTruth | None:
 
 
 def _read_instances(item: Any, image: Any) -> GroundTruth | None:
-    """detectron2's, alone or in their sample."""
+    """Reads detectron2's Instances, alone or in their sample."""
     sample = item if isinstance(item, Mapping) else {"instances": item, "image": image}
     objects: Any = sample.get("instances")
     has_boxes = isinstance(getattr(getattr(objects, "gt_boxes", None), "tensor", None), torch.Tensor)
@@ -163,7 +174,7 @@ def _if_complete(truth: GroundTruth) -> GroundTruth | None:
 
 
 def _columns_in(group: Mapping[str, Any]) -> list[Any]:
-    """MMDetection 2 has a list for each field."""
+    """Returns each image's boxes, labels and metadata from MMDetection 2's arguments, which have a list for each."""
     columns = [group.get(key) for key in ("gt_bboxes", "gt_labels")]
     if not all(isinstance(each, list) for each in columns):
         return []
@@ -180,7 +191,7 @@ _FORMS = (_read_dict, _read_boxlist, _read_instances, _read_data_sample)
 
 
 def _images(images: Any, count: int) -> list[torch.Tensor]:
-    """From a list, a batch or an ImageList. None unless they are plainly images with their channels first."""
+    """Returns each image of a list, a batch or an ImageList, or nothing unless all have their channels first."""
     images = getattr(images, "tensors", images)
     is_batch = isinstance(images, (list, tuple)) or (isinstance(images, torch.Tensor) and images.dim() == 4)
     if not is_batch or len(images) != count:

@@ -1,4 +1,4 @@
-"""The class counts of an MMDetection model, under the keys that set them."""
+"""Finds the class counts of an MMDetection model, and the keys that set them."""
 
 import re
 from typing import NamedTuple
@@ -12,6 +12,8 @@ _HEAD_NAME = re.compile(rf"(?:.*\.)?({'|'.join(_COUNTS)})(?:\.\d+)?")
 
 
 class Heads(NamedTuple):
+    """Holds the smallest and the largest class count of a model, or the reason why none is known."""
+
     narrowest: Head | None = None
     """Every label must fit it."""
     widest: Head | None = None
@@ -21,6 +23,7 @@ class Heads(NamedTuple):
 
 
 def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:
+    """Returns the class counts of `model`. The user's `num_classes` overrules them."""
     if num_classes is not None:
         head = Head(num_classes, "the num_classes of GuardHook")
         return Heads(head, head)
@@ -50,5 +53,5 @@ def has_stock_loss(model: torch.nn.Module) -> bool:
 
 
 def is_openmmlabs(code: object) -> bool:
-    """Whether a class or a method is part of MMDetection, or of what it is built on."""
+    """True if a class or a method is part of MMDetection, or of what it is built on."""
     return (getattr(code, "__module__", None) or "").partition(".")[0] in ("mmdet", "mmcv", "mmengine")

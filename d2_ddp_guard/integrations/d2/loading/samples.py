@@ -1,4 +1,4 @@
-"""The ground truth in a mapped sample, read while it is still on the CPU."""
+"""Reads the ground truth in a mapped sample, while it is still on the CPU."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,13 +18,13 @@ _DICTS = dict, Mapping  # the first is much quicker to test for
 
 
 def batch_in(call: Call) -> Sequence[Mapping[str, Any]]:
-    """Empty unless the model gets a list of dicts."""
+    """Returns the samples of a call, or nothing unless the model gets a list of dicts."""
     batch = call.arguments[0] if call.arguments else None
     return batch if isinstance(batch, (list, tuple)) and all(isinstance(each, _DICTS) for each in batch) else ()
 
 
 def instances_in(sample: Any) -> Instances | None:
-    """None unless `sample` holds boxes in detectron2's standard form."""
+    """Returns the sample's Instances, or None unless they hold boxes in detectron2's standard form."""
     instances = sample.get("instances") if isinstance(sample, _DICTS) else None
     has_boxes = isinstance(instances, Instances) and isinstance(instances.get_fields().get("gt_boxes"), Boxes)
     return instances if has_boxes else None
@@ -41,7 +41,7 @@ def truth_of(sample: Mapping[str, Any], instances: Instances | None) -> GroundTr
 
 
 def mask_extents(instances: Any, most: int | None = None) -> np.ndarray:
-    """XYXY. NaN for the objects whose mask is not read."""
+    """Returns the XYXY extent of each object's mask, or NaN where it has none or comes after the first `most`."""
     extents = np.full((len(instances), 4), np.nan)
     if hasattr(instances.get_fields().get("gt_masks"), "get_bounding_boxes"):
         extents[:most] = instances.gt_masks[:most].get_bounding_boxes().tensor.cpu().numpy()
@@ -54,4 +54,5 @@ def check_sample(sample: Any, head: Head | None) -> list[Fault]:
 
 
 def with_only(sample: Mapping[str, Any], keep: Mask) -> Mapping[str, Any]:
+    """Returns a sample with only the objects in `keep`, and leaves the given one unchanged."""
     return sample if keep.all() else {**sample, "instances": sample["instances"][torch.from_numpy(keep)]}

@@ -1,1 +1,1 @@
-"""The adapter and the checks for a step of a detectron2 model."""
+"""Holds the adapter and the checks for a step of a detectron2 model."""

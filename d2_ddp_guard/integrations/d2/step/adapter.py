@@ -1,4 +1,4 @@
-"""What a detectron2 model's batches and exceptions mean. Training and `d2-guard replay` both use it."""
+"""Interprets a detectron2 model's batches and exceptions, for training and for `d2-guard replay`."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -36,6 +36,8 @@ YACS, OTHER = "detectron2", "detectron2 without a yacs config"
 
 
 class Detectron2Adapter(Adapter):
+    """Reads detectron2's lists of samples, and supplies the checks for its models."""
+
     has_checked_the_dataset = True
 
     def __init__(self, model: torch.nn.Module, cfg: Any, output_dir: Path | None = None) -> None:
@@ -98,7 +100,7 @@ class Detectron2Adapter(Adapter):
         return [*checks, FirstSamplesCheck()] if rules.needs_area and needs.is_stock_model(module) else checks
 
     def _key_with(self, count: int) -> str | None:
-        """Of a criterion's count, if one key alone can have set it."""
+        """Returns the config key that sets a criterion's class count, if only one can have set it."""
         leaves = flatten(self._cfg) if isinstance(self._cfg, CfgNode) else ()
         keys = [key for key, value in leaves if key.endswith(".NUM_CLASSES") and value == count]
         keys = [key for key in keys if "ROI_HEADS" not in key and "RETINANET" not in key]

@@ -1,4 +1,4 @@
-"""The checks for a step of a detectron2 model: its anchors, its proposals and its first samples."""
+"""Checks a step of a detectron2 model: its anchors, its proposals and its first samples."""
 
 import inspect
 import math
@@ -46,6 +46,7 @@ _TELLING_SHARE, _UNSCALED_SHARE = 0.5, 0.2
 
 
 def check_cell_anchors(model: torch.nn.Module, terms: Vocabulary = YACS) -> list[Finding]:
+    """Checks the cell anchors of each generator, which needs no forward pass."""
     findings = []
     for name, generator in anchor_generators(model).items():
         cells = [each.float().cpu().numpy() for each in getattr(generator, "cell_anchors", ())]
@@ -65,6 +66,8 @@ def _feeds_a_stock_head(generator: torch.nn.Module, model: torch.nn.Module) -> b
 
 
 class HeadNote(Check):
+    """Notes that class ids are not checked, if the model's class count is unknown."""
+
     label = "class ids"
 
     def on_start(self, run: RunState) -> Findings:
@@ -195,7 +198,7 @@ def _named(model: torch.nn.Module, suffix: str, stock: tuple[type, ...]) -> dict
 
 
 def _check_now(check: BoxCheck, boxes: list[torch.Tensor]) -> list[Finding]:
-    """ROIAlign reads out of bounds on such boxes, so those that stock code has not filtered cannot wait."""
+    """Reads and checks the boxes at once, since ROIAlign reads out of bounds on bad ones that nothing has filtered."""
     on_host = torch.cat(boxes).detach().float().cpu().split([len(each) for each in boxes])
     return check([each.numpy() for each in on_host])
 
@@ -240,7 +243,7 @@ class NonFiniteProposalFallback(Check):
 
 
 def _flat(anchors: Any, logits: list[torch.Tensor], deltas: list[torch.Tensor], sizes: Any) -> tuple[Any, ...]:
-    """Predictions that propose the anchors themselves."""
+    """Returns the arguments with predictions that propose the anchors themselves."""
     return anchors, [torch.zeros_like(each) for each in logits], [torch.zeros_like(each) for each in deltas], sizes
 
 
@@ -249,9 +252,9 @@ def _small(boxes: list[torch.Tensor], sizes: Any) -> tuple[Any, ...]:
 
 
 class FirstSamplesCheck(Check):
-    """A custom mapper may spoil boxes that were sound in the dataset. The first few samples together can show that.
+    """Judges the first few mapped samples together, since a custom mapper may spoil boxes that were sound.
 
-    For a model that is known to take XYXY boxes in pixels. It judges once.
+    It is for a model that is known to take XYXY boxes in pixels, and judges once.
     """
 
     label = "the first mapped samples"
@@ -309,7 +312,10 @@ def _converted_twice(table: Table, extents: np.ndarray) -> list[Finding]:
 
 
 def _left_unscaled(table: Table, shapes: Sequence[tuple[float, ...]]) -> list[Finding]:
-    """Each step compares the boxes with the size that `Instances` declares, which need not be the image's."""
+    """Reports boxes that leave the image tensor.
+
+    The check in each step compares them only with the size that `Instances` declares, which need not be the image's.
+    """
     tensor_sizes = np.array(shapes, dtype=float)[:, ::-1]
     sizes, corners = tensor_sizes[table.image] + ROUNDING_PIXELS, table.corners
     rows = ((corners[:, 2:] > sizes) & (table.object_sizes > sizes)).any(axis=1)
