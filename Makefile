@@ -5,7 +5,7 @@ COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/engine tests/runtime tests/released tests/distributed/test_synchronisation.py tests/distributed/test_busy_ranks.py tests/ddp/test_wrapper.py tests/install/test_inferred.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_same_as_stock.py test_samples.py)
 
-.PHONY: demo test test-slow test-differential test-compat test-trainers test-install test-gpu lint docs bench bench-gpu bench-faults bench-reports bench-check bench-stop bench-exits env
+.PHONY: demo test test-slow test-differential test-injection test-compat test-trainers test-install test-gpu lint docs bench bench-gpu bench-faults bench-reports bench-check bench-stop bench-exits env
 
 demo: env
 	$(PY) tools/demo.py
@@ -19,6 +19,9 @@ test-slow: env
 test-differential: env
 	$(PY) -m testing.differential $(SEEDS)
 	$(PY) -m testing.differential --installed $(SEEDS)
+
+test-injection: env
+	$(PY) -m testing.injection $(OPTIONS)
 
 test-compat:
 	@mkdir -p .make
@@ -40,6 +43,7 @@ lint: env
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
+	$(PY) tools/check_patching.py
 	$(PY) -c "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports())"
 
 docs: env

@@ -109,7 +109,7 @@ def _torchvision(plan: Plan, amp: bool, guarded: bool) -> Iterator[Step]:
     def step() -> None:
         """Not through `guard.steps`, whose step would stay open during the other model's turn."""
         if guard:
-            guard.begin_step()
+            guard._session.begin_step()
         images, targets = next(source)
         images = [image.cuda() for image in images]
         targets = [{name: each.cuda() for name, each in target.items()} for target in targets]
@@ -122,7 +122,7 @@ def _torchvision(plan: Plan, amp: bool, guarded: bool) -> Iterator[Step]:
         scaler.step(optimizer)
         scaler.update()
         if guard:
-            guard.end_step()
+            guard._session.end_step()
 
     with guard or nullcontext():
         yield step

@@ -1,47 +1,26 @@
-"""`install()`: guards whatever this process and its children train, with no other line in the script."""
+"""`install()` guards whatever this process and its children train, with no other line in the script."""
 
 import json
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache, partial, reduce
-from importlib import import_module
-from pathlib import Path
+from dataclasses import astuple
+from functools import partial
 from typing import Any
 
-from wrapt import register_post_import_hook
-
-from d2_ddp_guard.core import Settings, relay
+from d2_ddp_guard import frameworks
+from d2_ddp_guard.core import Settings, SettingsError, relay
+from d2_ddp_guard.core.inherited import InheritedCheck
 from d2_ddp_guard.core.settings import by_keyword
 from d2_ddp_guard.engine.installation import installation
-from d2_ddp_guard.runtime.intercepting import intercept
-
-_VARIABLE = "D2_GUARD_INSTALL"
-_SITE = str(Path(__file__).parent / "_site")
-
-# Where training starts in each library, and the function under `integrations` that stands in there. That is imported
-# at the first call, so a process that only imports the library pays nothing.
-_ENTRIES = {
-    ("torch.nn.parallel", "DistributedDataParallel.__init__"): "auto.building:build_wrapper",
-    ("d2_ddp_guard.ddp.wrapper", "GuardedDDP.__init__"): "auto.building:build_guarded_wrapper",
-    ("torch.optim", "Optimizer.__init__"): "auto.building:build_optimizer",
-    ("torch.nn", "Module.load_state_dict"): "auto.loads:load_state",
-    ("torch.distributed.distributed_c10d", "_update_default_pg"): "auto.crashes:join_group",
-    ("detectron2.config.config", "_get_args_from_config"): "d2.configs_seen:build_part",
-    ("detectron2.config.lazy", "LazyConfig.load"): "d2.configs_seen:load_lazy",
-    ("detectron2.engine.train_loop", "TrainerBase.before_train"): "d2.auto:before_train",
-    ("detectron2.evaluation.evaluator", "inference_context"): "d2.scoring:enter_inference",
-    ("mmengine.runner", "Runner.train"): "mm.auto:train",
-    ("mmcv.runner", "EpochBasedRunner.run"): "mmcv1.runner:run",
-    ("mmcv.runner", "IterBasedRunner.run"): "mmcv1.runner:run",
-    ("lightning.pytorch", "Trainer._run"): "lightning.auto:run",
-    ("pytorch_lightning", "Trainer._run"): "lightning.auto:run",
-    ("transformers.trainer", "Trainer.train"): "hf.auto:train",
-}
+from d2_ddp_guard.runtime import environment, process, registry
+from d2_ddp_guard.runtime.boundary import Boundary, shared
+from d2_ddp_guard.runtime.patches import Patch
 
 
+@shared.entry
 def install(*, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-    """Guard any training that starts from here on, in this process and in the Python processes that it starts.
+    """Guards any training that starts from here on, in this process and in the Python processes that it starts.
 
     Call it before the model is wrapped and the optimizer or the trainer built. A second call adds its arguments to
     those of the first. A `Guard`, hook or callback of the script's own wins over it.
@@ -50,57 +29,95 @@ def install(*, output_dir: str | os.PathLike[str] | None = None, **settings: Any
         output_dir: findings go to `guard/` under it. The default is the trainer's output folder, or else this one.
         settings: the fields of `Settings`, such as `ignore=["unused-parameters"]`.
     """
-    os.environ.update(environment_for(output_dir, settings))
+    own = {"checks": installation.settings.get("checks"), **by_keyword(settings)}["checks"]
+    environment.export(environment_for(output_dir, settings), installation.patches)
     install_as_inherited()
+    if own:  # this process keeps the very objects, where its children get copies
+        entries = zip(Settings(checks=own).checks, installation.settings["checks"], strict=True)
+        installation.settings["checks"] = [inherited if isinstance(each, str) else each for each, inherited in entries]
     if "IPython" in sys.modules:
-        _integration("auto.crashes").watch_notebook()
+        frameworks.load("auto.crashes").watch_notebook()
+
+
+def uninstall() -> None:
+    """Undoes `install()`: torch's attributes are its own objects again, and new child processes are not guarded.
+
+    The guards that `install()` has inferred end at once, so on several ranks call it on all of them, between steps. A
+    `Guard`, a `GuardedDDP` or a trainer that is at work keeps the patches that it needs.
+    """
+    installation.boundary = None
+    installation.deactivate()
+    installation.patches.release()
+    installation.settings = {}
+    installation.output_dir = installation.framework_config = installation.framework_dir = None
+    if wrappers := sys.modules.get("d2_ddp_guard.ddp.wrapper"):  # it imports torch, which the script may not have
+        wrappers.release_stock_wrappers()
+    registry.release_idle()
+    process.release()
 
 
 def environment_for(output_dir: str | os.PathLike[str] | None, settings: Mapping[str, Any]) -> dict[str, str]:
-    """The variables under which a Python process installs the guard by itself."""
-    checked, inherited = Settings().updated(settings), _inherited()
-    asked: dict[str, Any] = {
-        "output_dir": os.path.abspath(output_dir) if output_dir else inherited["output_dir"],
-        "settings": {**inherited["settings"], **{name: getattr(checked, name) for name in by_keyword(settings)}},
-    }
-    Settings().updated(asked["settings"])
-    paths = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _SITE]
-    return {_VARIABLE: json.dumps(asked), "PYTHONPATH": os.pathsep.join([_SITE, *(paths if any(paths) else [])])}
+    """Returns the variables under which a Python process installs the guard by itself."""
+    if not (output_dir is None or isinstance(output_dir, (str, os.PathLike))):
+        raise SettingsError(f"output_dir is {output_dir!r}; it takes a path")
+    inherited = _inherited()
+    asked = {**inherited["settings"], **by_keyword(settings)}
+    checked = Settings().updated(asked)
+    values = {name: getattr(checked, name) for name in asked}
+    if "checks" in values:
+        values["checks"] = [_check_for_children(each) for each in checked.checks]
+    folder = os.path.abspath(output_dir) if output_dir else inherited["output_dir"]
+    return environment.variables_that_install(json.dumps({"output_dir": folder, "settings": values}))
 
 
+@shared.entry
 def install_as_inherited() -> None:
+    """Installs the guard as the environment asks. `sitecustomize.py` calls it when a process first imports torch."""
+    if environment.INSTALL_VARIABLE not in os.environ:
+        return
     asked = _inherited()
-    installation.is_in_force = asked["settings"].pop("enabled", True)
-    installation.output_dir, installation.settings = asked["output_dir"], asked["settings"]
-    installation.watch_for_a_crash = lambda: _integration("auto.crashes").watch()
+    environment.export({}, installation.patches)
+    installation.boundary = Boundary() if asked["settings"].pop("enabled", True) else None
+    installation.output_dir = asked["output_dir"]
+    installation.settings = asked["settings"]
+    installation.watch_for_a_crash = lambda: frameworks.load("auto.crashes").watch()
     if installation.is_in_force and relay.is_listening():
         installation.watch_for_a_crash()
-    _watch_imports()
+    for framework in frameworks.FRAMEWORKS.values():
+        for patch, wrapper in framework.patches.items():
+            for target in patch.targets:
+                environment.after_import(target.partition(":")[0], partial(_wrap, patch, target, wrapper))
 
 
 def _inherited() -> dict[str, Any]:
-    return {"output_dir": None, "settings": {}, **json.loads(os.environ.get(_VARIABLE, "{}"))}
+    """Returns the arguments of the earlier calls of `install()`, in this process or in its parents."""
+    asked = {"output_dir": None, "settings": {}, **json.loads(os.environ.get(environment.INSTALL_VARIABLE, "{}"))}
+    if checks := asked["settings"].get("checks"):
+        asked["settings"]["checks"] = [each if isinstance(each, str) else InheritedCheck(*each) for each in checks]
+    return asked
 
 
-@cache
-def _watch_imports() -> None:
-    for (module, path), ours in _ENTRIES.items():
-        register_post_import_hook(partial(_stand_in, path, ours), module)
+def _check_for_children(entry: Any) -> Any:
+    """Returns an entry of `checks` as JSON, in a form that holds in another process and another working directory."""
+    if not isinstance(entry, str):
+        return astuple(entry if isinstance(entry, InheritedCheck) else InheritedCheck.of(entry))
+    home, _, name = entry.rpartition(":")
+    if not home.endswith(".py"):
+        return entry
+    if not os.path.isfile(home):
+        raise SettingsError(f"checks names {entry}, but there is no file {home}")
+    return f"{os.path.abspath(home)}:{name}"
 
 
-def _stand_in(path: str, ours: str, module: Any) -> None:
-    *owners, name = path.split(".")
-    owner = reduce(lambda each, part: getattr(each, part, None), owners, module)
-    if hasattr(owner, name):  # or it is another release, whose loop is then inferred
-        intercept(owner, name, partial(_call, ours))
+@shared.entry
+def _wrap(patch: Patch, target: str, wrapper: str, _module: Any) -> None:
+    """Wraps an entry point once its module is imported. A release of the library that lacks it is left alone."""
+    if installation.is_in_force and patch.is_needed(installation.settings.get("ignore", ())):
+        installation.patches.wrap(patch, partial(shared.around, partial(_enter, wrapper)), target)
 
 
-def _call(ours: str, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _enter(wrapper: str, stock: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls an entry point's wrapper, which is imported only now."""
     if not installation.is_in_force:
         return stock(*arguments, **keywords)
-    home, function = ours.split(":")
-    return getattr(_integration(home), function)(stock, *arguments, **keywords)
-
-
-def _integration(name: str) -> Any:
-    return import_module(f"d2_ddp_guard.integrations.{name}")
+    return frameworks.load(wrapper)(stock, *arguments, **keywords)

@@ -6,32 +6,45 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from types import TracebackType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard.core import Finding, GuardError, Tag, UsageError, command, errors_in, hint_if_missing, listed, tags_of
+from d2_ddp_guard import frameworks
+from d2_ddp_guard.core import (
+    Finding,
+    GuardError,
+    Settings,
+    Tag,
+    UsageError,
+    all_rules,
+    command,
+    errors_in,
+    hint_if_missing,
+    listed,
+    tags_of,
+)
 from d2_ddp_guard.diagnosis import parts
 from d2_ddp_guard.diagnosis.incident.reading import read_batch, restore_model
 from d2_ddp_guard.diagnosis.rerun import losses_in
 from d2_ddp_guard.diagnosis.tracing import Tracer, is_users
 from d2_ddp_guard.distributed.rules.failures import RANK_FAILED
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.distributed.transport.comm import Comm
+from d2_ddp_guard.engine.installation import installation
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.pytorch.finite import is_finite
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime import patches, registry
+from d2_ddp_guard.runtime.boundary import Boundary
 from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.step.rules.losses import predictions_not_finite
 from d2_ddp_guard.step.rules.memory import OUT_OF_MEMORY
-from d2_ddp_guard.step.state import Setup
+from d2_ddp_guard.step.state import Loop, Setup
 from d2_ddp_guard.stored.incidents import Incident
 
-# By the first word of an adapter's name. Only the user can build the model of any other.
-_INTEGRATIONS = {"detectron2": "d2", "mmdet": "mm"}
 _EXCEPTIONS = (RANK_FAILED.id, OUT_OF_MEMORY.id)
 
 
@@ -57,22 +70,30 @@ class Replay:
     """It raised something that the run did not, as a model that needs a GPU does."""
 
 
-class _ReplayGuard(Guard):
-    """One that has the past of the run, no time limit and no summary."""
+class _ReplaySession(Session):
+    """A session that has the past of the run, no time limit and no summary."""
 
     def __init__(self, incident: Incident) -> None:
-        kept: dict[str, Any] = {key: incident.settings.get(key, ()) for key in ("ignore", "warn", "stop")}
+        # The user's own checks are never loaded, since an incident must not name code to run. Their rules go too.
+        kept: dict[str, Any] = {
+            key: [rule for rule in incident.settings.get(key, ()) if rule in all_rules()]
+            for key in ("ignore", "warn", "stop")
+        }
         on_bad_sample = "drop" if Tag.NOT_FINITE in tags_of(incident.causes()[0].rule) else "stop"
-        super().__init__(on_bad_sample=on_bad_sample, report_after=0, abort_after=0, **kept)
-        self._job.on_end, self._step.diagnoser.seconds = lambda how: None, math.inf
-        self.history.steps.extend(each for each in incident.history if each.iteration != incident.iteration)
-        self.history.first_loss, self.history.first_weight_norm = incident.first_loss, incident.first_weight_norm
+        settings = Settings(enabled=True, on_bad_sample=on_bad_sample, report_after=0, abort_after=0, **kept)
+        super().__init__(Boundary(), settings, Comm.alone, on_end=installation.take_charge(is_trainer=True))
+        self._job.on_end, self._order.diagnoser.seconds = lambda how: None, math.inf
+        self.run.history.steps.extend(each for each in incident.history if each.iteration != incident.iteration)
+        self.run.history.first_loss, self.run.history.first_weight_norm = (
+            incident.first_loss,
+            incident.first_weight_norm,
+        )
 
     def run_step(self, model: torch.nn.Module, forwards: list[Forward], iteration: int | None) -> dict[str, float]:
         losses: dict[str, torch.Tensor] = {}
         self.begin_step(iteration)
         for forward in forwards:
-            given, context = parts.fresh(forward, None), self._run.adapter.forward_context(iteration or 0)
+            given, context = parts.fresh(forward, None), self.run.adapter.forward_context(iteration or 0)
             forward.random.restore()
             with context, torch.autocast("cpu", forward.autocast, bool(forward.autocast)):
                 output = model(*given.arguments, **given.keywords)
@@ -80,14 +101,14 @@ class _ReplayGuard(Guard):
                 torch.stack(list(terms.values())).sum().backward()
                 losses |= {name: losses.get(name, 0) + term.detach() for name, term in terms.items()}
             elif not all(map(is_finite, tensors_in(output))):
-                self._step.state.probes.add_finding(predictions_not_finite("the model's output"))
+                self.step.probes.add_finding(predictions_not_finite("the model's output"))
         self.after_backward(losses, loop_raises=True)
-        self._step.before_update(torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0))
+        self._order.before_update(torch.optim.SGD([{"params": list(model.parameters())}], lr=0.0))
         return {name: float(loss) for name, loss in losses.items()}
 
     def debug(self, incident: Incident, forwards: list[Forward]) -> None:
         """At the line where the NaN arises, or else where the step raises, or else beside the model and its input."""
-        rerunner, found = replace(self._step.diagnoser.rerunner(), keeps_frames=True), self._step.diagnoser.found
+        rerunner, found = replace(self._order.diagnoser.rerunner(), keeps_frames=True), self._order.diagnoser.found
         forward = forwards[found.forward]
         tracer = Tracer(rerunner.model, found.origin.moment) if found.origin else None
         with _as_its_rank(incident):
@@ -102,26 +123,26 @@ def replay(folder: Path, incident: Incident, source: ModelSource) -> Replay:
         why = listed(incident.left_out) if incident.left_out else "its cause is not in one rank's forward or backward"
         raise UsageError(f"{folder} holds no step to run again: {why}")
     with hint_if_missing("this incident"):
-        package = _INTEGRATIONS.get(incident.step.adapter.partition(" ")[0])
-        framework: Any = package and import_module(f"d2_ddp_guard.integrations.{package}.replaying")
+        known = frameworks.FRAMEWORKS.get(incident.step.adapter.partition(" ")[0])
+        framework = frameworks.load(known.replay) if known and known.replay else None
     cfg, model = _build(folder, incident, source, framework)
     result = Replay(incident, restore_model(model, folder, incident.step))
     forwards, notes = read_batch(folder, incident.step, source.modules)
     result.notes += notes
-    guard = _ReplayGuard(incident)
-    guard.attach(model, framework and framework.adapter_for(model, cfg))
-    guard.start(Setup(is_trainer=True))
+    session = _ReplaySession(incident)
+    session.attach(model, framework and framework.adapter_for(model, cfg))
+    session.start(Setup(loop=Loop.TRAINER))
     with _as_its_rank(incident):
         try:
-            result.losses = guard.run_step(model, forwards, incident.iteration)
-            guard.close()
+            result.losses = session.run_step(model, forwards, incident.iteration)
+            session.close()
         except Exception as error:
             # A CPU and a GPU raise different types for one fault. An incident may not say which it was.
             is_alike = incident.raised in (None, type(error).__name__) or "cuda" in incident.versions
             is_the_runs = isinstance(error, GuardError) or (incident.causes()[0].rule in _EXCEPTIONS and is_alike)
-            result.could_not_run = guard.fail(error) is error and not is_the_runs
-    result.findings = [replace(each, rank=incident.rank) for each in errors_in(guard.findings)]
-    result.debug = partial(guard.debug, incident, forwards)
+            result.could_not_run = session.fail(error) is error and not is_the_runs
+    result.findings = [replace(each, rank=incident.rank) for each in errors_in(session.findings)]
+    result.debug = partial(session.debug, incident, forwards)
     return result
 
 
@@ -147,7 +168,7 @@ def _as_its_rank(incident: Incident) -> Iterator[None]:
         if incident.ranks > 1 and not dist.is_initialized():
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             undo.callback(dist.destroy_process_group)
-            undo.enter_context(patch.object(dist, "get_rank", lambda group=None: incident.rank))
+            undo.enter_context(registry.replacing(patches.RANK_ALONE, dist, get_rank=lambda group=None: incident.rank))
         yield
 
 

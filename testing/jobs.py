@@ -14,6 +14,7 @@ from d2_ddp_guard.core import log
 from d2_ddp_guard.core.terminal import render
 
 ROOT = Path(__file__).resolve().parents[1]
+GUARD_BROKE = "the guard itself failed"
 _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 ENVIRONMENT = {**os.environ, "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 if sys.platform == "darwin":
@@ -114,12 +115,14 @@ class Zygote:
         leave_together=True,
         joined=True,
         shuts_down=True,
+        may_break=False,
         **keywords,
     ):
         """Calls `function(rank, ...)` in `folder`. Ranks in `frozen` are not waited for.
 
         Unless `joined`, ranks get no process group, but the variables from which `env://` makes one.
         Unless `shuts_down`, they exit after the last exit handler, and no destructor runs.
+        Unless `may_break`, a failure of the guard itself fails the test, although training goes on after it.
         """
         (folder / "out").mkdir()
         (folder / "arguments.pickle").write_bytes(pickle.dumps((arguments, keywords)))
@@ -127,7 +130,9 @@ class Zygote:
         job |= {"size": size, "deadline": deadline, "one_terminal": one_terminal, "frozen": list(frozen)}
         job |= {"leave_together": leave_together, "joined": joined, "shuts_down": shuts_down}
         print(json.dumps(job), file=self._process.stdin, flush=True)
-        return Job(folder, json.loads(self._process.stdout.readline()))
+        ended = Job(folder, json.loads(self._process.stdout.readline()))
+        assert may_break or not any(GUARD_BROKE in ended.output(rank) for rank in range(size)), ended.outputs
+        return ended
 
     def close(self):
         """It would see no end of its input while a loader worker that a test has forked holds the pipe."""

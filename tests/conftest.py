@@ -5,6 +5,8 @@ import runpy
 
 import pytest
 
+from d2_ddp_guard.core import catalogue
+from d2_ddp_guard.runtime import boundary
 from testing.jobs import ROOT, Zygote
 from testing.ways import STOCK, WAYS
 
@@ -21,6 +23,27 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would go through all of torch
+
+
+@pytest.fixture(autouse=True)
+def the_guard_does_not_break(request, monkeypatch):
+    """The boundary lets training go on after a bug of the guard's, which would hide that bug from most tests."""
+    failures, describe = [], boundary.guard_broke
+
+    def noting(error, **keywords):
+        failures.append(error)
+        return describe(error, **keywords)
+
+    monkeypatch.setattr(boundary, "guard_broke", noting)
+    yield
+    if failures and not request.node.get_closest_marker("may_break"):
+        raise failures[0]
+
+
+@pytest.fixture
+def built_in_rules_only(monkeypatch):
+    """Hides the rules that other tests have declared as a user would."""
+    monkeypatch.setattr(catalogue, "_USERS", {})
 
 
 @pytest.fixture(scope="session")

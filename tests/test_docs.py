@@ -17,6 +17,8 @@ from testing import exports
 from testing.commands import TINY
 from testing.jobs import ENVIRONMENT, ROOT, free_port
 
+pytestmark = pytest.mark.usefixtures("built_in_rules_only")
+
 PAGE_FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = runpy.run_path(str(ROOT / "tools" / "make_docs.py"))["PAGES"]
 TESTED_ELSEWHERE = ("integrations.md",)

@@ -59,7 +59,11 @@ def test_the_wheel_holds_one_package_and_asks_for_no_torch_detectron2_or_opencv(
         metadata = archive.read(next(name for name in names if name.endswith("METADATA"))).decode()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"d2_ddp_guard"}
     templates = [f"d2_ddp_guard/report/templates/{name}" for name in os.listdir(ROOT / "d2_ddp_guard/report/templates")]
-    assert templates and set(names) >= {"d2_ddp_guard/py.typed", "d2_ddp_guard/_site/sitecustomize.py", *templates}
+    assert templates and set(names) >= {
+        "d2_ddp_guard/py.typed",
+        "d2_ddp_guard/runtime/_site/sitecustomize.py",
+        *templates,
+    }
     required = [line for line in metadata.splitlines() if line.startswith("Requires-Dist") and "extra ==" not in line]
     assert required and not any(word in line for line in required for word in ("torch", "detectron2", "opencv"))
 

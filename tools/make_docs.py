@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the pages of docs/ that are made from the code: the rules, the errors, the settings and the commands."""
+"""Writes the pages of docs/ that are made from the code: the rules, the errors, settings, commands and patches."""
 
 import argparse
 import json
@@ -10,8 +10,24 @@ from pathlib import Path
 from d2_ddp_guard.cli import explain
 from d2_ddp_guard.cli.main import build_parsers
 from d2_ddp_guard.core import Settings, write_atomically
+from d2_ddp_guard.frameworks import all_patches
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+_PATCHES_PAGE = """# What the guard changes in your process
+
+`d2-guard doctor --patches` prints the same list. `make docs` writes this page.
+
+`guard.close()` undoes the patches that no other guard needs, and `d2_ddp_guard.uninstall()` those of `install()`.
+A guard that is dropped, or that ends on an exception, leaves its patches in place, where they only pass calls on.
+
+{table}
+A global hook of torch's stays while another thread that has run it is alive, since removing it could crash that
+thread. Python cannot take back a fork hook, nor wrapt its import hook, so those stay too.
+
+On your own objects, the guard hooks the model for one step at a time, and wraps a few methods of the trainer until
+training ends. `Guard` and the hooks turn a stock DDP wrapper into a `GuardedDDP` for good. Up to two daemon threads
+watch for stalls while a guard is open.
+"""
 
 
 def settings_page() -> str:
@@ -26,6 +42,20 @@ def settings_page() -> str:
         "[usage.md](usage.md#settings) says where they go in each trainer. `make docs` writes this page.\n\n"
         + _table(["yacs key", "Keyword", "Default", "Or", "Meaning"], rows)
     )
+
+
+def patches_page() -> str:
+    rows = [
+        [
+            each.name,
+            each.owner,
+            "<br>".join(f"`{target}`" for target in each.targets),
+            each.scope.value,
+            each.purpose + "".join(f" It is left out if `{rule}` is ignored." for rule in each.serves),
+        ]
+        for each in all_patches()
+    ]
+    return _PATCHES_PAGE.format(table=_table(["Patch", "Owner", "Changes", "In place", "Why"], rows))
 
 
 def commands_page() -> str:
@@ -53,7 +83,7 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
 
 
-PAGES = {**explain.PAGES, "config": settings_page, "commands": commands_page}
+PAGES = {**explain.PAGES, "config": settings_page, "commands": commands_page, "patches": patches_page}
 
 if __name__ == "__main__":
     for page, make in PAGES.items():

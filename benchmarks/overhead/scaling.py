@@ -45,7 +45,7 @@ def _measure(_: str) -> None:
 
         def votes() -> None:
             for _ in range(_STEPS):
-                guard._job.comm.vote([0] * 6 * _LAYERS)
+                guard._session._job.comm.vote([0] * 6 * _LAYERS)
 
         variants = [_stepper(DistributedDataParallel(chains[1])), _stepper(guarded, guard), votes]
         rounds = [[_milliseconds(run) for run in variants] for _ in range(1 + _ROUNDS)][1:]

@@ -8,6 +8,7 @@ import sys
 from importlib import import_module, metadata
 
 from d2_ddp_guard.core import GuardError, hint_if_missing, lines_for
+from d2_ddp_guard.frameworks import all_patches
 from d2_ddp_guard.runtime import process
 
 HELP = "print versions and devices, try detectron2's compiled ops, and test the links between ranks"
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ranks = "local ranks for the test of the links; the default is one for each GPU, or 2 on a CPU; 1 skips it"
     parser.add_argument("--ranks", "--num-gpus", type=int, metavar="N", help=ranks)
     parser.add_argument("--backend", choices=("nccl", "gloo"), help="the default is nccl where CUDA is available")
+    parser.add_argument("--patches", action="store_true", help="only list what the guard changes in a process, and why")
     parser.epilog = (
         "It exits 1 if anything fails. To test the links between machines, run on each of them:\n"
         "`torchrun --nnodes ... -m d2_ddp_guard doctor`"
@@ -25,7 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    lines = [*_versions(), *_devices_and_ops()] if os.environ.get("LOCAL_RANK", "0") == "0" else []
+    if args.patches:
+        for patch in all_patches():
+            print(f"{patch.name} ({patch.owner}; {patch.scope.value})")
+            print(lines_for(sys.stdout, [patch.purpose, *patch.targets], "    "), end="")
+        return 0
+    names = ", ".join(each.name for each in all_patches())
+    patches = ("", f"the guard's patches, which `d2-guard doctor --patches` explains: {names}")
+    lines = [*_versions(), patches, *_devices_and_ops()] if os.environ.get("LOCAL_RANK", "0") == "0" else []
     for state, text in lines:
         print(lines_for(sys.stdout, [text], f"{state:7} "), end="", flush=True)
     with hint_if_missing("the self-test"):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from d2_ddp_guard.core import Finding, UsageError, format_error, lines_for, render_for, write_atomically
+from d2_ddp_guard.runtime.environment import search_first
 
 _SIGNATURE = b'<meta name="generator" content="d2_ddp_guard">'
 
@@ -66,7 +67,7 @@ def import_code(name: str, flag: str = "--import") -> Mapping[str, Any]:
     is_file = name.endswith(".py")
     if is_file and not os.path.isfile(name):
         raise UsageError(f"{flag} {name}: no such file")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd())
+    search_first(os.path.dirname(os.path.abspath(name)) if is_file else os.getcwd())
     try:
         return runpy.run_path(name) if is_file else vars(importlib.import_module(name))
     except Exception as error:

@@ -1,32 +1,48 @@
 """The rule catalogue. A rule is declared beside its check, in any `rules` package, and found here."""
 
+import sys
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from d2_ddp_guard.core.finding import Finding, Severity, Tag
+from d2_ddp_guard.core.finding import SEVERITIES, Finding, Severity, Tag
 
 _PACKAGE = Path(__file__).parents[1]
-_RULES: dict[str, "Rule"] = {}
+_BUILT_IN: dict[str, "Rule"] = {}
+_USERS: dict[str, "Rule"] = {}
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Declaring one enters it in the catalogue. Ids are public and stable."""
+    """One kind of fault. Declaring a rule enters it in the catalogue, so that `ignore`, `warn` and `stop` know its id.
+
+    Args:
+        id: a name such as "box-too-thin". The guard's own ids are public and stable.
+        severity: "error" stops the run on all ranks; "warning" and "note" are only reported.
+        cause: what the rule looks for, in a sentence.
+    """
 
     id: str
     severity: Severity
     cause: str
-    unguarded: str
+    unguarded: str = ""
     """What happens without the guard, with the stock error text that people search for."""
-    remedy: str
+    remedy: str = ""
     tags: Tag = Tag.NONE
 
     def __post_init__(self) -> None:
-        if _RULES.setdefault(self.id, self) != self:
-            raise ValueError(f"rule {self.id} is declared twice")
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"rule {self.id} has the severity {self.severity!r}; it takes one of {SEVERITIES}")
+        declared_in = sys._getframe(2).f_globals.get("__name__", "")
+        is_built_in = declared_in.startswith(f"{_PACKAGE.name}.")
+        if not is_built_in:
+            _import_built_in_rules()
+        if _BUILT_IN.get(self.id, self) != self:
+            raise ValueError(f"rule {self.id} is one of the guard's own; choose another id")
+        # A notebook's cell may declare the user's rule again, with other words.
+        (_BUILT_IN if is_built_in else _USERS)[self.id] = self
 
     @property
     def stock_errors(self) -> list[str]:
@@ -34,16 +50,22 @@ class Rule:
         return [each for each in self.unguarded.split("`")[1::2] if " " in each or each == "FileNotFoundError"]
 
     def finding(self, message: str, *, severity: Severity | None = None, **details: Any) -> Finding:
+        """Returns a finding of this rule. `details` are fields of `Finding`, such as `fix` and `evidence`."""
         return Finding(self.id, severity or self.severity, message, **{"tags": self.tags, **details})
 
 
-@cache
 def all_rules() -> dict[str, Rule]:
+    """Returns the guard's rules and those that the user has declared, by id."""
+    _import_built_in_rules()
+    return dict(sorted((_BUILT_IN | _USERS).items()))
+
+
+@cache
+def _import_built_in_rules() -> None:
     for path in sorted(_PACKAGE.glob("*/rules/[!_]*.py")):
         import_module(".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts))
-    return dict(sorted(_RULES.items()))
 
 
 def tags_of(rule: str) -> Tag:
-    """For a finding that was stored, or came from another rank."""
-    return all_rules()[rule].tags if rule in all_rules() else Tag.NONE
+    """Returns a rule's tags, for a finding that was stored or came from another rank."""
+    return known.tags if (known := all_rules().get(rule)) else Tag.NONE

@@ -1,11 +1,12 @@
 """The settings and their defaults, for yacs configs, keyword arguments and plain loops alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, fields, replace
 from typing import Any
 
 from d2_ddp_guard.core.catalogue import all_rules
 from d2_ddp_guard.core.finding import Finding
+from d2_ddp_guard.core.inherited import InheritedCheck
 from d2_ddp_guard.core.words import did_you_mean
 
 
@@ -45,6 +46,9 @@ class Settings:
     abort_after: float = _setting(
         1200.0, "WATCHDOG.ABORT_AFTER", "Seconds without progress before a stall ends the job; 0 for never."
     )
+    checks: tuple[Any, ...] = _setting(
+        (), "CHECKS", '[Checks of your own](checks.md): objects, classes, `"file.py:Class"` or `"module:Class"`.'
+    )
 
     spell: InitVar[Callable[[str], str]] = str
     """How an error writes a key."""
@@ -57,13 +61,26 @@ class Settings:
                 raise SettingsError(f"{key} is {value!r}; it takes {' or '.join(map(repr, choices))}")
             if isinstance(setting.default, bool) and not isinstance(value, bool):
                 raise SettingsError(f"{key} is {value!r}; it takes True or False")
-            if isinstance(setting.default, tuple):
+            if setting.name == "checks":
+                object.__setattr__(self, setting.name, _checks(key, value))
+            elif isinstance(setting.default, tuple):
                 object.__setattr__(self, setting.name, _rule_ids(key, value))
             if isinstance(setting.default, float):
                 object.__setattr__(self, setting.name, _seconds(key, value))
         named = [*self.ignore, *self.warn, *self.stop]
         if twice := [rule for rule in named if named.count(rule) > 1]:
             raise SettingsError(f"{twice[0]} is in more than one of {spell('GUARD.IGNORE, GUARD.WARN and GUARD.STOP')}")
+        # A check that is only named has not declared its rules yet.
+        if not any(isinstance(each, (str, InheritedCheck)) for each in self.checks):
+            self.verify_rule_ids(spell)
+
+    def verify_rule_ids(self, spell: Callable[[str], str] = str) -> None:
+        """Raises `SettingsError` if `ignore`, `warn` or `stop` names a rule that does not exist."""
+        for name in ("ignore", "warn", "stop"):
+            for rule in getattr(self, name):
+                if rule not in all_rules():
+                    hint = did_you_mean(str(rule), all_rules())
+                    raise SettingsError(f"{spell(f'GUARD.{KEYS[name]}')} names the unknown rule {rule}{hint}")
 
     def updated(self, values: Mapping[str, Any], spell: Callable[[str], str] = str) -> "Settings":
         """A copy with `values`: keyword names, or a config node such as {"DDP": {"FIND_UNUSED": ...}}."""
@@ -111,13 +128,18 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 def _rule_ids(key: str, value: Any) -> tuple[str, ...]:
     try:
-        ids = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
+        return (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
     except TypeError:
         raise SettingsError(f"{key} is {value!r}; it takes a list of rule ids") from None
-    for rule in ids:
-        if rule not in all_rules():
-            raise SettingsError(f"{key} names the unknown rule {rule}{did_you_mean(str(rule), all_rules())}")
-    return ids
+
+
+def _checks(key: str, value: Any) -> tuple[Any, ...]:
+    """Returns the entries of `checks` as a tuple. Whether they are checks shows only when training starts."""
+    entries = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    for entry in entries:
+        if entry is None or (isinstance(entry, str) and ":" not in entry):
+            raise SettingsError(f'{key} holds {entry!r}; it takes checks, or names such as "file.py:Class"')
+    return entries
 
 
 def _seconds(key: str, value: Any) -> float:

@@ -9,10 +9,12 @@ from d2_ddp_guard.core.finding import Finding
 NOT_CHECKED = Rule(
     "not-checked",
     "note",
-    cause="A check cannot run on this model, loader or version. A warning when the check itself broke.",
+    cause="A check cannot run on this model, loader or version. A warning when a check, or the guard itself, broke.",
     unguarded="Nothing: training is not affected.",
     remedy="Follow the finding's advice, if it has any. Please report a check that broke.",
 )
+
+_OUR_BUG = "nothing in your code; please report this stack to d2_ddp_guard"
 
 
 class NotChecked(Exception):
@@ -33,7 +35,17 @@ def say_unguarded(what: str, why: str) -> None:
     terminal.say(line)
 
 
-def check_broke(what: str, error: Exception) -> Finding:
+def check_broke(what: str, error: Exception, *, is_users: bool = False) -> Finding:
+    """Returns the warning for one check that has raised. `is_users` says that it came from the setting `checks`."""
     message = f"{what}: the check failed with {type(error).__name__} and is now off; training goes on"
-    fix = "nothing in your code; please report this stack to d2_ddp_guard"
+    return _broke(message, error, "correct your check; the stack shows where it failed" if is_users else _OUR_BUG)
+
+
+def guard_broke(error: Exception, *, is_stopping: bool) -> Finding:
+    """Returns the warning for a bug of the guard's that lies outside any one check."""
+    outcome = "while it was stopping the run" if is_stopping else "and is now off; training goes on unguarded"
+    return _broke(f"the guard itself failed with {type(error).__name__} {outcome}", error, _OUR_BUG)
+
+
+def _broke(message: str, error: Exception, fix: str) -> Finding:
     return NOT_CHECKED.finding(message, severity="warning", fix=fix, stack="".join(traceback.format_exception(error)))

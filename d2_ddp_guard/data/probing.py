@@ -3,7 +3,6 @@
 import os
 import stat
 import sys
-import threading
 import time
 import unicodedata
 import warnings
@@ -14,6 +13,8 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+
+from d2_ddp_guard.runtime.threads import start_thread
 
 _THREADS, _MOST_LOOKED_INTO = 8, 200
 _SHARE_FOR_A_SAMPLE, _FEWEST_IN_A_SAMPLE = 0.1, 1000
@@ -62,14 +63,12 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], ImageProbe], probi
 
     from tqdm import tqdm
 
-    # Daemons, so that a disk which hangs cannot outlast the deadline.
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(_THREADS, len(local)))]
     is_shown = probing.progress and sys.stderr.isatty()
     bar = tqdm(total=len(local), unit=" images", leave=False, delay=0.5) if is_shown else None
     with warnings.catch_warnings(), nullcontext() if bar is None else bar:
         warnings.simplefilter("ignore")
-        for thread in threads:
-            thread.start()
+        # They are daemons, so that a disk which hangs cannot outlast the deadline.
+        threads = [start_thread("images", work) for _ in range(min(_THREADS, len(local)))]
         for thread in threads:
             while thread.is_alive() and time.monotonic() < start + seconds + 1:
                 thread.join(0.1)

@@ -17,14 +17,15 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core.weak import weak
 from d2_ddp_guard.ddp import graph
-from d2_ddp_guard.ddp.arrivals import Arrivals
-from d2_ddp_guard.ddp.hooks import remove_all, weak
+from d2_ddp_guard.ddp.arrivals import Arrivals, remove_all
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.distributed.collectives import collective_log
 from d2_ddp_guard.distributed.rules.collectives import GRADIENTS
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime.boundary import Boundary, users_call
 
 _Refuse = Callable[[Finding], None]
 _in_a_pass: "weakref.WeakSet[BackwardWatch]" = weakref.WeakSet()
@@ -36,48 +37,60 @@ class Pass:
 
     backward: int
     absent: set[int]
-    """Not in the graph below the loss."""
+    """The parameters that are not in the graph below the loss."""
     bare: set[int]
-    """Had no `.grad` when the pass began. Known only when accumulators are watched."""
+    """Those that had no `.grad` when the pass began. That is known only when accumulators are watched."""
     deferred: bool = False
-    """The absent ones may still get a gradient from a nested backward, so they wait for the end."""
+    """True if the absent ones may still get a gradient from a nested backward, and so wait for the end."""
     late: bool = False
-    """Another reducer uses the group in this pass, so all parameters wait for the end."""
+    """True if another reducer uses the group in this pass, so that all parameters wait for the end."""
     to_mark: list[int] = field(default_factory=list)
-    """With the flag on, they wait for the first accumulator, so that buckets leave when stock DDP's would."""
+    """Those to be marked as unused when the first accumulator runs, so that buckets leave when stock DDP's would."""
     marked: set[int] = field(default_factory=set)
-    """Already declared unused to the reducer."""
+    """Those that have been declared unused to the reducer."""
     ran: dict[int, None] = field(default_factory=dict)
-    """In order."""
+    """Those whose accumulators have run, in that order."""
     got_gradient: set[int] = field(default_factory=set)
     unfamiliar: set[type] = field(default_factory=set)
     unused: set[int] = field(default_factory=set)
     empty: set[int] = field(default_factory=set)
-    """Unused, and with no `.grad` of their own: whatever they hold now, the reducer put there."""
+    """The unused ones with no `.grad` of their own. Whatever they hold now, the reducer put there."""
 
 
 class BackwardWatch:
-    """`on_own_gradients` is called before the reducer writes the averages back, and `on_end` gets the pass after
+    """Follows one reducer through each backward pass, and marks the parameters that the pass leaves out.
+
+    `on_own_gradients` is called before the reducer writes the averages back, and `on_end` gets the pass after
     that. `refuse` gets what the reducer cannot survive, and raises.
 
     The callbacks are methods, held weakly. So are this object's own hooks: the collector cannot see a cycle that
-    goes through an autograd node, and it would keep the model for ever."""
+    goes through an autograd node, and it would keep the model for ever.
+    """
 
     def __init__(
-        self, ddp: Any, on_own_gradients: Callable[[], None], on_end: Callable[[Pass], None], refuse: _Refuse
+        self,
+        ddp: Any,
+        on_own_gradients: Callable[[], None],
+        on_end: Callable[[Pass], None],
+        refuse: _Refuse,
+        boundary: Boundary,
     ) -> None:
         parameters, sparse = torch_private.reduced_parameters(ddp)
         name_of = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
         self.named = {name_of[id(parameter)]: parameter for parameter in parameters}
         self.saw_nested_backward = False
         self.own_gradients_at = 0.0
-        """What follows in a step is waiting for the other ranks' gradients."""
+        """When this rank's own gradients were complete. The rest of backward is a wait for the other ranks."""
         self.turn = 0
-        """Of the wrappers in one pass, the lowest reduces and votes first."""
+        """Orders the wrappers in one pass: the lowest reduces and votes first."""
         self._has_company: Callable[[], bool | None] = lambda: False
         self._parameters, self._sparse = parameters, {index for index, is_sparse in enumerate(sparse) if is_sparse}
         self._reducer, self._flag_on, self._static = ddp.reducer, ddp.find_unused_parameters, ddp.static_graph
-        self._on_own_gradients, self._on_end, self._refuse = weak(on_own_gradients), weak(on_end), weak(refuse)
+        self._on_own_gradients, self._on_end, self._refuse = (
+            boundary.hook(on_own_gradients),
+            boundary.hook(on_end),
+            weak(refuse),
+        )
         self.channel = ddp.process_group, ddp.device_type
         self._static_skips: set[int] | None = None
         self._accumulators = [graph.accumulator_of(parameter) for parameter in parameters]
@@ -85,12 +98,13 @@ class BackwardWatch:
         self._roots: list[Any] = []
         self._leaves: list[Any] = []
         self._leaf_hooks: list[Any] = []
-        self._output_hook = weak(self._on_output)
+        self._output_hook = boundary.hook(self._on_output)
+        self._end_hook = boundary.hook(self._end_all)
         self._pass: Pass | None = None
         self._armed = self._syncing = self._marking = False
         self._left_unarmed = self._reducer_is_armed = self._reduced_before = False
         # A hook on every accumulator costs a Python call each. A first pass that is plain removes them.
-        self._arrivals = Arrivals(parameters, self._accumulators, weak(self._on_accumulator))
+        self._arrivals = Arrivals(parameters, self._accumulators, self._on_accumulator, boundary)
         self._keep_watching = self._flag_on or self._static
         self._arrivals.watch() if self._keep_watching else self._arrivals.watch_on_trial()
 
@@ -99,12 +113,15 @@ class BackwardWatch:
         remove_all(self._leaf_hooks)
 
     def arm_in_backward(self, has_company: Callable[[], bool]) -> None:
-        """This forward leaves the reducer unarmed. The method `has_company` says whether a pass must reduce late."""
+        """Notes that this forward leaves the reducer unarmed. `has_company` says whether a pass must reduce late."""
         self._has_company, self._left_unarmed, self._keep_watching = weak(has_company), True, True
         self._arrivals.watch()
 
     def after_forward(self, output: Any, *, arming: bool, syncing: bool) -> None:
-        """Outside `no_sync`, even a frozen model's forward is `arming`. An armed reducer cannot be made to wait."""
+        """Hooks the outputs, to learn when a backward pass starts.
+
+        Outside `no_sync`, even a frozen model's forward is `arming`. An armed reducer cannot be made to wait.
+        """
         self._reducer_is_armed |= arming and not self._left_unarmed
         self._syncing = syncing
         if not syncing:
@@ -123,14 +140,14 @@ class BackwardWatch:
             self._arrivals.watch()
 
     def takes_part(self) -> bool:
-        """During backward: whether this pass reduces here. Skipping a branch does not change the answer."""
+        """True if the backward pass that is running reduces here. Skipping a branch does not change the answer."""
         if self._pass is not None:
             return True
         nodes = (*self._roots, *self._leaves, *self._accumulators)
         return (self._armed or self._syncing) and torch_private.reaches_any(nodes)
 
     def release_graph(self) -> None:
-        """Or it would live, with whatever it has not freed, until the next forward."""
+        """Drops the references to the autograd graph, so that it is freed before the next forward."""
         self._roots, self._leaves = [], []
 
     def close(self) -> None:
@@ -161,6 +178,17 @@ class BackwardWatch:
                 current.got_gradient.add(index)
 
     def _begin(self) -> None:
+        """Prepares the reducer for the pass that has just started. If that fails, it is prepared for all parameters."""
+        try:
+            self._prepare()
+        except Exception:
+            if (self._flag_on and not self._static) or self._left_unarmed:  # the forward has left this to us
+                with torch.enable_grad():
+                    self._reducer.prepare_for_backward([each.view_as(each) for each in self._parameters])
+            self._pass, self._armed, self._syncing = None, False, False
+            raise
+
+    def _prepare(self) -> None:
         absent = torch_private.unreached(self._accumulators)
         if absent is None:
             return
@@ -174,7 +202,7 @@ class BackwardWatch:
         _in_a_pass.add(self)
         collective_log.begin_run(*self.channel, GRADIENTS)
         # Queued before the reducer queues its own callback, so `_end` sees this rank's own gradients.
-        torch_private.after_backward(partial(self._end_all, current.backward))
+        torch_private.after_backward(partial(self._end_hook, current.backward))
         self._armed = False
         if self._static:
             return
@@ -188,7 +216,7 @@ class BackwardWatch:
             self._mark(current, current.to_mark)
 
     def _arm(self, current: Pass, unused: list[int]) -> list[int]:
-        """Returns those of `unused` that the reducer will not mark by itself."""
+        """Arms the reducer, and returns those of `unused` that the reducer will not mark by itself."""
         if not self._flag_on:
             if self._left_unarmed or not self._reducer_is_armed:
                 torch_private.arm_again(self._reducer)
@@ -205,7 +233,10 @@ class BackwardWatch:
         return kick
 
     def _choose_when_to_mark(self, current: Pass) -> None:
-        """Marking late is safe for nested backwards; marking early keeps collectives in step across ranks."""
+        """Decides whether absent parameters are marked at the start of the pass or at its end.
+
+        Marking late is safe for nested backwards; marking early keeps collectives in step across ranks.
+        """
         functions = graph.custom_functions(self._roots) - self._plain_functions
         graph_is_hidden = not self._roots and len(current.absent) < len(self._parameters)
         if graph_is_hidden or any(map(graph.runs_own_backward, functions)):
@@ -222,12 +253,12 @@ class BackwardWatch:
             self._hand_over(unused)
 
     def _hand_over(self, indices: Iterable[int]) -> None:
-        """The reducer takes these parameters with the `.grad` that they have now."""
+        """Runs these parameters' accumulators, so that the reducer takes the `.grad` that they have now."""
         parameters = [self._parameters[index] for index in indices]
         self._marking = True
         try:
             with torch_private.gradient_hooks_off(parameters):  # a user's hook would be given None
-                graph.tie(parameters).backward()
+                users_call(graph.tie(parameters).backward)  # the reducer's own errors, and a comm hook's
         finally:
             self._marking = False
 
@@ -241,16 +272,15 @@ class BackwardWatch:
             self._hand_over(current.ran)
 
     def _give_sparse_zeros(self, unused: set[int]) -> None:
-        """The reducer cannot make up a sparse gradient."""
+        """Gives unused sparse parameters an empty gradient, since the reducer cannot make one up."""
         for index in unused & self._sparse:
             parameter = self._parameters[index]
             if parameter.grad is None:
                 no_rows = torch.empty((1, 0), dtype=torch.int64, device=parameter.device)
                 parameter.grad = torch.sparse_coo_tensor(no_rows, parameter.detach()[:0], parameter.shape)
 
-    @staticmethod
-    def _end_all(backward: int) -> None:
-        """The order in which the wrappers began may differ between ranks, and their turns do not."""
+    def _end_all(self, backward: int) -> None:
+        """Ends the pass for all wrappers in it, by their turns. The order in which they began may differ by rank."""
         for watch in sorted(_in_a_pass, key=lambda each: each.turn):
             if watch._pass is not None and watch._pass.backward == backward:
                 _in_a_pass.discard(watch)

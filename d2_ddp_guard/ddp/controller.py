@@ -1,4 +1,4 @@
-"""The decisions behind `GuardedDDP`: when to vote, report, turn the flag on and rebuild the reducer."""
+"""Decides for a guarded DDP wrapper when to vote, report, turn the flag on and rebuild the reducer."""
 
 import inspect
 import weakref
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
-from d2_ddp_guard.core import Finding, Reporter, Settings, errors_in, not_checked
+from d2_ddp_guard.core import Finding, Reporter, Settings, not_checked
 from d2_ddp_guard.ddp.backward import BackwardWatch, Pass
 from d2_ddp_guard.ddp.rules import parameters as rules
 from d2_ddp_guard.ddp.usage import ParameterUsage
@@ -24,27 +24,32 @@ from d2_ddp_guard.distributed.rules.agreement import compare, trainable_on_some_
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.runtime import process
+from d2_ddp_guard.runtime.boundary import Boundary
 
 STEPS_BEFORE_MOSTLY_UNUSED = 3
 
 
 class ReducerController:
-    """One for each wrapper. Alone, it votes after each pass; under a `Job`, its ballot joins the step's vote."""
+    """Finds one wrapper's unused parameters, and sets its `find_unused_parameters`, which is called the flag here.
 
-    def __init__(self, ddp: DistributedDataParallel, mode: str, *, is_copy: bool = False) -> None:
-        """Collective, except for a copy, which one rank may hold alone."""
+    Alone, it votes after each backward pass. Under a `Job`, its ballot joins the step's vote.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, mode: str, boundary: Boundary, *, is_copy: bool = False) -> None:
+        """Is collective, except for a copy, which one rank may hold alone."""
+        self._boundary = boundary
         if not is_copy:
             self.comm = Comm.of(ddp.process_group)
         self.mode = mode
         self.reporter = Reporter(rank=dist.get_rank())
         self.on_reduction: Callable[..., None] | None = None
-        """Set in a guarded step. Called before and after the reducer replaces this rank's gradients with the mean."""
+        """Is called in a guarded step, before and after the reducer replaces this rank's gradients with the mean."""
         self._ddp: Any = weakref.proxy(ddp)
         self._job: Job | None = None
         self._tally: NDArray[np.int64] | None = None
         self._passive = False
         self.is_joining = False
-        """Once `join()` has been used, ranks may differ in their steps, so the wrapper votes by itself."""
+        """True once `join()` has been used. Ranks may then differ in their steps, so the wrapper votes by itself."""
         self._flag_works: bool | None = None
         named = ddp.module.named_parameters()
         self._named = {name: each for name, each in named if name not in ddp.parameters_to_ignore}
@@ -59,8 +64,9 @@ class ReducerController:
         return Comm.of(self._ddp.process_group)
 
     def serve(self, job: Job) -> None:
-        """Collective."""
+        """Reports through `job` from now on, and takes its setting `find_unused`. It is collective."""
         self._job, self.reporter = job, job.reporter
+        self._boundary.reporter = job.reporter
         if job.comm is not self.comm and job.comm.members == self.comm.members:  # ours was retired
             self.comm = job.comm
         if job.settings.find_unused != Settings.find_unused:
@@ -68,8 +74,12 @@ class ReducerController:
         self._want_flag = self._want_flag or self.mode == "always"
         self._set_flag()
 
+    @property
+    def has_open_job(self) -> bool:
+        return self._job is not None and self._job.life.is_open
+
     def before_forward(self) -> None:
-        """For a forward that records a graph. One rank may run such a forward alone, say to log a loss."""
+        """Brings the reducer up to date for a forward that records a graph, which one rank may run alone."""
         self.watch.before_forward()
         self.usage.is_new_forward = True
         if torch_private.is_under_join(self._ddp):
@@ -85,13 +95,13 @@ class ReducerController:
             self._set_flag()
 
     def before_forward_of_others(self) -> None:
-        """On a rank that has joined."""
+        """Keeps up with the others' `before_forward`, on a rank that has run out of batches under `join()`."""
         watch = self.watch
         self.before_forward()
         if self.watch is not watch and self._ddp.find_unused_parameters:
             torch_private.set_used_map(self._ddp.reducer, self.usage.had_gradient)
         if self._job:  # to stand in for the others is no stall
-            self._job.progress.enter(self._job.progress.phase)
+            self._job.progress.enter(self._job.progress.step_phase)
 
     def begin_joining(self) -> None:
         if not self.is_joining and self._job:
@@ -103,8 +113,10 @@ class ReducerController:
         self.is_joining = True
 
     def vote_alone(self, ballot: NDArray[np.int64]) -> None:
-        """All that is collective happens here, where every rank comes. Another pass may yet use what this one
-        skipped, so the report waits for the next forward."""
+        """Votes on a backward pass that no step's vote will cover. It is collective.
+
+        Another pass may yet use what this one skipped, so the report waits for the next forward.
+        """
         self._tally = self.comm.vote(ballot)
         self.usage.clear_placeholders(self._tally)
         if self.usage.ask_who_skipped(self._tally, self.comm) and self.mode != "never":
@@ -114,7 +126,7 @@ class ReducerController:
         self.watch.after_forward(output, arming=syncing, syncing=syncing and not self._passive)
 
     def settle(self, tally: NDArray[np.int64]) -> None:
-        """Collective, with the tally of every rank's ballot. It reports by itself, since it may have no job."""
+        """Reports the parameters that the tally of all ranks' ballots shows to be unused. It is collective."""
         self._tally = None
         if self.usage.open:
             self.watch.release_graph()
@@ -134,7 +146,7 @@ class ReducerController:
         self.usage.add(finished)
         if self.on_reduction:
             self.on_reduction(is_done=True)
-        if self.is_joining or not self.on_reduction:
+        if (self.is_joining or not self.on_reduction) and not self._boundary.is_off:
             self.vote_alone(self.usage.ballot())
 
     def _explain(self, skipped_on: dict[str, list[int]]) -> Finding:
@@ -158,11 +170,11 @@ class ReducerController:
         )
 
     def _can_use_flag(self) -> bool:
-        """Collective on first use."""
+        """True if `find_unused_parameters` works with this model and this torch. The first call is collective."""
         if self._flag_works is None:
             # Stock DDP cannot combine the flag with reentrant checkpoints, and the guard does not need to.
             unfit = self.watch.saw_nested_backward or not torch_private.can_rebuild_reducer(self._ddp)
-            self._flag_works = not self.comm.any(unfit) and _try_flag(self._ddp, self.comm)
+            self._flag_works = _try_flag(self._ddp, self.comm, is_unfit=unfit)
         return self._flag_works
 
     def _set_flag(self) -> None:
@@ -204,7 +216,9 @@ class ReducerController:
 
     def _follow_reducer(self, history: ParameterUsage | None = None) -> None:
         self._trainable = [each.requires_grad for each in self._named.values()]
-        self.watch: BackwardWatch = BackwardWatch(self._ddp, self._on_own_gradients, self._on_pass_end, self._refuse)
+        self.watch: BackwardWatch = BackwardWatch(
+            self._ddp, self._on_own_gradients, self._on_pass_end, self._refuse, self._boundary
+        )
         self.usage = ParameterUsage(self.watch.named, history)
 
     def _iteration(self, steps_ago: int = 0) -> int:
@@ -212,25 +226,26 @@ class ReducerController:
         return self.usage.steps - steps_ago if iteration is None else iteration
 
     def _refuse(self, finding: Finding) -> None:
-        """No policy applies: going on would give wrong gradients."""
+        """Raises `finding` whatever the user's policy says, since going on would give wrong gradients."""
         raise process.guard_error([replace(finding, rank=self.comm.rank, iteration=self._iteration())])
 
     def _report(self, findings: Sequence[Finding], *, recurring: bool = False) -> None:
         if self._job and self._job.life.is_open:
             return self._job.report(findings, on_every_rank=True, recurring=recurring)
-        if errors := errors_in(findings):
-            raise process.guard_error(errors)
-        report = self.reporter.report_recurring if recurring else self.reporter.report
-        for finding in findings:
-            report(finding, on_every_rank=True)
+        process.report_without_a_job(findings, self.reporter, recurring=recurring)
 
 
 class TrialWrapper(DistributedDataParallel):
-    """The guard's own, which `install()` must not take for the script's."""
+    """A wrapper of the guard's own, which `install()` must not take for the script's."""
 
 
-def _try_flag(like: DistributedDataParallel, comm: Comm) -> bool:
-    """Collective. Some vendors' builds of torch assert under the flag, so it is tried on a toy, which harms nothing."""
+def _try_flag(like: DistributedDataParallel, comm: Comm, *, is_unfit: bool) -> bool:
+    """True if the flag works on all ranks, and none `is_unfit`. It is collective.
+
+    Some vendors' builds of torch assert under the flag, so it is tried on a toy, which harms nothing.
+    """
+    if comm.any(is_unfit):
+        return False
     try:
         with torch.enable_grad():
             half_used = torch.nn.PReLU(device=like.device)  # its start is not random: the random state must not move

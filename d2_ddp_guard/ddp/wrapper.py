@@ -1,10 +1,11 @@
-"""`DistributedDataParallel` that sets `find_unused_parameters` by itself."""
+"""A `DistributedDataParallel` that sets `find_unused_parameters` by itself."""
 
 import inspect
 from functools import cache
 from typing import Any, SupportsIndex
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard.core import Finding, Settings, errors_in
@@ -14,6 +15,8 @@ from d2_ddp_guard.ddp.forward_guard import DDPForwardGuard
 from d2_ddp_guard.distributed.replicas import check_replicas
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.runtime import process
+from d2_ddp_guard.runtime.boundary import Boundary, shared
+from d2_ddp_guard.runtime.objects import change_class
 
 
 class GuardedDDP(DistributedDataParallel):
@@ -28,23 +31,27 @@ class GuardedDDP(DistributedDataParallel):
     """
 
     def __init__(self, module: torch.nn.Module, *args: Any, find_unused: str = "auto", **kwargs: Any) -> None:
-        mode = Settings(find_unused=find_unused).find_unused
         # The controller turns the flag on once it has seen that this build of torch can bear it.
-        if kwargs.pop("find_unused_parameters", False) and mode == "auto":
-            mode = "always"
-        if errors := check_arguments(module, *args, **kwargs):
-            raise process.guard_error(errors)
+        wants_flag = bool(kwargs.pop("find_unused_parameters", False))
+        mode = "always" if wants_flag and find_unused == "auto" else find_unused
+        boundary = Boundary(has_peers=dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
+        boundary.call(_refuse_faults, mode, module, *args, **kwargs)
         super().__init__(module, *args, **kwargs)
-        DDPForwardGuard(self, mode)
+        boundary.call(DDPForwardGuard, self, mode)
+        if boundary.is_off and mode == "always" and not self.find_unused_parameters:
+            self.find_unused_parameters = True
+            torch_private.rebuild_reducer(self)
 
     @staticmethod
     def adopt(ddp: DistributedDataParallel) -> "GuardedDDP":
-        """Collective. Turn a live wrapper into a guarded one, in place: every reference to it stays good,
-        and its weights, buckets and comm hooks stay as they are."""
+        """Turns a live wrapper into a guarded one, in place. All ranks must call it.
+
+        Every reference to it stays valid, and its weights, buckets and comm hooks stay as they are.
+        """
         if not isinstance(ddp, GuardedDDP):
             if not forward_guard.controller_of(ddp):
                 DDPForwardGuard(ddp, "auto")
-            ddp.__class__ = _guarded_subclass(type(ddp))
+            change_class(ddp, _guarded_subclass(type(ddp)))
             assert isinstance(ddp, GuardedDDP)
         return ddp
 
@@ -54,8 +61,8 @@ class GuardedDDP(DistributedDataParallel):
 
     @property
     def findings(self) -> list[Finding]:
-        """What has been reported. Without a `Guard`, a step's findings come with the next forward."""
-        return list(self.controller.reporter.findings)
+        """The findings so far. Without a `Guard`, a step's findings come with the next forward."""
+        return list(self.controller.reporter.findings) if hasattr(self, forward_guard.ATTRIBUTE) else []
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -80,7 +87,9 @@ class GuardedDDP(DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
-        state["keeper"] = state.pop("_of_copy")[0] if "_of_copy" in state else self.controller.mode
+        controller = forward_guard.controller_of(self)
+        mode = controller.mode if controller else "always" if self.find_unused_parameters else "auto"
+        state["keeper"] = state.pop("_of_copy", [mode])[0]  # stored pickles hold the mode under this key
         state.pop(forward_guard.ATTRIBUTE, None)
         torch_private.forget_comm_hooks(state)
         return state
@@ -92,17 +101,33 @@ class GuardedDDP(DistributedDataParallel):
 
     def __getattr__(self, name: str) -> Any:
         if name == forward_guard.ATTRIBUTE and "_of_copy" in self.__dict__:
-            return DDPForwardGuard(self, *self.__dict__.pop("_of_copy"))
+            return shared.call(DDPForwardGuard, self, *self.__dict__.pop("_of_copy"))
         return super().__getattr__(name)
 
 
-def check_arguments(module: torch.nn.Module, *args: Any, **kwargs: Any) -> list[Finding]:
-    """Collective. Before the stock constructor, which would crash or hang on these faults."""
-    given = inspect.signature(DistributedDataParallel).bind(module, *args, **kwargs).arguments
+def check_arguments(*args: Any, **kwargs: Any) -> list[Finding]:
+    """Returns the faults on which DDP's constructor would crash or hang with these arguments. It is collective."""
+    try:
+        given = inspect.signature(DistributedDataParallel).bind(*args, **kwargs).arguments
+    except TypeError:  # the constructor will raise it
+        return []
+    if not (dist.is_initialized() and isinstance(given["module"], torch.nn.Module)):  # and so it will here
+        return []
     mesh = given.get("device_mesh")
     group = given.get("process_group") if mesh is None else mesh.get_group(mesh_dim=0)
     buffers = given.get("broadcast_buffers", True)
-    return errors_in(check_replicas(module, given.get("device_ids"), group, broadcasts_buffers=buffers))
+    return errors_in(check_replicas(given["module"], given.get("device_ids"), group, broadcasts_buffers=buffers))
+
+
+def release_stock_wrappers() -> None:
+    """Takes the guard off the wrappers that have kept their class, unless a guard is at work on them."""
+    forward_guard.release_wrappers(keeps_its_guard=lambda ddp: isinstance(ddp, GuardedDDP))
+
+
+def _refuse_faults(mode: str, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    Settings(find_unused=mode)
+    if errors := check_arguments(module, *args, **kwargs):
+        raise process.guard_error(errors)
 
 
 @cache
@@ -113,5 +138,5 @@ def _guarded_subclass(stock: type) -> type:
 
 
 def _blank_guarded(stock: type) -> Any:
-    """Pickles name this function."""
+    """Returns an empty wrapper for a pickle to fill. Stored pickles name this function, so it must stay here."""
     return object.__new__(_guarded_subclass(stock))

@@ -4,10 +4,11 @@ import re
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+
+from d2_ddp_guard.runtime import patches, registry
 
 _NEEDS_PEERS = re.compile("_*(allgather|allreduce|alltoall|gather|recv|reduce|scatter|send)")
 _DONE = SimpleNamespace(wait=lambda *_: True)
@@ -31,4 +32,4 @@ def alone() -> AbstractContextManager[Any]:
     methods: dict[str, Any] = {name: _refuse for name in dir(dist.ProcessGroup) if _NEEDS_PEERS.match(name)}
     methods |= dict.fromkeys(("allreduce", "reduce", "broadcast", "barrier"), lambda *_, **__: _DONE)
     methods |= {"allgather": _gather_from_self, "size": lambda _: 1}
-    return patch.multiple(dist.ProcessGroup, **methods)
+    return registry.replacing(patches.RANK_ALONE, dist.ProcessGroup, **methods)

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -21,6 +20,8 @@ from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import is_finite, not_finite
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime import patches
+from d2_ddp_guard.runtime.global_hooks import global_hook_during
 from d2_ddp_guard.step.adapter import Adapter, loss_terms
 from d2_ddp_guard.step.calls import Call, Forward
 
@@ -108,7 +109,10 @@ class Rerunner:
         mind_the_time = partial(self._mind_the_time, threading.get_ident())
         with random_state_kept(), alone(), torch.enable_grad(), warnings.catch_warnings(), _stand_ins(self.model):
             warnings.simplefilter("ignore")
-            with self.adapter.forward_context(self.iteration), register_module_forward_pre_hook(mind_the_time):
+            with (
+                self.adapter.forward_context(self.iteration),
+                global_hook_during(patches.RERUN_DEADLINE, register_module_forward_pre_hook, mind_the_time),
+            ):
                 yield
 
     def _mind_the_time(self, thread: int, *_: Any) -> None:
@@ -147,5 +151,12 @@ def _stand_ins(model: torch.nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for table in filter(lambda each: isinstance(each, dict), tables):
             stand_ins = {key: twins[id(value)] for key, value in table.items() if id(value) in twins}
-            undo.enter_context(patch.dict(table, stand_ins))
+            # The rerun may also assign to the table, as a module that replaces its buffer does.
+            undo.callback(_restore, table, dict(table))
+            table.update(stand_ins)
         yield
+
+
+def _restore(table: dict[str, Any], earlier: dict[str, Any]) -> None:
+    table.clear()
+    table.update(earlier)

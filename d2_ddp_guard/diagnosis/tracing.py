@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -18,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from d2_ddp_guard.core import near
 from d2_ddp_guard.pytorch.finite import is_finite, values_of
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime.objects import replaced
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 # Their results are not computed from their inputs.
@@ -75,7 +75,7 @@ class Tracer(TorchFunctionMode):
 
     @contextmanager
     def watching_operations(self) -> Iterator[None]:
-        with patch.object(self, "_in_forward", True), self:
+        with replaced(self, _in_forward=True), self:
             yield
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,14 +92,14 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _enter(self, here: NonFiniteOrigin, _: Any, arguments: Any, keywords: Any) -> None:
-        with patch.object(self, "_busy", True):
+        with replaced(self, _busy=True):
             inputs = _floats((arguments, keywords))
             self._tag(inputs)
             self._see(inputs, self._event(self._stack[-1] if self._stack else NonFiniteOrigin(None)))
             self._stack.append(here)
 
     def _leave(self, _: Any, arguments: Any, output: Any) -> None:
-        with patch.object(self, "_busy", True):
+        with replaced(self, _busy=True):
             outputs = _floats(output)
             self._tag(outputs)
             here = self._event(self._stack.pop())

@@ -27,6 +27,7 @@ from d2_ddp_guard.distributed.rules.stalls import RANK_STALLED
 from d2_ddp_guard.distributed.stopping import exits
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 from d2_ddp_guard.runtime import process, signals, threads
+from d2_ddp_guard.runtime.symptoms import is_symptom
 
 # Once a rank has failed, the other guarded ranks exit by themselves within this time.
 _SECONDS_TO_FOLLOW = exits.GRACE + 2.5
@@ -203,7 +204,7 @@ class _Launcher:
             name = signal.Signals(-failed.exitcode).name
             return ProcessExitedException(f"rank {rank} was killed by {name}", index, failed.pid, failed.exitcode, name)
         if raised:
-            rank, text = next((each for each in raised if not failures.is_symptom(RuntimeError(each[1]))), raised[0])
+            rank, text = next((each for each in raised if not is_symptom(RuntimeError(each[1]))), raised[0])
             return ProcessRaisedException(f"\n\n-- Rank {rank} ended with this exception:\n{text}", index, failed.pid)
         numbers = [StopCause.decode(text).signal for _, text in self._told("ended")] + [-failed.exitcode]
         if numbers[0] in (signal.SIGINT, signal.SIGTERM):

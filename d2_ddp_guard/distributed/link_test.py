@@ -11,6 +11,7 @@ from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.distributed.replicas import check_replicas
 from d2_ddp_guard.distributed.stopping.progress import Phase
 from d2_ddp_guard.distributed.transport.comm import Comm
+from d2_ddp_guard.runtime.boundary import Boundary
 
 # The stall limit is short, since nothing here is slow and users often run this to investigate a hang.
 _SETTINGS = Settings(report_after=0, abort_after=60)
@@ -22,7 +23,7 @@ def test_links() -> None:
 
     Raises GuardError with the cause of a failure. On success, rank 0 prints one line.
     """
-    job, backend = Job(_SETTINGS, Comm.of()), dist.get_backend()
+    job, backend = Job(_SETTINGS, Comm.of(), None, Boundary()), dist.get_backend()
     job.progress.enter(Phase.BETWEEN_STEPS)
     try:
         device = torch.device("cuda", torch.cuda.current_device()) if backend == "nccl" else torch.device("cpu")

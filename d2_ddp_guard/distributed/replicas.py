@@ -85,27 +85,26 @@ def _self_test(process_group: Any, device: torch.device, comm: Comm) -> list[Fin
 
     All ranks must call it. The results are exchanged over the guard's own connections, not the group under test.
     """
-    position, wrong = comm.members.index(comm.rank), []
+    position, results = comm.members.index(comm.rank), []
+    # A rank whose guard failed between these collectives would leave the others stuck in the training group. So the
+    # ranks meet first, and none of the guard's functions is called until the last collective has ended.
+    comm.any(False)
     for length in _LENGTHS:
         # Small whole numbers: their float sum is exact in any order.
         pattern = torch.arange(1, 252, device="cpu").float().repeat(length // 251 + 1)[:length]
         for source in dict.fromkeys((comm.members[0], comm.members[-1])):
             sent = (pattern if source == comm.rank else torch.zeros_like(pattern)).to(device, copy=True)
-            dist.broadcast(_kept(sent, comm), source, group=process_group)
-            wrong += _compare(sent, pattern, f"broadcast from rank {source}")
+            dist.broadcast(sent, source, group=process_group)
+            results.append((sent, pattern, f"broadcast from rank {source}"))
         summed = (pattern * (position % 4 + 1)).to(device)
-        dist.all_reduce(_kept(summed, comm), group=process_group)
-        wrong += _compare(summed, pattern * sum(each % 4 + 1 for each in range(comm.size)), "all-reduce")
+        dist.all_reduce(summed, group=process_group)
+        results.append((summed, pattern * sum([each % 4 + 1 for each in range(comm.size)]), "all-reduce"))
+    # A view holds its base as gloo does, from outside Python.
+    comm.keep([received[:0] for received, _, _ in results if received.is_cpu])
+    wrong = [line for each in results for line in _compare(*each)]
     if not comm.any(wrong):
         return []
     return comm.gather_broadcast(wrong, lambda told: [corrupt_collectives(told, dist.get_backend(process_group))])
-
-
-def _kept(tensor: torch.Tensor, comm: Comm) -> torch.Tensor:
-    """Returns `tensor`, after keeping a CPU tensor alive so that gloo's thread does not free it (see `Comm.keep`)."""
-    if tensor.is_cpu:
-        comm.keep(tensor[:0])  # a view holds its base as gloo does, from outside Python
-    return tensor
 
 
 def _compare(received: torch.Tensor, expected: torch.Tensor, operation: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a run is guarded against and what not, in words: at its start, and in its summary."""
+"""Says what a run is guarded against and what not, at its start and in its summary."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _DATASET, _GROUND_TRUTH, _NUMBERS = "the dataset as a whole", "boxes and labels"
 
 
 class Coverage(Check):
-    """The job keeps this, so it holds no model."""
+    """Learns from the first steps what cannot be checked. The job keeps this object, so it holds no model."""
 
     label = "what is guarded"
 
@@ -28,7 +28,7 @@ class Coverage(Check):
     def probe(self, step: StepState) -> None:
         if self._unchecked is None:
             self._unchecked = _unchecked_in(step, self._ranks.size)
-            if self._ranks.is_first and (installation.is_in_force or step.run.setup.is_inferred):
+            if self._ranks.is_first and (installation.is_in_force or step.run.setup.loop.is_inferred):
                 self._is_due = True
         elif step.truths and self._unchecked:
             self._unchecked.pop(_GROUND_TRUTH, None)
@@ -36,7 +36,7 @@ class Coverage(Check):
             self.skip_until_step = math.inf
 
     def before_update(self, step: StepState, optimizer: Any) -> None:
-        """After the first vote, and so after the notes that it tells."""
+        """Prints the opening lines. That comes after the first vote, and so after the notes that the vote reports."""
         if self._is_due:
             self._is_due = False
             terminal.say(*self._opening(step, self._unchecked or {}))
@@ -50,7 +50,7 @@ class Coverage(Check):
         self.before_update(step, None)  # on torch 2.1, `torch.compile` hides the update
 
     def closing(self) -> str:
-        """Empty if all was checked."""
+        """Returns the summary's clause on what was not checked, or an empty string."""
         left = [*(self._unchecked or ()), *self._notes()]
         return f"not checked: {', '.join(left)}" if left else ""
 
@@ -76,7 +76,7 @@ def _unchecked_in(step: StepState, ranks: int) -> dict[str, str]:
         left[_DATASET] = "this loop shows only batches; try d2-guard check"
     if not step.truths:
         left[_GROUND_TRUTH] = "no module got targets in a form that the guard knows"
-    if run.setup.is_inferred and step.updated and not step.voted:
+    if run.setup.loop.is_inferred and step.updated and not step.voted:
         left[_NUMBERS] = "the model updates itself inside its forward"
     if ranks == 1 and run.model.wrapper is None and dist.is_initialized() and dist.get_world_size() > 1:
         left["the other ranks"] = "no DistributedDataParallel ties them, so each is guarded alone"

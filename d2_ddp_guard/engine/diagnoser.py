@@ -16,23 +16,26 @@ from d2_ddp_guard.diagnosis.incident.writing import write_incident
 from d2_ddp_guard.diagnosis.rerun import Rerunner
 from d2_ddp_guard.diagnosis.search import Diagnosis
 from d2_ddp_guard.distributed.job import Job
-from d2_ddp_guard.distributed.rules.failures import device_fault, is_device_fault
+from d2_ddp_guard.distributed.rules.failures import device_fault
 from d2_ddp_guard.distributed.stopping.progress import Phase
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.runtime.exceptions import is_raised_by_hand
+from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.state import StepState
 
 
 class Diagnoser:
+    """Implements `StepDiagnoser` for a session. That protocol documents the methods."""
+
     def __init__(self, job: Job, runner: Runner, step: StepState) -> None:
         self.seconds, self.found = 15.0, Diagnosis()
         self.step, self.is_at_work = step, False
         self.earlier_step: StepState | None = None
-        """Under accumulation, the one that spoilt the gradients."""
+        """The earlier step that made the gradients not finite, under gradient accumulation."""
         self._job, self._runner = job, runner
 
     def explain(self, error: BaseException, known: Sequence[Finding]) -> list[Finding]:
-        """Bad anchors or a bad loss are the cause of what they made crash."""
+        """Returns the finding that caused an exception, such as bad anchors or a bad loss, if the step shows one."""
         step, suspects, device = self.step, [], self.step.run.model.device
         try:
             if not is_device_fault(error):

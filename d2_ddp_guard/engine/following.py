@@ -14,68 +14,79 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from d2_ddp_guard.core import say_unguarded
-from d2_ddp_guard.core.roster import WeakRoster
+from d2_ddp_guard.core.weak import WeakRoster, weak
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine import optimizers
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.runtime import module_calls
-from d2_ddp_guard.runtime.intercepting import intercept
-from d2_ddp_guard.step.calls import Call
+from d2_ddp_guard.runtime import module_calls, patches
+from d2_ddp_guard.runtime.boundary import shared
+from d2_ddp_guard.runtime.global_hooks import add_global_hook
+from d2_ddp_guard.runtime.registry import Holder
 from d2_ddp_guard.step.model import unwrap
 
 _followed: "WeakRoster[FollowedModel]" = WeakRoster()
 _last = threading.local()
-after_each_backward: list[Callable[[], None]] = []
-after_each_stray_update: list[Callable[[torch.optim.Optimizer], None]] = []
-"""Called for an update that has gradients, and that no driver on its thread follows."""
+after_each_backward: set[Callable[[], None]] = set()
+after_each_stray_update: set[Callable[[torch.optim.Optimizer], None]] = set()
+"""Each is called for an update that has gradients, and that no driver on its thread follows."""
 
 
 class FollowedModel:
-    """It lives as long as its model, or until `stop`."""
+    """Passes the calls of one model to its driver. It lives as long as the model, or until `stop`."""
 
     def __init__(self, driver: InferredDriver, model: torch.nn.Module) -> None:
-        self.driver, self.model, self._undo, self._uses_wrapper = driver, model, ExitStack(), False
+        self.driver = driver
+        self.model = model
+        self._boundary = driver.session.boundary
+        self._undo = ExitStack()
+        self._patches = Holder(weak(driver.session.is_open))
+        self._uses_wrapper = False
+        self._boundary.when_off(self._undo.close)
+        follow_torch(self._patches)
         for earlier in followed():
             if earlier.driver.module is driver.module:
                 earlier.stop()
         _followed.add(self)
-        self.enter_at(model)
+        self._stand_in_for(model, self._call)
         if driver.wrapper is not None and driver.wrapper.module is not model:
-            self._undo.callback(module_calls.stand_in_for(driver.wrapper.module, self._call_past_the_wrapper))
+            self._stand_in_for(driver.wrapper.module, self._call_past_the_wrapper)
         self._stop_looking = module_calls.watch_all_calls(partial(_look_for_compiled, weakref.ref(self)))
         self._undo.callback(self._stop_looking)
-        follow_torch()
-
-    def enter_at(self, module: torch.nn.Module) -> None:
-        self._undo.callback(module_calls.stand_in_for(module, self._call))
 
     def take_if_compiled(self, module: torch.nn.Module) -> bool:
-        """A trainer may compile the model after it is wrapped, and call only the result."""
+        """Follows `module` instead if it is the compiled form of the model, which a trainer may make late."""
         is_ours = module is not self.model and hasattr(module, "_orig_mod") and unwrap(module)[1] is self.driver.module
         if is_ours := is_ours and not self.driver.is_busy:
             self._undo.close()  # the compiler would trace the entries further in
-            self.enter_at(module)
+            self._stand_in_for(module, self._call)
         return is_ours
 
     def stop(self) -> None:
         self._undo.close()
         _followed.discard(self)
+        self._patches.release()
 
-    def _call(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+    def _stand_in_for(self, module: torch.nn.Module, wrapper: Callable[..., Any]) -> None:
+        self._undo.callback(module_calls.stand_in_for(module, partial(self._boundary.around, wrapper)))
+
+    def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         if not self._uses_wrapper and torch.is_grad_enabled():
             self._uses_wrapper = True
             self._stop_looking()
-        return self.driver.forward(function, Call(arguments, keywords))
+        return self.driver.forward(function, *arguments, **keywords)
 
-    def _call_past_the_wrapper(self, function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-        """Some wrappers have a step method of their own, and some loops forget the wrapper. Once a loop has trained
-        through it, such a call is one rank's own business."""
+    def _call_past_the_wrapper(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Handles a call of the module inside the DDP wrapper.
+
+        Some wrappers have a step method of their own, and some loops forget the wrapper. Once a loop has trained
+        through the wrapper, such a call is one rank's own business.
+        """
         if self._uses_wrapper and torch.is_grad_enabled():
             return function(*arguments, **keywords)
         if torch.is_grad_enabled():
             self._stop_looking()
-        return self.driver.forward(function, Call(arguments, keywords))
+        return self.driver.forward(function, *arguments, **keywords)
 
 
 def _look_for_compiled(followed: Callable[[], FollowedModel | None], module: torch.nn.Module, *_: Any) -> bool:
@@ -84,13 +95,14 @@ def _look_for_compiled(followed: Callable[[], FollowedModel | None], module: tor
 
 @cache
 def say_unseen() -> None:
+    """Says, once, that the script trains a model whose calls the guard has not seen."""
     if Comm.alone().rank == 0:
         why = "the guard saw backward passes, and no call of a model that an optimizer trains"
         say_unguarded("this training", f"{why}; call the model itself, or torch.compile(model) of it")
 
 
 def followed() -> list[FollowedModel]:
-    """In the order in which they were made, which is the same on all ranks."""
+    """Returns the followed models in the order in which they were made, which is the same on all ranks."""
     return list(_followed)
 
 
@@ -99,43 +111,44 @@ def drivers_of_this_thread() -> list[InferredDriver]:
 
 
 def last_dataset() -> Any:
-    """That of the loader from which this thread last took a batch."""
+    """Returns the dataset of the loader from which this thread last took a batch."""
     return getattr(_last, "dataset", lambda: None)()
 
 
-@cache
-def follow_torch() -> None:
-    intercept(torch.autograd, "backward", _backward)
-    intercept(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "scale", _scale)
-    intercept(torch_private.LOADER_ITERATOR, "__next__", _next_batch)
-    register_optimizer_step_post_hook(_after_update)
-    optimizers.before_each_update.append(_before_update)
-    optimizers.hook_torch()
+def follow_torch(holder: Holder) -> None:
+    """Patches backward, the loss scale, the loaders and the optimizers, until `holder` is released."""
+    holder.wrap(patches.BACKWARD, _backward)
+    holder.wrap(patches.LOSS_SCALE, _scale)
+    holder.wrap(patches.NEXT_BATCH, _next_batch)
+    add_global_hook(holder, patches.AFTER_UPDATE, register_optimizer_step_post_hook, _after_update)
+    optimizers.before_each_update.add(_before_update)
+    optimizers.hook_torch(holder)
 
 
 def _listening() -> list[InferredDriver]:
     """Returns this thread's drivers if the current call is the loop's own, and none if it comes from inside a model."""
-    drivers = drivers_of_this_thread()
-    is_inside = any(each.is_busy or each.guard.is_diagnosing for each in drivers)
+    drivers = [each for each in drivers_of_this_thread() if not each.session.boundary.is_off]
+    is_inside = any(each.is_busy or each.session.is_diagnosing for each in drivers)
     return [] if is_inside or torch_private.is_capturing() else drivers
 
 
 @torch_private.never_compiled
-def _backward(backward: Callable[..., None], tensors: Any = None, *arguments: Any, **keywords: Any) -> None:
+@shared.wrapper
+def _backward(backward: Callable[..., None], /, tensors: Any = None, *arguments: Any, **keywords: Any) -> None:
     run = partial(backward, tensors, *arguments, **keywords)
     scaled, loss, scaler = vars(_last).pop("scaled", (None, None, None))
     if scaled is None or scaled() is not tensors:
         loss, scaler = tensors, None
     drivers = [each for each in _listening() if each.takes_backward()]
     # With several models in a step, as in a GAN, a bad term of the sum may be another's, and spoil nothing here.
-    is_of_one = sum(each.is_in_a_step for each in drivers) == 1
+    is_of_one = sum(each.awaits_backward for each in drivers) == 1
     loss = loss if is_of_one and isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
     for driver in drivers:  # the first one's checks and vote come first
-        if scaler is not None and driver.guard.scaler is not scaler:
-            driver.guard.scaler = scaler
-        run = partial(driver.backward, run, loss)
+        if scaler is not None and driver.session.run.setup.scaler is not scaler:
+            driver.session.use_scaler(scaler)
+        run = partial(driver.session.boundary.around, partial(driver.backward, loss), run)
     run()
-    for callback in after_each_backward if torch_private.current_backward() < 0 else ():
+    for callback in list(after_each_backward) if torch_private.current_backward() < 0 else ():
         callback()
 
 
@@ -146,6 +159,7 @@ def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
     return scaled
 
 
+@shared.wrapper
 def _next_batch(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
     with ExitStack() as loading:
         for driver in _listening():
@@ -156,15 +170,14 @@ def _next_batch(next_batch: Callable[[Any], Any], iterator: Any) -> Any:
 
 def _before_update(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
     for driver in _listening():
-        if driver.guard.is_updated_by(optimizer):
+        if driver.session.run.model.is_updated_by(optimizer):
             driver.before_update(optimizer, has_closure=has_closure)
 
 
-@torch_private.never_compiled
 def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    updated = [each for each in drivers_of_this_thread() if each.guard.is_updated_by(optimizer)]
+    updated = [each for each in drivers_of_this_thread() if each.session.run.model.is_updated_by(optimizer)]
     for driver in updated if _listening() else ():
         driver.after_update()
     if not updated and optimizers.gradients_of(optimizer):
-        for callback in after_each_stray_update:
+        for callback in list(after_each_stray_update):
             callback(optimizer)

@@ -1,4 +1,4 @@
-"""What `install()` has asked for, and whether a guard is in charge to which the inferred ones must give way."""
+"""Holds what `install()` has asked for, and whether a guard is in charge that the inferred ones must yield to."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,55 +8,70 @@ from functools import partial
 from typing import Any
 
 from d2_ddp_guard.core import Finding, Settings
-from d2_ddp_guard.core.roster import WeakRoster
+from d2_ddp_guard.core.weak import WeakRoster
+from d2_ddp_guard.runtime.boundary import Boundary
+from d2_ddp_guard.runtime.registry import Holder
 
 
 @dataclass
 class Installation:
-    is_in_force: bool = False
+    """The state of `install()` in this process."""
+
+    boundary: Boundary | None = None
+    """Stands for the installation while it lasts. A failure in the code that all guards share turns it off."""
+    patches: Holder = field(default_factory=Holder)
+    """Holds the patches that `uninstall()` undoes."""
     output_dir: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     framework_config: Any = None
-    """The one from which a known framework last built a part."""
+    """The config from which a known framework last built a part."""
     framework_dir: str | None = None
     explain_crash: Callable[[Exception], list[Finding]] = lambda _: []
-    """For an exception that ends the process before any guard is at work."""
+    """Returns the causes of an exception that ends the process before any guard is at work."""
     watch_for_a_crash: Callable[[], None] = lambda: None
     deactivate: Callable[[], None] = lambda: None
+    """Ends the inferred guards."""
     _in_charge: dict[object, bool] = field(default_factory=dict)
-    """For each holder, whether it is a trainer."""
-    _own_guards: WeakRoster[Any] = field(default_factory=WeakRoster)
+    """Maps a token of each guard or trainer that is in charge to whether it is a trainer."""
+    scripts_own: WeakRoster[Any] = field(default_factory=WeakRoster)
+    """The sessions of the script's own guards."""
+
+    @property
+    def is_in_force(self) -> bool:
+        return self.boundary is not None and not self.boundary.is_off
 
     @property
     def may_infer(self) -> bool:
-        """With several ranks it depends on calls alone, never on what has been collected, so all ranks answer alike."""
+        """True if a model that starts to train now gets an inferred guard.
+
+        With several ranks that depends on calls alone, never on garbage collection, so all ranks answer alike.
+        """
         return self.is_in_force and not self._in_charge
 
     def apply_policy(self, findings: Sequence[Finding]) -> list[Finding]:
-        """For what is found while no guard is at work."""
+        """Applies the settings to what is found while no guard is at work."""
         return Settings().updated(self.settings).apply_policy(findings)
 
     def folder(self, trainers_own: Any = None) -> str:
-        """A trainer's folder may be a URL, where the guard cannot write."""
+        """Returns the folder for findings. A trainer's own is passed over if it is a URL."""
         folders = (self.output_dir, trainers_own, self.framework_dir, os.curdir)
         return next(os.fspath(each) for each in folders if each and "://" not in os.fspath(each))
 
-    def take_charge(self, guard: Any = None) -> Callable[[], None]:
-        """Keeps guards from being inferred, until the returned function is called. A trainer passes no `guard`."""
+    def take_charge(self, *, is_trainer: bool) -> Callable[[], None]:
+        """Ends the inferred guards, and keeps new ones from being inferred until the returned function is called."""
         token = object()
-        self._in_charge[token] = guard is None
-        if guard is not None:
-            self._own_guards.add(guard)
+        self._in_charge[token] = is_trainer
         self.deactivate()
         return partial(self._in_charge.pop, token, None)  # type: ignore[return-value]
 
     def is_taken_care_of(self, optimizer: Any) -> bool:
         """True if a known trainer is running, or a `Guard` of the script's own watches this optimizer."""
-        return any(self._in_charge.copy().values()) or any(each.watches(optimizer) for each in self._own_guards)
+        return any(self._in_charge.copy().values()) or any(each.watches(optimizer) for each in self.scripts_own)
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
-        give_back = self.take_charge()
+        """Puts a known trainer in charge within a block."""
+        give_back = self.take_charge(is_trainer=True)
         try:
             yield
         finally:

@@ -1,20 +1,15 @@
-"""The driver of a plain loop."""
+"""Drives a `Session` from a plain loop: each batch that the loop takes from `guard.steps` is one step."""
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar, cast
+
+from d2_ddp_guard.engine.session import Session
+from d2_ddp_guard.runtime.boundary import Boundary, contained
+from d2_ddp_guard.step.state import StepState
 
 T = TypeVar("T")
-
-
-class Stepping(Protocol):
-    def start_afresh_if_stopped(self) -> bool: ...
-    def begin_step(self, iteration: int | None = None) -> None: ...
-    def after_loading(self) -> None: ...
-    def end_step(self) -> None: ...
-    def cancel_step(self) -> None: ...
-    def leave_loop(self) -> None: ...
-    def check_dataset(self, dataset: Any) -> None: ...
 
 
 class Steps(Generic[T]):
@@ -24,19 +19,35 @@ class Steps(Generic[T]):
     that follows calls of `next` on this object goes on from where they stopped.
     """
 
-    def __init__(self, guard: Stepping, batches: Iterable[T], start: int | None) -> None:
-        self._guard, self._batches, self._start = guard, batches, start
+    def __init__(self, boundary: Boundary, session: Session | None, batches: Iterable[T], start: int | None) -> None:
+        """Takes no session if `boundary` is off, and then only passes on the batches."""
+        self._boundary = boundary
+        self._session = cast(Session, session)
+        self._batches = batches
+        self._start = start
         self._taken_by_next: Iterator[T] | None = None
-        self._is_exhausted = self._in_step = False
+        self._is_exhausted = False
+        self._last_step: Callable[[], StepState | None] = lambda: None
+        """Returns the step that this object began last. Another loop may have begun one since."""
 
     def __iter__(self) -> Iterator[T]:
-        begun, self._taken_by_next = None if self._is_exhausted else self._taken_by_next, None
-        return self._each_step(self._begin_pass() if begun is None else begun)
+        batches = None if self._is_exhausted else self._taken_by_next
+        self._taken_by_next = None
+        if batches is None:
+            self._begin_pass()
+            batches = iter(self._batches)
+        return self._each_step(batches)
 
     def __next__(self) -> T:
         if self._taken_by_next is None:
-            self._taken_by_next = self._begin_pass()
-        return self._next_step(self._taken_by_next)
+            self._begin_pass()
+            self._taken_by_next = iter(self._batches)
+            self._is_exhausted = False
+        try:
+            return self._boundary.around(self._next_step, next, self._taken_by_next)
+        except StopIteration:
+            self._is_exhausted = True
+            raise
 
     def __bool__(self) -> bool:
         return bool(self._batches)
@@ -46,38 +57,42 @@ class Steps(Generic[T]):
             raise AttributeError(name)
         return getattr(self._batches, name)
 
+    @contained
     def close(self) -> None:
-        if self._in_step:
-            self._in_step = False
-            self._guard.leave_loop()
+        """Leaves the loop, if the session's current step is this object's."""
+        if self._last_step() is self._session.step:
+            self._last_step = lambda: None
+            self._session.leave_loop()
 
     __del__ = close
 
-    def _begin_pass(self) -> Iterator[T]:
-        self._is_exhausted = False
-        if self._guard.start_afresh_if_stopped():
-            self._in_step = False
-        return iter(self._batches)
+    @contained
+    def _begin_pass(self) -> None:
+        self._session.start_afresh_if_stopped()
 
     def _each_step(self, batches: Iterator[T]) -> Iterator[T]:
         with closing(self), suppress(StopIteration):
             while True:
-                yield self._next_step(batches)
+                yield self._boundary.around(self._next_step, next, batches)
 
-    def _next_step(self, batches: Iterator[T]) -> T:
-        if self._in_step:
-            self._guard.end_step()
-        self._guard.begin_step(self._start)
-        self._start, self._in_step = None, True
+    def _next_step(self, take: Callable[[Iterator[T]], T], batches: Iterator[T]) -> T:
+        """Ends the step before, begins a new one, and takes its batch."""
+        session = self._session
         try:
-            batch = next(batches)
+            if session.in_step:
+                session.end_step()
+            session.begin_step(self._start)
+        finally:  # after a stop too, `close` must leave the loop
+            self._last_step = weakref.ref(session.step)
+        self._start = None
+        try:
+            batch = take(batches)
         except StopIteration:
-            self._is_exhausted = True
-            self._guard.cancel_step()
-            self.close()
+            session.cancel_step()
+            session.leave_loop()
             raise
-        self._guard.after_loading()
-        self._guard.check_dataset(self._batches)
+        session.after_loading()
+        session.check_dataset(self._batches)
         return batch
 
 

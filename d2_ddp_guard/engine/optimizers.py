@@ -1,47 +1,55 @@
 """Gets between backward and the update of any torch optimizer, and can hold that update back."""
 
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from d2_ddp_guard.core.roster import WeakRoster
+from d2_ddp_guard.core.weak import WeakRoster, weak
 from d2_ddp_guard.pytorch.live import instances_of
 from d2_ddp_guard.pytorch.torch_private import has_step_pre_hooks, is_capturing, never_compiled
-from d2_ddp_guard.runtime.patching import wrap_method
+from d2_ddp_guard.runtime import patches
+from d2_ddp_guard.runtime.boundary import Boundary, contained
+from d2_ddp_guard.runtime.global_hooks import add_global_hook
+from d2_ddp_guard.runtime.objects import wrap_method
+from d2_ddp_guard.runtime.registry import Holder
 from d2_ddp_guard.step.model import GuardedModel
 
 _hooked: "WeakRoster[Optimizers]" = WeakRoster()
-before_each_update: list[Callable[[Optimizer, bool], None]] = []
-"""Called before any guard sees the update, for drivers that may have to begin a step for it.
+before_each_update: set[Callable[[Optimizer, bool], None]] = set()
+"""Each is called before any guard sees the update, for drivers that may have to begin a step for it.
 
 The second argument is true if the update has a closure, so that its forward pass is still to come.
 """
 
 
 class Optimizers:
-    """`before_update` is a bound method, which is held weakly. It may be called several times for one update."""
+    """Shows one session the updates of all optimizers.
 
-    def __init__(self, before_update: Callable[[Optimizer], None]) -> None:
-        self._before_update = weakref.WeakMethod(before_update)
+    `before_update` is a bound method, which is held weakly. It may be called several times for one update.
+    """
+
+    def __init__(self, before_update: Callable[[Optimizer], None], boundary: Boundary, holder: Holder) -> None:
+        self._before_update = weak(before_update)
+        self._boundary = boundary
+        self._holder = holder
         self._known: WeakRoster[Optimizer] = WeakRoster()
         self._has_searched = False
 
     def hook(self) -> None:
         if self not in _hooked:
-            hook_torch()
+            hook_torch(self._holder)
             _hooked.add(self)
 
     def unhook(self) -> None:
         _hooked.discard(self)
 
     def of(self, model: GuardedModel) -> list[Optimizer]:
-        """Before the first update, it takes a search of all objects."""
+        """Returns the optimizers of `model`. Before the first update, that takes a search of all objects."""
         if not self._has_searched and not any(map(model.is_updated_by, self._known)):
             self._has_searched = True
             for each in instances_of(Optimizer):
@@ -50,30 +58,32 @@ class Optimizers:
         return list(filter(model.is_updated_by, self._known))
 
     def make_sure_of(self, model: GuardedModel, undo: ExitStack) -> None:
-        """On torch 2.1, `torch.compile` removes the hooks of every optimizer."""
+        """Wraps `step` of those that call no hooks. On torch 2.1, `torch.compile` removes those of every optimizer."""
 
-        def step(optimizer: Optimizer, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            given, keywords = self.intercept(optimizer, (optimizer, *arguments), keywords)
+        def step(optimizer: Optimizer, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+            call = (optimizer, *arguments), keywords
+            given, keywords = self.intercept(optimizer, *call) or call
             return method(*given[1:], **keywords)
 
         for optimizer in self.of(model):
             if not _calls_hooks(optimizer):
-                wrap_method(optimizer, "step", lambda *given, own=optimizer, **named: step(own, *given, **named), undo)
+                wrap_method(optimizer, "step", partial(step, optimizer), undo, self._boundary)
 
     @never_compiled
+    @contained
     def intercept(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        before_update = self._before_update()
-        if before_update is None or is_capturing():
-            return arguments, keywords
+        """Calls `before_update` now, and again after the update's closure. Returns new arguments for that, or None."""
+        if is_capturing():
+            return None
         self._known.add(optimizer)
-        before_update(optimizer)
+        self._before_update(optimizer)
         closure = _closure_in(arguments, keywords)
         if not callable(closure):
-            return arguments, keywords
+            return None
 
         def judged_closure(*given: Any, **named: Any) -> Any:
             loss = closure(*given, **named)
-            before_update(optimizer)
+            self._boundary.call(self._before_update, optimizer)
             return loss
 
         if "closure" in keywords:
@@ -81,18 +91,16 @@ class Optimizers:
         return (arguments[0], judged_closure, *arguments[2:]), keywords
 
 
-@cache
-def hook_torch() -> None:
-    """One hook serves all guards for good. torch's table of hooks must not change while another thread updates."""
-    register_optimizer_step_pre_hook(_before_any_update)
+def hook_torch(holder: Holder) -> None:
+    """Registers the one optimizer hook that serves all guards, until `holder` is released."""
+    add_global_hook(holder, patches.BEFORE_UPDATE, register_optimizer_step_pre_hook, _before_any_update)
 
 
-@never_compiled
 def _before_any_update(optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    for callback in before_each_update:
+    for callback in list(before_each_update):
         callback(optimizer, callable(_closure_in(arguments, keywords)))
     for each in _hooked:
-        arguments, keywords = each.intercept(optimizer, arguments, keywords)
+        arguments, keywords = each.intercept(optimizer, arguments, keywords) or (arguments, keywords)
     return arguments, keywords
 
 
@@ -113,7 +121,7 @@ def may_mend_gradients(optimizer: Optimizer) -> bool:
 
 
 def hold_back(optimizer: Optimizer, undo: ExitStack) -> None:
-    """It has no parameters for one call of `step`. Clipping by value would crash on missing gradients."""
+    """Skips one update, by hiding the optimizer's parameters. Clipping by value would crash on missing gradients."""
     groups = [(group, group["params"]) for group in optimizer.param_groups]
     for group, parameters in groups:
         group["params"] = []

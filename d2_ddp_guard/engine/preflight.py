@@ -11,11 +11,14 @@ from d2_ddp_guard.engine.runner import Runner
 
 T = TypeVar("T")
 Inspected = tuple[Sequence[Finding], Collection[str] | None]
-"""The findings, and the rules that they settle. None if some of the data could not be judged."""
+"""Holds the findings, and the rules that they settle. The latter is None if some of the data could not be judged."""
 
 
 class Preflight:
-    """Each method stops the job on an error. All but `run` and `report` are collective."""
+    """What a driver's checks before the first step use to run, to report and to agree across ranks.
+
+    Each method stops the job on an error. All but `run` and `report` are collective.
+    """
 
     def __init__(self, job: Job, runner: Runner, *, is_alone: bool = False) -> None:
         self._job, self._runner, comm = job, runner, Comm.alone() if is_alone else job.comm
@@ -23,16 +26,17 @@ class Preflight:
         self._comm, self.any, self.agree = comm, comm.any, job.report if is_alone else job.agree
 
     def run(self, what: str, check: Callable[..., T], *arguments: Any) -> T | None:
-        """None if the check breaks, which is reported."""
+        """Calls a check, and returns its result. If it breaks, that is reported and the result is None."""
         return self._runner.call(check, check, *arguments, label=what)
 
     def report(self, findings: Sequence[Finding]) -> None:
-        """What every rank finds by itself."""
+        """Reports what every rank finds by itself."""
         self._job.report(findings, on_every_rank=True)
 
     def compare(
         self, what: str, facts: Callable[[], Any], rule: Callable[[agreement.Groups], list[Finding]] = agreement.compare
     ) -> None:
+        """Reports what `rule` makes of the differences between the ranks' `facts`."""
         if self.size > 1:
             own = plain(self.run(f"{what} across ranks", facts))
             findings = self._comm.compare(own, lambda held: None if any(it is None for _, it in held) else rule(held))
@@ -40,7 +44,10 @@ class Preflight:
                 self.agree(findings)
 
     def group_by_checksum(self, checksum: int | None) -> tuple[bool, bool]:
-        """Whether all ranks hold the same data, and whether no earlier rank holds this one's. None equals nothing."""
+        """Returns whether all ranks hold the same data, and whether this is the first rank that holds its data.
+
+        A checksum of None equals no other.
+        """
 
         def answers(told: dict[int, Any]) -> agreement.Groups:
             groups = grouped(told)
@@ -51,7 +58,7 @@ class Preflight:
         return is_shared, is_first
 
     def share(self, what: str, inspect: Callable[[], Inspected] | None) -> frozenset[str] | None:
-        """The ranks that are given `inspect` do the work, and all get the result. Returns the settled rules."""
+        """Has the ranks that are given `inspect` run it, and reports the result on all. Returns the settled rules."""
         try:
             found, settled = (inspect and self.run(what, inspect)) or ((), None)
         except GuardError as refusal:

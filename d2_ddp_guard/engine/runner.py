@@ -8,14 +8,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from d2_ddp_guard.core import NOT_CHECKED, Finding, GuardError, NotChecked, check_broke, not_checked
+from d2_ddp_guard.core import NOT_CHECKED, Finding, NotChecked, check_broke, not_checked
 from d2_ddp_guard.distributed.job import Job
-from d2_ddp_guard.distributed.rules.failures import is_device_fault, is_symptom
 from d2_ddp_guard.pytorch.finite import read_back
+from d2_ddp_guard.runtime.boundary import must_pass
+from d2_ddp_guard.runtime.module_hooks import ModuleHook
+from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import WAKING_METHODS, Check, Findings
-from d2_ddp_guard.step.model import ModuleHook, is_time_to_refresh
+from d2_ddp_guard.step.model import is_time_to_refresh
 from d2_ddp_guard.step.state import RunState, StepState
 
 T = TypeVar("T")
@@ -23,17 +25,22 @@ _Methods = list[tuple[Check, Callable[..., Findings]]]
 
 
 class Runner:
-    """Its loops call the checks directly. After a forward pass the processor's caches are cold, and then each layer of
-    calls costs as much as a check does."""
+    """Calls the checks and the adapter of one session, and turns off each one that raises.
 
-    def __init__(self, job: Job) -> None:
+    Its loops call the checks directly. After a forward pass the processor's caches are cold, and then each layer of
+    calls costs as much as a check does.
+    """
+
+    def __init__(self, job: Job, users_checks: Sequence[Check] = ()) -> None:
         self._job = job
+        self._users_checks = users_checks
         self._broken: set[Hashable] = set()
         self.use(Adapter(), [])
 
     def use(self, adapter: Adapter, checks: Sequence[Check]) -> None:
+        """Sets the adapter, and the guard's own checks. The adapter's checks and the user's run after those."""
         self._adapter = adapter
-        everyone = [*checks, *self.ask("checks")]
+        everyone = [*checks, *self.ask("checks"), *self._users_checks]
         self._having = cache(partial(_methods_of, everyone))
         self._awake = cache(partial(_not_retired, self._having))
         self._module_hooks = [
@@ -44,7 +51,7 @@ class Runner:
         ]
 
     def call(self, owner: Any, function: Callable[..., T], *arguments: Any, default: Any = None, label: str = "") -> T:
-        """`default` once `owner` has broken. That is reported, and training goes on."""
+        """Calls `function` on behalf of `owner`. Once that has raised, which is reported, it returns `default`."""
         if owner not in self._broken:
             try:
                 return function(*arguments)
@@ -53,7 +60,7 @@ class Runner:
         return default  # type: ignore[no-any-return]
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """The adapter's answer."""
+        """Calls a method of the adapter. Once that has raised, the default of `Adapter` answers."""
         own = getattr(self._adapter, method)
         if own not in self._broken:
             try:
@@ -63,11 +70,12 @@ class Runner:
         return getattr(Adapter, method)(self._adapter, *arguments)
 
     def start(self, run: RunState) -> list[Finding]:
+        """Returns the findings of every check's `on_start`."""
         answers = (self.call(check, _listed, method, run) for check, method in self._having("on_start"))
         return [finding for answer in answers for finding in answer or ()]
 
     def collect(self, method: str, step: StepState, *arguments: Any) -> list[Finding]:
-        """The findings of every check that has this method, and does not rest."""
+        """Calls this method of every check that has it and is not skipped, and returns their findings."""
         findings: list[Finding] = []
         probes, number = step.probes, math.inf if method in WAKING_METHODS else step.number
         for check, function in self._awake(method):
@@ -75,29 +83,34 @@ class Runner:
                 probes.owner = check
                 try:
                     if found := function(step, *arguments):
-                        findings += found
+                        findings += _as_findings(found)
                 except Exception as error:
                     self._absorb(error, check)
         return findings
 
     def run(self, method: str, step: StepState, *arguments: Any) -> None:
+        """Calls this method of every check, and reports their findings at once."""
         if findings := self.collect(method, step, *arguments):
             self.report(step, findings)
 
     def report(self, step: StepState, findings: Sequence[Finding]) -> None:
-        """What this rank has found in this step. An error stops the job from here."""
+        """Reports what this rank has found in this step. An error stops the job from here."""
         self._job.report([each for each in findings if each.rule == NOT_CHECKED.id], on_every_rank=True)
         self._job.report(step.locate([each for each in findings if each.rule != NOT_CHECKED.id]), recurring=True)
 
     def hook_modules(self, step: StepState) -> None:
+        """Hooks the modules that checks have asked for, until the step ends."""
         if is_time_to_refresh(step.number - 1):
             self._awake.cache_clear()  # some have retired in the step before
         for check, hook, function in self._module_hooks:
             if step.number >= check.skip_until_step:
-                hook.install(partial(self._at_module, step, check, function), step.undo)
+                hook.install(partial(self._at_module, step, check, function), step.undo, step.run.boundary)
 
     def read_probes(self, step: StepState, *, has_crashed: bool = False) -> list[Finding]:
-        """One read-back. The findings come in the order in which their probes were added, after the suspects'."""
+        """Reads all probes back from the device in one transfer, and returns what their judges find.
+
+        The findings come in the order in which their probes were added, after those of the suspects.
+        """
         probes, suspects = step.probes.take()
         try:
             values = read_back([each.tensors for each in probes])
@@ -107,14 +120,14 @@ class Runner:
             values = [self.call(each.owner, _read_one_by_one, each.tensors) for each in probes]
         findings: list[Finding] = []
         for (owner, _, judge), read in zip(probes, values, strict=True):
-            findings += self.call(owner, judge, read) or ()
+            findings += self.call(owner, _listed, judge, read) or ()
         if not (findings or has_crashed):
             return findings
         causes = [each for owner, look in suspects for each in self.call(owner, look) or () if each not in findings]
         return step.locate(causes + findings)
 
     def ballot(self, step: StepState) -> list[int]:
-        """A broken check keeps its width and carries a bit, so that all ranks drop it together."""
+        """Joins the ballots of all checks. A broken one keeps its width and sets a bit, so that all ranks drop it."""
         ballot: list[int] = []
         for check, _ in self._having("settle"):
             if not check.ballot_width and type(check).ballot is Check.ballot:
@@ -126,7 +139,7 @@ class Runner:
         return ballot
 
     def settle(self, step: StepState, tally: list[int]) -> None:
-        """Collective."""
+        """Gives each check its part of the tally. It is collective, and a check may make further collectives."""
         findings: list[Finding] = []
         end = 0
         for check, settle in self._having("settle"):
@@ -138,6 +151,10 @@ class Runner:
                 try:
                     findings += settle(step, tally[start:end]) or ()
                 except Exception as error:
+                    # Other ranks may be waiting in a collective of this check. Only the boundary can release them.
+                    is_shared = step.run.comm.size > 1 and not must_pass(error)
+                    if is_shared and not self._job.has_failed_on_all_ranks(f"{step.run.rounds}/{start}"):
+                        raise
                     self._absorb(error, check)
         if findings:
             self._job.report([replace(each, iteration=step.iteration) for each in findings], on_every_rank=True)
@@ -148,15 +165,18 @@ class Runner:
             self.report(step, findings)
 
     def _absorb(self, error: Exception, owner: Any, label: str = "") -> None:
+        """Reports an exception of `owner` and turns that off, unless the exception must reach the script."""
         if isinstance(error, NotChecked):
             self._job.report([error.finding], on_every_rank=error.finding.severity == "note")
         elif isinstance(error, torch.cuda.OutOfMemoryError):
             self._job.report([not_checked(label or owner.label, "skipped in a step that left no GPU memory")])
-        elif isinstance(error, GuardError) or is_symptom(error) or is_device_fault(error):
+        elif must_pass(error) or self._job.comm.is_in_flight:
             raise error
         else:
             self._broken.add(owner)
-            self._job.report([check_broke(label or owner.label, error)])
+            self._job.report(
+                [check_broke(label or owner.label, error, is_users=any(owner is each for each in self._users_checks))]
+            )
 
 
 def _methods_of(checks: Sequence[Check], name: str) -> _Methods:
@@ -170,7 +190,16 @@ def _not_retired(having: Callable[[str], _Methods], name: str) -> _Methods:
 
 
 def _listed(method: Callable[..., Findings], *arguments: Any) -> list[Finding]:
-    return list(method(*arguments) or ())
+    found = method(*arguments)
+    return _as_findings(found) if found else []
+
+
+def _as_findings(found: Any) -> list[Finding]:
+    """Lists what a check has returned. Anything but findings must fail here, where it is blamed on that check."""
+    findings = [found] if isinstance(found, Finding) else list(found)
+    if strays := [each for each in findings if not isinstance(each, Finding)]:
+        raise TypeError(f"a check gives findings, such as RULE.finding(message), and not a {type(strays[0]).__name__}")
+    return findings
 
 
 def _before_module(method: Callable[..., Findings], name: str, step: StepState, *call: Any) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""What a run has lost and warned of, on this rank and in all: the counts, the run record and the closing summary."""
+"""Counts what a run has lost and warned of, and writes the run record and the closing summary."""
 
 import socket
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from d2_ddp_guard.stored.runs import Counts, Run, write_run
 
 
 class RunStats(Check):
-    """Counts travel only in a step in which some have changed. The job keeps this, so it holds no model."""
+    """Sums the ranks' counts, in a step in which some have changed. The job keeps this, so it holds no model."""
 
     label, ballot_width = "the run's totals", 2
 
@@ -46,7 +46,7 @@ class RunStats(Check):
             self.warnings.update(comm.compare(own, lambda news: [rule for _, rules in news for rule in rules]))
 
     def close(self, how: str) -> None:
-        """From any thread."""
+        """Prints the summary and writes the run record. Any thread may call it."""
         job, load = self._job, self.balance.load()
         if not job.progress.steps:
             return

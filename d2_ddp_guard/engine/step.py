@@ -1,4 +1,4 @@
-"""The order of a step."""
+"""Puts the parts of a step in order: the screen, the checks, the read-back, the vote and the update gate."""
 
 import threading
 import weakref
@@ -22,36 +22,44 @@ from d2_ddp_guard.engine.unreduced import UnreducedUpdates
 from d2_ddp_guard.engine.updates import UpdateGate
 from d2_ddp_guard.pytorch.torch_private import current_backward
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime.registry import Holder
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.model import is_time_to_refresh
-from d2_ddp_guard.step.state import RunState, StepState
+from d2_ddp_guard.step.state import Loop, RunState, StepState
 
 
 class StepOrder:
-    """A healthy step is `begin` to `end`, from top to bottom."""
+    """Runs the steps of one `Session`. A healthy step calls the methods from `begin` to `end`, top to bottom."""
 
-    def __init__(self, job: Job, runner: Runner, run: RunState) -> None:
-        self._job, self._progress, self._runner, self._run = job, job.progress, runner, run
+    def __init__(self, job: Job, runner: Runner, run: RunState, holder: Holder) -> None:
+        self._job = job
+        self._progress = job.progress
+        self._runner = runner
+        self._run = run
         self.state = StepState(run)
         self.diagnoser = Diagnoser(job, runner, self.state)
-        self.optimizers = Optimizers(self.before_update)
+        self.optimizers = Optimizers(self.before_update, run.boundary, holder)
         self._gate = UpdateGate(job, runner, self.diagnoser, self.optimizers)
         self._screen = BatchScreen(job, runner, run.lost_files)
         self.route = TargetRoute(runner, self.screen, self._keep_losses_in)
         self._reducer: ReducerController | None = None
-        self._unreduced, self._voted_since_update = UnreducedUpdates(job), False
+        self._unreduced = UnreducedUpdates(job)
+        self._voted_since_update = False
         self._thread = threading.get_ident()
         job.diagnose_with(self.diagnoser)
 
     def begin(self, iteration: int | None) -> None:
+        """Makes a new `StepState`, and hooks the model and the optimizers for this step."""
         self.state.undo.close()
-        iteration, self._thread = self._job.begin_step(iteration), threading.get_ident()
+        iteration = self._job.begin_step(iteration)
+        self._thread = threading.get_ident()
         self.state = step = self.diagnoser.step = StepState(self._run, self._progress.steps, iteration)
         self._run.history.begin(iteration)
         self._hook(step)
         self._runner.run("begin_step", step)
 
     def before_forward(self, arguments: tuple[Any, ...], keywords: dict[str, Any], screens: bool = True) -> Call | None:
+        """Records and screens the model's arguments. Returns new ones if objects were dropped from them."""
         step, call, recorded = self.state, Call(arguments, keywords), len(self.state.forwards)
         self._progress.in_model = step.saw_forward = True
         self._progress.enter(Phase.FORWARD)
@@ -63,6 +71,7 @@ class StepOrder:
         return None if screened is call else screened
 
     def after_forward(self, _inputs: Any, output: Any) -> None:
+        """Keeps the losses in the model's output, or else looks for the criterion that will make them."""
         self._progress.in_model = False
         self._progress.enter(Phase.BACKWARD)
         if not self.state.updated:  # under Lightning's manual optimization, the update is part of the forward pass
@@ -72,8 +81,13 @@ class StepOrder:
             self.route.search(self.state)
 
     def after_backward(self, *, is_asked: bool, may_vote: bool = True) -> None:
+        """Runs every check's probe, reads their numbers back in one transfer, and votes on the result.
+
+        `is_asked` is false if the loop did not call for it, and it runs late: before the update or as the step ends.
+        """
         step = self.state
-        passed_over = bool(step.losses) and not (is_asked or step.had_backward or step.run.setup.names_its_losses)
+        had_backward = is_asked or step.had_backward or step.run.setup.loop is Loop.STOCK_TRAINER
+        passed_over = bool(step.losses) and not had_backward
         self._progress.enter(Phase.VOTE)
         self._progress.awaits_backward = False
         if step.had_backward and step.forwards:  # the script has trained on, perhaps with no torch optimizer
@@ -82,7 +96,9 @@ class StepOrder:
             self.follow(self._reducer)
         findings = step.locate(self._runner.collect("probe", step)) + self._runner.read_probes(step)
         errors = self._gate.judge(step, findings, passed_over=passed_over)
-        step.losses, step.had_backward, step.is_judged = {}, False, True
+        step.losses = {}
+        step.had_backward = False
+        step.is_judged = True
         if may_vote and self._ranks_meet(is_asked):
             self.vote(step, errors)
         elif errors:
@@ -90,6 +106,10 @@ class StepOrder:
         self._progress.enter(Phase.UPDATE)
 
     def vote(self, step: StepState, errors: list[Finding]) -> None:
+        """Makes the step's one vote, which is collective. It stops every rank if any has `errors`.
+
+        Otherwise the gate, the reducer's controller and the checks each get their part of the tally.
+        """
         ballot = [*self._gate.ballot(), *self._runner.ballot(step)]
         tally, usage = self._tally(errors, ballot, self._reducer.usage.ballot() if self._reducer else None)
         step.run.rounds += not step.voted
@@ -98,13 +118,15 @@ class StepOrder:
         if self._reducer:
             self._reducer.settle(usage)
         self._runner.settle(step, tally[UpdateGate.BALLOT_WIDTH :])
-        step.voted, step.was_reduced, self._voted_since_update = True, False, True
+        step.voted = self._voted_since_update = True
+        step.was_reduced = False
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Runs before the update of any optimizer in the process, and lets the gate pass, skip or stop it."""
         is_the_models = self._run.model.is_updated_by(optimizer)
         # In backward, this thread's work goes on in one of autograd's.
         is_elsewhere = threading.get_ident() != self._thread and current_backward() < 0
-        if is_elsewhere and (self._run.setup.is_inferred or not is_the_models):
+        if is_elsewhere and (self._run.setup.loop.is_inferred or not is_the_models):
             return
         if not self._job.life.is_open:  # the script has caught a stop, which concerns this model alone
             return self._job.life.obey() if is_the_models else None
@@ -120,6 +142,7 @@ class StepOrder:
         self._gate.before_update(step, optimizer, is_the_models=is_the_models)
 
     def end(self) -> None:
+        """Judges what the loop has left unjudged, and drops the step's state."""
         self._progress.in_model = False
         if self.vote_is_due:
             self.after_backward(is_asked=False, may_vote=not self._vote_can_wait())
@@ -128,7 +151,10 @@ class StepOrder:
         self.drop(Phase.BETWEEN_STEPS)
 
     def follow(self, reducer: ReducerController | None) -> None:
-        """A wrapper on another group of ranks, or under `join()`, votes by itself."""
+        """Decides which ranks vote in a step, and whether the wrapper's ballot joins that vote.
+
+        A wrapper on another group of ranks, or under `join()`, votes by itself.
+        """
         job, run = self._job, self._run
         is_joining = bool(reducer and reducer.is_joining)
         self._reducer = reducer if reducer and reducer.comm is job.comm and not is_joining else None
@@ -136,27 +162,29 @@ class StepOrder:
         run.comm = job.comm if meets else Comm(rank=job.comm.rank)
 
     def screen(self, call: Call) -> Call:
+        """Checks the ground truth in `call`, and returns the call to make."""
         return self._runner.call(self._screen, self._screen, self.state, call, default=call)
 
     @property
     def vote_is_due(self) -> bool:
-        """Once a step, and again after any later backward."""
+        """True until the step has been judged, and again after any later backward pass."""
         is_open = self._progress.in_step and not self._progress.in_model
         return is_open and (self.state.had_backward or self.state.was_reduced or not self.state.is_judged)
 
     def drop(self, phase: Phase) -> None:
+        """Removes the step's hooks, frees its batch, and moves on to `phase`."""
         self.state.undo.close()
         self.state = self.diagnoser.step = StepState(self._run, iteration=self._progress.iteration)
         self._progress.enter(phase)
 
     def begin_late(self) -> None:
-        """For a loop that calls nothing but `after_backward`."""
+        """Begins a step after its backward pass, for a loop that calls nothing but `after_backward`."""
         self.begin(None)
         self.state.undo.close()
         self.state.saw_forward, self.state.was_reduced = True, bool(self._reducer and self._reducer.usage.open)
 
     def leave_loop(self) -> None:
-        """The state stays: an exception may have ended the loop, and may yet reach the guard."""
+        """Removes the step's hooks and keeps its state: an exception may have ended the loop, and reach us yet."""
         self.state.undo.close()
         self._progress.enter(Phase.IDLE)
         if self.state.skipping:
@@ -166,20 +194,23 @@ class StepOrder:
 
     @property
     def _meets_every_step(self) -> bool:
-        """To skip together without a wrapper, ranks must."""
+        """True if the ranks must synchronise in every step: under a trainer, or in skip mode without DDP."""
         skips = self._run.settings.on_bad_step == "skip"
-        return self._run.setup.is_trainer or (skips and self._reducer is None)
+        return self._run.setup.loop.is_trainer or (skips and self._reducer is None)
 
     def _ranks_meet(self, is_asked: bool) -> bool:
-        """Only where they meet without the guard. A rank may pass over a batch, or accumulate more than another."""
+        """True if all ranks are sure to reach this point, so that they can vote here.
+
+        In a plain loop a rank may pass over a batch, or accumulate more than another.
+        """
         if self._run.comm.size == 1 or self.state.was_reduced:
             return True
         return self._meets_every_step and (is_asked or not self.state.voted)
 
     def _vote_can_wait(self) -> bool:
-        """For the next update, which all ranks reach. One that leaves the loop by `break` never ends its step."""
+        """True if the vote is left to the next update, which all ranks reach. After `break`, no step is ended."""
         run = self._run
-        is_plain = run.comm.size > 1 and not run.setup.is_trainer and run.settings.on_bad_step != "skip"
+        is_plain = run.comm.size > 1 and not run.setup.loop.is_trainer and run.settings.on_bad_step != "skip"
         return is_plain and self.state.was_reduced and bool(self.optimizers.of(run.model))
 
     def _tally(self, errors: list[Finding], ballot: list[int], usage: Any) -> tuple[list[int], Any]:
@@ -188,7 +219,10 @@ class StepOrder:
         return self._job.stop(errors) if errors else (ballot, usage)
 
     def _catch_up(self, step: StepState, optimizer: torch.optim.Optimizer, is_the_models: bool) -> None:
-        """For a loop that did not call `after_backward`. Another model's optimizer may be on one rank alone."""
+        """Judges the step before an update, if the loop has not called `after_backward`.
+
+        There is no vote before another model's update, since its optimizer may be on one rank alone.
+        """
         if self.vote_is_due and (is_the_models or step.had_backward):
             self.after_backward(is_asked=False, may_vote=is_the_models or self._run.comm.size == 1)
         is_unreduced = is_the_models and self._reducer and not (step.voted or self._voted_since_update)
@@ -199,10 +233,11 @@ class StepOrder:
                 self._settle_alone(step, optimizer)
 
     def _settle_alone(self, step: StepState, optimizer: torch.optim.Optimizer) -> None:
-        """For an update that follows no all-reduce. The other ranks may never come to it, so there is no vote."""
-        step.is_local, news, self._run.deferred_findings = True, self._run.deferred_findings, []
+        """Decides on an update that follows no all-reduce. There is no vote, since other ranks may never come."""
+        step.is_local = True
+        deferred, self._run.deferred_findings = self._run.deferred_findings, []
         self._gate.settle(step, self._gate.ballot())
-        self._job.report(news, on_every_rank=True)
+        self._job.report(deferred, on_every_rank=True)
         self._runner.call(self._unreduced, self._unreduced.before_update, step, optimizer)
 
     def _hook(self, step: StepState) -> None:
@@ -212,11 +247,11 @@ class StepOrder:
         self.optimizers.hook()
         methods: tuple[Any, Any] = self.before_forward, self.after_forward
         for hook, method in zip(model.hooks, methods, strict=False):
-            hook.install(method, step.undo)
+            hook.install(method, step.undo, self._run.boundary)
         self._runner.hook_modules(step)
         self.route.hook(step)
         if self._reducer:
-            self._reducer.on_reduction = partial(self._on_reduction, step)
+            self._reducer.on_reduction = partial(self._run.boundary.call, self._on_reduction, step)
             step.undo.callback(setattr, self._reducer, "on_reduction", None)
 
     def _on_reduction(self, step: StepState, *, is_done: bool) -> None:
@@ -224,16 +259,19 @@ class StepOrder:
         self._runner.run("after_reduction" if is_done else "before_reduction", step)
 
     def _keep_losses_in(self, output: Any) -> None:
-        if self._run.setup.names_its_losses and type(output) is dict and self.state.number > STEPS_OF_SEARCH:
+        if self._run.setup.loop is Loop.STOCK_TRAINER and type(output) is dict and self.state.number > STEPS_OF_SEARCH:
             self.state.losses = dict(output)  # should backward crash
             return
         losses = self._runner.ask("losses", output)
-        if self._run.setup.is_inferred:  # backward will show the loss, so a number that is not called one is not taken
+        if (
+            self._run.setup.loop.is_inferred
+        ):  # backward will show the loss, so a number that is not called one is not taken
             losses = {name: each for name, each in losses.items() if isinstance(output, Mapping) and "loss" in name}
         self._runner.call(self, self._keep_losses, self.state, losses, label="losses")
 
     @staticmethod
     def _keep_losses(step: StepState, losses: Mapping[str, Any]) -> None:
+        """Keeps the losses without their graph, and hooks each to learn whether backward comes through it."""
         step_ref = weakref.ref(step)  # a graph that the script keeps must not keep the batch
 
         def note_backward(name: str, _: Any) -> None:
@@ -246,4 +284,4 @@ class StepOrder:
             step.losses[name], step.reached[name] = [term.detach() for term in terms], False
             for term in terms:
                 if term.grad_fn:
-                    term.grad_fn.register_prehook(partial(note_backward, name))
+                    term.grad_fn.register_prehook(partial(step.run.boundary.call, note_backward, name))

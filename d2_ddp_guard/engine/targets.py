@@ -3,34 +3,38 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakMethod
 
 import torch
 
+from d2_ddp_guard.core.weak import weak
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.runtime.module_calls import watch_all_calls
+from d2_ddp_guard.runtime.module_hooks import ModuleHook
 from d2_ddp_guard.step.calls import Call
-from d2_ddp_guard.step.model import ModuleHook
 from d2_ddp_guard.step.state import StepState
 
 STEPS_OF_SEARCH = 2
 
 
 class TargetRoute:
+    """Finds the consumer of the targets in the first steps, and from then on screens that module's calls."""
+
     def __init__(self, runner: Runner, screen: Callable[[Call], Call], keep_losses: Callable[[Any], None]) -> None:
-        """The methods are held weakly: a guard that is dropped must close at once."""
-        self._runner, self._screen, self._keep_losses = runner, WeakMethod(screen), WeakMethod(keep_losses)
+        """Holds the two methods weakly, since a guard that is dropped must close at once."""
+        self._runner = runner
+        self._screen = weak(screen)
+        self._keep_losses = weak(keep_losses)
         self.hooks: tuple[ModuleHook, ...] = ()
-        """Those of the consumer, once one has been found."""
+        """The hooks on the consumer, once one has been found."""
         self._searching: StepState | None = None
 
     def hook(self, step: StepState) -> None:
         self._searching = None
         for hook, method in zip(self.hooks, (self._before, self._after), strict=False):
-            hook.install(method, step.undo)
+            hook.install(method, step.undo, step.run.boundary)
 
     def leaves_it_to_the_model(self, step: StepState, call: Call) -> bool:
-        """Whether the model's own call is the one to screen."""
+        """True if the model's own call is the one to screen."""
         if self.hooks or not step.run.adapter.screens_forward:
             return False
         is_compiled = step.run.model.outer not in (step.run.model.wrapper, step.run.model.module)
@@ -40,10 +44,10 @@ class TargetRoute:
         return True
 
     def search(self, step: StepState) -> None:
-        """All calls of modules are offered to the adapter, until the step ends."""
+        """Offers all calls of modules to the adapter, until the step ends."""
         if step.number <= STEPS_OF_SEARCH and not self.hooks and self._searching is not step:
             self._searching = step
-            step.undo.callback(watch_all_calls(partial(self._offer, step)))
+            step.undo.callback(watch_all_calls(partial(step.run.boundary.call, self._offer, step)))
 
     def _offer(self, step: StepState, module: torch.nn.Module, *call: Any) -> None:
         is_due = self._searching is step and torch.is_grad_enabled() and module is not step.run.model.module
@@ -53,7 +57,7 @@ class TargetRoute:
 
     def _before(self, *given: Any) -> Call | None:
         call = Call(*given)
-        return None if (screened := self._screen()(call)) is call else screened  # type: ignore[misc]
+        return None if (screened := self._screen(call)) is call else screened
 
     def _after(self, _inputs: Any, output: Any) -> None:
-        self._keep_losses()(output)  # type: ignore[misc]
+        self._keep_losses(output)

@@ -11,7 +11,7 @@ from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt, tensors_in
 
 
 class UpdateTrial:
-    """Built just before the update. It keeps the weights and the optimizer's state on the host."""
+    """Keeps the weights and the optimizer's state on the host, from just before an update, so it can be undone."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer

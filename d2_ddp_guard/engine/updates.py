@@ -13,6 +13,7 @@ from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.optimizers import Optimizers, gradients_of, hold_back, may_mend_gradients
 from d2_ddp_guard.engine.runner import Runner
 from d2_ddp_guard.engine.trial import UpdateTrial
+from d2_ddp_guard.engine.verdicts import Facts, Fault, Verdict, verdict_on
 from d2_ddp_guard.pytorch.finite import is_finite, norm_of, not_finite, with_nan_or_plus_inf
 from d2_ddp_guard.pytorch.torch_private import never_compiled, register_first_step_post_hook
 from d2_ddp_guard.step.policy import SkipBudget
@@ -26,18 +27,23 @@ _RULES = {each.id for each in (rules.LOSS_NOT_FINITE, rules.GRADIENT_NOT_FINITE,
 
 @dataclass
 class _Suspect:
+    """A value that is not finite, kept until it is known whether an optimizer applies it."""
+
     findings: list[Finding]
-    """The cause, and what else it has spoilt."""
+    """The cause first, and then its symptoms."""
     step: StepState
     is_unreported_loss: bool = False
     spoils_any_update: bool = False
-    """More than the gradients is spoilt, so they cannot show that the loop has dealt with it."""
+    """True if more than the gradients is affected, so that they cannot show that the loop has dealt with it."""
 
 
 class UpdateGate:
-    """A loss or a gradient that is not finite is only suspect at the vote: a GradScaler, or the loop itself, may yet
+    """Lets each update pass, skips it, or stops the run before it.
+
+    A loss or a gradient that is not finite is only suspect at the vote: a GradScaler, or the loop itself, may yet
     leave the update out. It becomes an error when an optimizer is about to apply it. An optimizer that may mend it
-    is allowed to try, and its update is taken back if it does not."""
+    is allowed to try, and its update is taken back if it does not.
+    """
 
     BALLOT_WIDTH = 2
 
@@ -51,51 +57,52 @@ class UpdateGate:
         self._has_noted_range_test = False
 
     def judge(self, step: StepState, findings: list[Finding], *, passed_over: bool) -> list[Finding]:
-        """The errors among this rank's `findings` that cannot wait for the update, and that no skip absorbs."""
-        settings, spoilt = step.run.settings, step.gradients if step.gradients and step.gradients.not_finite else None
-        if not (findings or spoilt or self._suspect):
+        """Returns the errors among this rank's `findings` that cannot wait for the update, and that no skip absorbs.
+
+        `passed_over` says that the loop has computed a loss, and run no backward pass for it.
+        """
+        bad_gradients = step.gradients if step.gradients and step.gradients.not_finite else None
+        if not (findings or bad_gradients or self._suspect):
             if step.losses:
                 self._bad_losses_in_a_row = 0
             return []
         # What comes after the first error in a step is its symptom.
-        places = (at for at, each in enumerate(findings) if errors_in(settings.apply_policy([each])))
+        places = (at for at, each in enumerate(findings) if errors_in(step.run.settings.apply_policy([each])))
         first = next(places, len(findings))
-        errors = self._job.errors_among(findings[: first + 1], recurring=True)
-        if errors and Tag.NOT_FINITE in errors[0].tags and not step.raises_on_bad_loss and self._lets_diverge(step):
-            self._suspect = _Suspect(findings[first:], step, spoils_any_update=not spoilt)  # the test may end here
-            return []
-        is_bad_loss = bool(errors) and errors[0].rule == rules.LOSS_NOT_FINITE.id
-        # The loop may also have left the bad terms out of its sum, and trained on the rest.
-        passed_over = passed_over or (is_bad_loss and not spoilt and _leaves_out_bad_terms(step))
-        is_harmless = is_bad_loss and not passed_over and _spoils_nothing(step, findings[first:])
-        if step.losses:
-            self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if is_bad_loss and not is_harmless else 0
-        if is_bad_loss and self._may_be_handled(step, passed_over=passed_over, is_harmless=is_harmless):
-            self.warn_of_suspect()
-            if is_harmless:
-                return self._job.errors_among([rules.without_effect(errors[0])], recurring=True)
-            if lasting := self._judge_persistence(step, errors[0]):
-                return lasting
-            # Before backward, a bad loss alone says nothing about the update.
-            spoils_any_update = not spoilt and (step.gradients is not None or len(findings[first:]) > 1)
-            self._suspect = _Suspect(findings[first:], step, True, spoils_any_update)
-            if passed_over or (spoilt and step.run.setup.scaler is not None):
+        errors, faults = self._job.errors_among(findings[: first + 1], recurring=True), findings[first:]
+        facts = self._facts_of(step, errors, faults, passed_over=passed_over)
+        verdict = verdict_on(facts)
+        if step.losses and verdict is not Verdict.LET_DIVERGE:
+            counts = facts.fault is Fault.BAD_LOSS and not facts.gradients_are_finite
+            self._bad_losses_in_a_row = self._bad_losses_in_a_row + 1 if counts else 0
+        match verdict:
+            case Verdict.LET_DIVERGE:  # the test may end here, and the next update must then stop
+                self._suspect = _Suspect(faults, step, spoils_any_update=not bad_gradients)
+                return []
+            case Verdict.HARMLESS:
                 self.warn_of_suspect()
-            self._suspect = None if passed_over else self._suspect
-            errors = []
-        elif not spoilt and self._suspect and self._suspect.step is not step:
-            self.warn_of_suspect()
-            self._suspect = None
-        if spoilt and not errors:
-            self._suspect = self._suspect or _Suspect([_spoilt_gradients(step, spoilt)], step)
-            if step.run.setup.scaler is not None:  # it skips already
-                return self._job.errors_among(step.locate(rules.check_scale(spoilt.scale)), recurring=True)
-        return self._absorb(step, errors)
+                return self._job.errors_among([rules.without_effect(errors[0])], recurring=True)
+            case Verdict.PASSED_OVER | Verdict.WAIT_FOR_UPDATE:
+                self.warn_of_suspect()
+                if lasting := self._judge_persistence(step, errors[0]):
+                    return lasting
+                self._suspect_the_loss(step, faults, is_passed_over=verdict is Verdict.PASSED_OVER)
+                errors = []
+            case _ if not bad_gradients and self._suspect and self._suspect.step is not step:
+                self.warn_of_suspect()  # the loop has dropped the earlier step's gradients
+                self._suspect = None
+        if bad_gradients and not errors:
+            self._suspect = self._suspect or _Suspect([_bad_gradients(step, bad_gradients)], step)
+            if step.run.setup.scaler is not None:  # it skips the update by itself
+                return self._job.errors_among(step.locate(rules.check_scale(bad_gradients.scale)), recurring=True)
+        return self._skip_or_keep(step, errors)
 
     def ballot(self) -> list[int]:
+        """Returns whether this rank wants to skip the step, and whether it has a suspect."""
         return [self._wants_skip, self._suspect is not None]
 
     def settle(self, step: StepState, tally: Sequence[int]) -> None:
+        """Takes the tally of `ballot`: if any rank wants to skip, all do, and any rank's suspect concerns all."""
         wants_skip, self._any_suspect = map(bool, tally)
         if wants_skip:
             self._skip(step)
@@ -103,7 +110,7 @@ class UpdateGate:
             self._optimizers.make_sure_of(step.run.model, step.undo)
 
     def before_update(self, step: StepState, optimizer: Optimizer, *, is_the_models: bool) -> None:
-        """Collective if gradients are suspected."""
+        """Rules on a suspect that this update would apply, which is collective, and holds a skipped update back."""
         # A GradScaler leaves it to a fused optimizer to skip.
         if self._any_suspect and is_the_models and not step.skipping and not hasattr(optimizer, "found_inf"):
             if self._lets_diverge(step):
@@ -114,13 +121,13 @@ class UpdateGate:
             hold_back(optimizer, step.undo)
 
     def discard(self, step: StepState) -> None:
-        """No later step may add to these gradients."""
+        """Drops a skipped step's gradients, so that no later step adds to them."""
         self._runner.run("undo", step)
         for parameter in step.run.model.parameters:
             parameter.grad = None
 
     def warn_of_suspect(self) -> None:
-        """No update has followed the last bad loss."""
+        """Reports the last bad loss as a warning, since no update has followed it."""
         if self._suspect and self._suspect.is_unreported_loss and not self._job.life.stopper.stop.is_certain:
             self._suspect.is_unreported_loss = False
             self._job.report([rules.passed_over(each) for each in self._suspect.findings], recurring=True)
@@ -134,14 +141,38 @@ class UpdateGate:
             self._job.report([rules.diverged_in_range_test(*step.run.ramp.span)], on_every_rank=True)
         return True
 
-    def _may_be_handled(self, step: StepState, *, passed_over: bool, is_harmless: bool) -> bool:
+    def _facts_of(self, step: StepState, errors: list[Finding], faults: list[Finding], *, passed_over: bool) -> Facts:
+        """Collects what the table of verdicts asks. `faults` are the step's findings from its first error on."""
+        if not errors:
+            return Facts(fault=Fault.NONE)
         run = step.run
-        if passed_over or rules.LOSS_NOT_FINITE.id in run.settings.stop:
-            return passed_over and rules.LOSS_NOT_FINITE.id not in run.settings.stop
-        if run.settings.on_bad_step == "skip" or step.raises_on_bad_loss:
-            return False
-        # With no optimizer the guard would not see the update come, and a script that calls it relies on the stop.
-        return is_harmless or run.setup.is_inferred or bool(self._optimizers.of(run.model))
+        diverges = Tag.NOT_FINITE in errors[0].tags and not step.raises_on_bad_loss and self._lets_diverge(step)
+        if errors[0].rule != rules.LOSS_NOT_FINITE.id:
+            return Facts(fault=Fault.OTHER, diverges_on_purpose=diverges)
+        # The loop may also have left the bad terms out of its sum, and trained on the rest.
+        has_bad_gradients = bool(step.gradients and step.gradients.not_finite)
+        passed_over = passed_over or (not has_bad_gradients and _leaves_out_bad_terms(step))
+        return Facts(
+            fault=Fault.BAD_LOSS,
+            diverges_on_purpose=diverges,
+            user_stops=rules.LOSS_NOT_FINITE.id in run.settings.stop,
+            user_skips=run.settings.on_bad_step == "skip",
+            loop_passed_over=passed_over,
+            loop_raises=step.raises_on_bad_loss,
+            gradients_are_finite=not passed_over and _spoils_nothing(step, faults),
+            sees_updates=run.setup.loop.is_inferred or bool(self._optimizers.of(run.model)),
+        )
+
+    def _suspect_the_loss(self, step: StepState, faults: list[Finding], *, is_passed_over: bool) -> None:
+        """Keeps a bad loss until the update, and warns now if it is already clear that no update will apply it."""
+        has_bad_gradients = bool(step.gradients and step.gradients.not_finite)
+        # Before backward, a bad loss alone says nothing about the update.
+        spoils_any_update = not has_bad_gradients and (step.gradients is not None or len(faults) > 1)
+        self._suspect = _Suspect(faults, step, is_unreported_loss=True, spoils_any_update=spoils_any_update)
+        if is_passed_over or (has_bad_gradients and step.run.setup.scaler is not None):
+            self.warn_of_suspect()
+        if is_passed_over:
+            self._suspect = None
 
     def _judge_persistence(self, step: StepState, bad_loss: Finding) -> list[Finding]:
         """Returns an error if the weights are lost, although the loop seemed to deal with its bad losses."""
@@ -168,6 +199,7 @@ class UpdateGate:
             return self._rule_on_suspicion(step, names, has_gradients=bool(updated))
 
         @never_compiled
+        @step.run.boundary.entry
         def after_update(*_: object) -> None:
             if self._trial is trial and self._any_suspect:
                 self._rule_on_suspicion(step, names if trial.has_spoilt_anything() else [], has_gradients=bool(updated))
@@ -178,30 +210,34 @@ class UpdateGate:
         step.undo.callback(setattr, self, "_trial", None)
 
     def _rule_on_suspicion(self, step: StepState, names: list[str], *, has_gradients: bool) -> None:
-        """Collective. `names` are the parameters whose gradients spoil this rank's update."""
-        suspect = self._suspect or _Suspect([_spoilt_gradients(step, Gradients(0.0, names, False))], step)
-        # Of the ranks whose update is spoilt, those speak that know best why.
+        """Stops or skips if any rank's update is not finite. It is collective.
+
+        `names` are the parameters whose gradients would put such values into this rank's weights.
+        """
+        suspect = self._suspect or _Suspect([_bad_gradients(step, Gradients(0.0, names, False))], step)
+        # Of the ranks whose update is not finite, those report it that know which rank caused it.
         is_spoilt = bool(names or (has_gradients and suspect.spoils_any_update))
-        standing, errors = (1 + (suspect.findings[0].rank is not None)) * is_spoilt, []
+        priority, errors = (1 + (suspect.findings[0].rank is not None)) * is_spoilt, []
         if is_spoilt and self._trial:
             self._trial.undo()
-        if (best := self._vote(step, suspect, [], standing)) and standing == best:
+        if (best := self._vote(step, suspect, [], priority)) and priority == best:
             self._diagnoser.earlier_step = suspect.step
-            errors = self._absorb(step, self._job.errors_among(suspect.findings[:1], recurring=True))
+            errors = self._skip_or_keep(step, self._job.errors_among(suspect.findings[:1], recurring=True))
         if best:
             if self._vote(step, suspect, errors, self._wants_skip):
                 self._skip(step)
             self._any_suspect, self._suspect, self._diagnoser.earlier_step = False, None, None
 
     def _vote(self, step: StepState, suspect: _Suspect, errors: list[Finding], number: int) -> int:
-        """A rank whose loop has passed over this update never comes."""
+        """Returns the maximum of `number` over the ranks. It stops if another rank has passed over this update."""
         is_after_the_loop = not self._job.progress.in_step and step.run.settings.on_bad_step != "skip"
         if step.run.comm is not self._job.comm or is_after_the_loop or step.is_local:
             return self._job.stop(errors) if errors else number
         with self._job.unless_overtaken(lambda _: self._job.report(suspect.findings[:1])):
             return self._job.vote(errors, [number])[0][0]
 
-    def _absorb(self, step: StepState, errors: list[Finding]) -> list[Finding]:
+    def _skip_or_keep(self, step: StepState, errors: list[Finding]) -> list[Finding]:
+        """Asks for a skip in place of `errors` where the settings and the budget allow it. Returns those that stay."""
         run = step.run
         if not errors or run.settings.on_bad_step != "skip":
             return errors
@@ -241,7 +277,7 @@ def _weights_have_grown(step: StepState) -> bool:
 
 
 def _spoils_nothing(step: StepState, findings: Sequence[Finding]) -> bool:
-    """A batch whose labels are all ignored has a NaN loss and sound gradients. In segmentation that is routine."""
+    """True if a bad loss has finite gradients, as when all of a batch's labels are ignored in segmentation."""
     return len(findings) == 1 and bool(
         step.gradients and not step.gradients.not_finite and math.isfinite(step.gradients.norm)
     )
@@ -250,10 +286,10 @@ def _spoils_nothing(step: StepState, findings: Sequence[Finding]) -> bool:
 def _leaves_out_bad_terms(step: StepState) -> bool:
     bad = {name for name, value in step.run.history.current.losses.items() if not math.isfinite(value)}
     are_left_out = all(step.reached.get(name) is False for name in bad)
-    return are_left_out and any(step.reached.values()) and not step.run.setup.is_trainer
+    return are_left_out and any(step.reached.values()) and not step.run.setup.loop.is_trainer
 
 
-def _spoilt_gradients(step: StepState, gradients: Gradients) -> Finding:
+def _bad_gradients(step: StepState, gradients: Gradients) -> Finding:
     everything = [name for name, _ in step.run.model.module.named_parameters()]
     finding = rules.gradients_not_finite(gradients.not_finite, everything, step.run.history.current.losses)
     if gradients.are_own:

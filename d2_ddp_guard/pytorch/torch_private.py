@@ -1,10 +1,10 @@
 """Every use of torch's private parts, found by feature and never by version."""
 
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -135,6 +135,13 @@ def arm_again(reducer: Any) -> None:
     reducer.prepare_for_backward([])
 
 
+def arm_like_stock(ddp: DistributedDataParallel, output: Any) -> None:
+    """Prepares the reducer for a backward pass from `output`, as the end of a stock forward does."""
+    find_tensors = sys.modules[DistributedDataParallel.__module__]._find_tensors
+    searches = ddp.find_unused_parameters and not ddp.static_graph
+    ddp.reducer.prepare_for_backward(list(find_tensors(output)) if searches else [])
+
+
 def is_under_join(ddp: DistributedDataParallel) -> bool:
     return bool(ddp._join_config.enable)
 
@@ -195,41 +202,12 @@ def gradient_hooks_off(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
             hooks.update(held)
 
 
-def put_hook_back(module: torch.nn.Module, key: int, hook: Callable[..., Any], *, before: bool) -> None:
-    """One that goes `before` the forward goes first, and gets the keywords too."""
-    if before:
-        module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key] = hook, True
-        module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
-    else:
-        module._forward_hooks[key] = hook
-
-
-def leave_out_of_copies(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> Callable[[], None]:
-    """Keeps the forward hooks for which `is_ours` holds out of the module's pickles and deep copies.
-
-    Both ask a table of hooks for its `__reduce_ex__`, and an `OrderedDict` takes attributes. The function that this
-    returns ends it, unless another of our hooks is still there.
-    """
-    before, after = module._forward_pre_hooks, module._forward_hooks
-    tables = (before, before), (module._forward_pre_hooks_with_kwargs, before), (after, after)
-
-    def reduce(table: Any, hooks: Any, _protocol: int) -> tuple[Any, ...]:
-        return type(table), (), None, None, iter([item for item in table.items() if not is_ours(hooks.get(item[0]))])
-
-    def end() -> None:
-        if not any(map(is_ours, (*before.values(), *after.values()))):
-            for table, _ in tables:
-                getattr(table, "__dict__", {}).pop("__reduce_ex__", None)
-
-    for table, hooks in tables:
-        getattr(table, "__dict__", {})["__reduce_ex__"] = partial(reduce, table, hooks)
-    return end
-
-
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer, besides: Callable[..., Any]) -> bool:
     """True if a hook other than `besides` runs before the optimizer's update."""
     shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_pre_hooks
-    return bool(optimizer._optimizer_step_pre_hooks) or any(hook is not besides for hook in list(shared.values()))
+    return bool(optimizer._optimizer_step_pre_hooks) or any(
+        inspect.unwrap(hook) is not inspect.unwrap(besides) for hook in list(shared.values())
+    )
 
 
 def register_first_step_post_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> Any:
@@ -248,14 +226,19 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
-def own_store_client() -> Any:
-    """A second connection to the job's store: a client serves one thread at a time."""
-    store = dist.distributed_c10d._get_default_store()
-    server: Any = store
+def job_store() -> Any:
+    """Returns the job's store, under the keys that `own_store_client` sees too."""
+    store = server = dist.distributed_c10d._get_default_store()
     while hasattr(server, "underlying_store"):
         server = server.underlying_store
-    if isinstance(server, dist.TCPStore):
-        return dist.TCPStore(server.host, server.port, is_master=False, timeout=server.timeout)  # type: ignore[attr-defined]
+    return server if isinstance(server, dist.TCPStore) else store
+
+
+def own_store_client() -> Any:
+    """Returns a second connection to the job's store, since a client serves one thread at a time."""
+    store = job_store()
+    if isinstance(store, dist.TCPStore):
+        return dist.TCPStore(store.host, store.port, is_master=False, timeout=store.timeout)  # type: ignore[attr-defined]
     return store
 
 
@@ -304,9 +287,6 @@ def broadcast_from_first(group: Any, tensor: torch.Tensor, timeout: Any) -> Any:
     options = dist.BroadcastOptions()
     options.rootRank, options.timeout = 0, timeout
     return group.broadcast([tensor], options)
-
-
-LOADER_ITERATOR = torch.utils.data.dataloader._BaseDataLoaderIter
 
 
 def dataset_behind(iterator: Any) -> Callable[[], Any]:

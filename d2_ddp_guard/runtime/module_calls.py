@@ -1,4 +1,7 @@
-"""Gets around the calls of modules, with their keywords, where a hook cannot. It uses torch's private parts."""
+"""Wraps the calls of modules where a hook cannot: with their exceptions, or before the module is known.
+
+It uses torch's private parts.
+"""
 
 import sys
 import threading
@@ -9,24 +12,26 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.pytorch.groups import hidden_from_compiler
-from d2_ddp_guard.pytorch.torch_private import is_traced
-from d2_ddp_guard.runtime.intercepting import intercept
+from d2_ddp_guard.pytorch.torch_private import is_compiling, is_traced
+from d2_ddp_guard.runtime import patches
+from d2_ddp_guard.runtime.boundary import shared
+from d2_ddp_guard.runtime.registry import Holder
 
-Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""Gets the function to call, its arguments and its keywords."""
+Handler = Callable[..., Any]
+"""Is called in place of a module. It gets the function that runs the module, and then the arguments."""
 Look = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
-"""Comes before a module's hooks are read. If it returns a true value, the call starts again from the top."""
+"""Is shown a call before the module's hooks are read. If it returns a true value, the call starts again."""
 
 _looks: dict[object, tuple[int, Look]] = {}
-"""Each with the thread whose calls it wants."""
-_lock = threading.RLock()
-_end_interception: Callable[[], None]
+"""Holds each look with the thread whose calls it wants."""
 
 # What `module.compile()` sets. A module calls it in place of itself, and leaves it out of its copies and pickles.
 _SLOT = "_compiled_call_impl"
 
 
 class _StandIn:
+    """Takes the place of a module's call, and passes it to a handler unless it is traced or made by a clone."""
+
     def __init__(self, module: torch.nn.Module, handler: Handler) -> None:
         self._module, self._handler, self.earlier = module, handler, vars(module).get(_SLOT)
 
@@ -39,16 +44,16 @@ class _StandIn:
         stock = self.earlier or caller._call_impl
         if isinstance(stock, _StandIn):
             stock = partial(stock._call_for, caller)
-        if is_traced() or caller is not self._module:
+        if is_compiling() or torch.jit.is_tracing() or caller is not self._module:
             return stock(*arguments, **keywords)
-        return self._handler(stock, arguments, keywords)
+        return self._handler(stock, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # DistributedDataParallel does pickle it
 
 
 def stand_in_for(module: torch.nn.Module, handler: Handler) -> Callable[[], None]:
-    """Until the function that it returns is called."""
+    """Passes the calls of `module` to `handler`, until the returned function is called."""
     _keep_the_callers_frame()
     vars(module)[_SLOT] = ours = _StandIn(module, handler)
 
@@ -60,35 +65,32 @@ def stand_in_for(module: torch.nn.Module, handler: Handler) -> Callable[[], None
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
-    """After `module.compile()`, its hooks would be traced with it."""
+    """True after `module.compile()`, when hooks on the module would be traced with it."""
     return _without_ours(vars(module).get(_SLOT)) is not None
 
 
 def watch_all_calls(look: Look) -> Callable[[], None]:
     """Shows `look` this thread's calls, until the returned function is called. While nothing looks, torch is stock."""
-    global _end_interception
-    token, entry = object(), (threading.get_ident(), look)
-    with _lock:
-        _looks[token] = entry
-        if len(_looks) == 1:
-            _end_interception = intercept(torch.nn.Module, "_call_impl", _call_in_sight)
+    holder = Holder()
+    _looks[holder] = threading.get_ident(), look
+    holder.wrap(patches.MODULE_CALLS, _call_in_sight)
 
     def end() -> None:
-        with _lock:
-            if _looks.pop(token, None) and not _looks:
-                _end_interception()
+        _looks.pop(holder, None)
+        holder.release()
 
     return end
 
 
 def _call_in_sight(stock: Callable[..., Any], module: torch.nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
-    if not is_traced() and any(look(module, arguments, keywords) for look in _looks_of_this_thread()):
+    if not is_compiling() and shared.call(_show_to_looks, module, arguments, keywords):
         return module(*arguments, **keywords)
     return stock(module, *arguments, **keywords)
 
 
-def _looks_of_this_thread() -> list[Look]:
-    return [look for thread, look in _looks.copy().values() if thread == threading.get_ident()]
+def _show_to_looks(module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    looks = [look for thread, look in _looks.copy().values() if thread == threading.get_ident()]
+    return not is_traced() and any(look(module, arguments, keywords) for look in looks)
 
 
 def _without_ours(call: Any) -> Any:
@@ -97,5 +99,8 @@ def _without_ours(call: Any) -> Any:
 
 @cache
 def _keep_the_callers_frame() -> None:
-    """The compiler cannot follow a look at the calling frame. This imports it, so it waits for the first use."""
+    """Hides `_StandIn.__call__` from torch.compile, which cannot follow its look at the calling frame.
+
+    That imports the compiler, so it waits for the first use.
+    """
     hidden_from_compiler(_StandIn.__call__)

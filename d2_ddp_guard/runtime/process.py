@@ -1,10 +1,15 @@
-"""All that the guard takes over in its process: the excepthook, signals, `atexit` and threads. It holds no model."""
+"""Owns the excepthook, the exit handler and the two watchdog threads, and passes their events to the running jobs.
+
+It holds no model.
+"""
 
 import atexit
 import dis
+import faulthandler
 import io
 import multiprocessing.util
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,13 +20,17 @@ from contextlib import (
     redirect_stderr,
     suppress,
 )
-from functools import cache, partial
+from functools import partial
 from types import FrameType, TracebackType
 from typing import NoReturn, Protocol
 
-from d2_ddp_guard.core import Finding, GuardError, check_broke, relay, terminal
+from d2_ddp_guard.core import Finding, GuardError, Reporter, errors_in, relay, terminal
+from d2_ddp_guard.runtime import forks, patches
+from d2_ddp_guard.runtime.boundary import shared, show_failure
 from d2_ddp_guard.runtime.exceptions import LAUNCHERS, chain_of, reached_launcher
-from d2_ddp_guard.runtime.signals import Terminated, is_terminating, release_signals, take_over_signals
+from d2_ddp_guard.runtime.objects import set_attribute
+from d2_ddp_guard.runtime.registry import Holder, Undo
+from d2_ddp_guard.runtime.signals import Terminated, is_handled, is_terminating, release_signals, take_over_signals
 from d2_ddp_guard.runtime.threads import is_main_thread, start_thread
 
 TICK = 0.2
@@ -31,23 +40,29 @@ _SILENT = "_d2_guard_silent"
 
 
 class Watched(Protocol):
+    """A job, as this module sees it. `Lifecycle` implements it."""
+
     def keep_time(self, elapsed: float) -> None:
-        """On a thread that never waits for another process."""
+        """Is called at every tick, on a thread that never waits for another process."""
 
     def listen(self) -> None:
-        """On a thread that may: the store's host can freeze too."""
+        """Is called at every tick, on a thread that may wait for the store, whose host can freeze too."""
 
     def on_uncaught(self, error: BaseException) -> bool:
-        """Whether it has told the user, so that no traceback is needed."""
+        """Handles an uncaught exception. Returns True if it has told the user, so that no traceback is needed."""
 
     def causes_of(self, error: BaseException) -> list[Finding]:
-        """What its step shows about `error`. It stops nothing."""
+        """Returns what the job's step shows about `error`, and stops nothing."""
 
-    def on_exit(self, uncaught: BaseException | None) -> None: ...
+    def on_exit(self, uncaught: BaseException | None) -> None:
+        """Ends the job as the process exits."""
 
-    def finalize(self, how: str) -> None: ...
+    def finalize(self, how: str) -> None:
+        """Prints the summary and stops being watched, if the job is over."""
 
 
+_holder = Holder()
+_native_crashes = Holder()
 _watched: list[Watched] = []
 _threads: dict[str, threading.Thread] = {}
 _lock = threading.RLock()
@@ -59,9 +74,9 @@ _last_tick = _last_pause_ended = _last_pause = 0.0
 
 
 def watch(member: Watched, *, has_peers: bool) -> None:
-    """All members share two threads, which end with the last of them."""
+    """Starts to pass events to `member`. All members share two threads, which end with the last of them."""
     global _outermost, _last_tick
-    _install(os.getpid())
+    _install()
     with _lock:
         if "keep_time" not in _threads:
             _last_tick = time.monotonic()
@@ -85,11 +100,12 @@ def unwatch(member: Watched) -> None:
 
 
 def watched() -> list[Watched]:
-    """The one that took a step last comes last."""
+    """Returns the members. The one that took a step last comes last."""
     return list(_watched)
 
 
 def bring_forward(member: Watched) -> None:
+    """Marks `member` as the one that took a step last."""
     if _watched[-1:] != [member]:
         with _lock:
             _watched.sort(key=lambda each: each is member)
@@ -103,35 +119,73 @@ def recent_pause() -> float:
     return _last_pause if now - _last_pause_ended < _SECONDS_A_PAUSE_IS_RECENT else 0.0
 
 
+def release() -> None:
+    """Gives back the excepthook, the exit handler and `faulthandler`, unless a job is still running."""
+    global _explain_crash
+    _explain_crash = None
+    for member in watched():
+        member.finalize("finished")
+    if not _watched:
+        _holder.release()
+        _native_crashes.release()
+
+
+def write_native_crashes_to(descriptor: int) -> bool:
+    """Has `faulthandler` write to this file, and returns True, unless someone else handles SIGSEGV already.
+
+    A JVM, for one, meets that signal in its normal work.
+    """
+
+    def enable() -> Undo:
+        faulthandler.enable(descriptor)
+        return faulthandler.disable
+
+    if faulthandler.is_enabled() or is_handled(signal.SIGSEGV):
+        return False
+    _native_crashes.apply(patches.NATIVE_CRASHES, enable)
+    forks.in_every_child(_native_crashes.release)
+    return True
+
+
 def after_crash(explain: Callable[[BaseException], None]) -> None:
-    """`explain` gets an exception that ends this process, after Python has printed it."""
+    """Passes an exception that ends this process to `explain`, after Python has printed it."""
     global _explain_crash
     _explain_crash = explain
-    _install(os.getpid())
+    _install()
 
 
 def guard_error(findings: Sequence[Finding]) -> GuardError:
-    """One that ends the process with its findings in place of a traceback."""
+    """Returns a `GuardError` that, if uncaught, ends the process with its findings in place of a traceback."""
     global _has_pending_guard_error
-    _install(os.getpid())
+    _install()
     _has_pending_guard_error = True
     return GuardError(findings)
 
 
+def report_without_a_job(findings: Sequence[Finding], reporter: Reporter, *, recurring: bool = False) -> None:
+    """Raises the errors among `findings` on this rank alone, or else reports the rest as every rank's."""
+    if errors := errors_in(findings):
+        reporter.record(errors)
+        raise guard_error(errors)
+    report = reporter.report_recurring if recurring else reporter.report
+    for finding in findings:
+        report(finding, on_every_rank=True)
+
+
 def silent(error: BaseException) -> BaseException:
-    """`error`, which now ends the process without a word."""
-    _install(os.getpid())
+    """Marks `error` so that it ends the process without a traceback, and returns it."""
+    _install()
     setattr(error, _SILENT, True)
     return error
 
 
 def end_job_with(error: BaseException) -> bool:
-    """For an uncaught `error`: whether a job has told the user. One that has several ranks ends the process."""
+    """Passes an uncaught `error` to the jobs. True if one has told the user; one with peers ends the process."""
     return not hasattr(sys, "ps1") and any(member.on_uncaught(error) for member in reversed(watched()))
 
 
 def tell_of_uncaught(error: BaseException) -> bool:
-    """False if the guard has nothing to say."""
+    """Prints what the guard knows of an uncaught exception. Returns False if it knows nothing."""
     global _has_pending_guard_error
     if end_job_with(error):
         _has_pending_guard_error = False
@@ -143,14 +197,14 @@ def tell_of_uncaught(error: BaseException) -> bool:
 
 
 def script_returned() -> bool:
-    """At exit. Python tells no handler the status of `sys.exit`, so that counts as a failure."""
+    """True at exit if the script ran to its end. No handler is told the status of `sys.exit`, so that is a failure."""
     if any(frame.f_code.co_filename.endswith(LAUNCHERS) for frame, _ in traceback.walk_stack(None)):
         return sys.exc_info()[1] is None
     return _outermost is None or dis.opname[_outermost.f_code.co_code[_outermost.f_lasti]].startswith("RETURN")
 
 
 def run_exit_handlers() -> None:
-    """As Python would, it first waits for other threads: one may be writing a checkpoint."""
+    """Runs the `atexit` handlers. Like Python, it first waits for other threads: one may be writing a checkpoint."""
     for stop_pool in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
         stop_pool()
     deadline = time.monotonic() + _SECONDS_FOR_THREADS
@@ -162,25 +216,11 @@ def run_exit_handlers() -> None:
 
 
 def exit_now(code: int) -> NoReturn:
-    """From any thread. No destructor runs, since one may wait for a collective that will never end."""
+    """Ends the process from any thread. No destructor runs, since one may wait for a collective for ever."""
     for child in multiprocessing.active_children():
         child.kill()
     terminal.flush()
     os._exit(code)
-
-
-@cache
-def end_orphans(is_ours: Callable[[], object]) -> None:
-    """Ends each forked child that `is_ours` once this process has died."""
-
-    def follow(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        if is_ours():
-            os._exit(1)
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: start_thread("orphan", partial(follow, os.getppid())))
 
 
 def _note_tick() -> None:
@@ -191,7 +231,9 @@ def _note_tick() -> None:
     _last_tick = now
 
 
+@shared.entry
 def _attend(work: str) -> None:
+    """Runs one watchdog thread, which calls the method named `work` of each member at every tick."""
     last = time.monotonic()
     while True:
         if work == "keep_time":
@@ -207,30 +249,38 @@ def _attend(work: str) -> None:
             try:
                 member.keep_time(elapsed) if work == "keep_time" else member.listen()
             except Exception as error:
-                terminal.show([check_broke("the watchdog", error)])
+                show_failure("the watchdog", error)
                 unwatch(member)
 
 
-@cache
-def _install(pid: int) -> None:
-    """Once in a process. With nothing watched, all of it is inert."""
+def _install() -> None:
+    """Sets the excepthook and the exit handler, once in each process. With no job, both do nothing."""
+    forks.in_every_child(_forget_the_parent)
+    _holder.apply(patches.EXIT_HOOKS, _set_exit_hooks, os.getpid())
+
+
+def _set_exit_hooks() -> Undo:
     previous = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         # The hook that init_process_group puts on top collects all output in a buffer, which an exit would lose.
         with redirect_stderr(sys.__stderr__) if isinstance(sys.stderr, io.StringIO) else nullcontext():
-            has_told = tell_of_uncaught(error)
+            has_told = shared.call(tell_of_uncaught, error)
         if not has_told:
             previous(kind, error, trace)
 
-    sys.excepthook = excepthook
+    def undo() -> None:
+        restore_excepthook()
+        atexit.unregister(_at_exit)
+
+    restore_excepthook = set_attribute(sys, "excepthook", excepthook)
     atexit.register(_at_exit)
     if multiprocessing.parent_process():  # a forked one runs no atexit handler
         multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forget_the_parent)
+    return undo
 
 
+@shared.entry
 def _at_exit() -> None:
     # Python keeps an uncaught exception here, even if another library has taken our excepthook.
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]
 import os
+import re
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +14,18 @@ from contextlib import (
     nullcontext,
     suppress,
 )
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from d2_ddp_guard.core import terminal
+from d2_ddp_guard.runtime import patches
+from d2_ddp_guard.runtime.registry import Holder, Undo
 from d2_ddp_guard.runtime.threads import is_main_thread
 
 
 class Terminated(SystemExit):
-    """SIGTERM, as KeyboardInterrupt is SIGINT."""
+    """The exception for SIGTERM, as KeyboardInterrupt is the one for SIGINT."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
@@ -41,7 +45,7 @@ class _HandlerShownAsDefault(int):
 
 
 class _Signals:
-    """Takes over only those that nobody else handles, and hears them even while the main thread is blocked."""
+    """Handles the signals that nobody else does, and notices them even while the main thread is blocked."""
 
     def __init__(self) -> None:
         self._handled = 0
@@ -97,6 +101,7 @@ class _Signals:
 
 
 _signals: _Signals | None = None
+_holder = Holder()
 
 
 def exception_for(number: int) -> BaseException:
@@ -110,7 +115,7 @@ def signal_behind(error: BaseException) -> int | None:
 
 
 def stuck_signal() -> int | None:
-    """One that has arrived, and that the main thread has not been able to handle."""
+    """Returns a signal that has arrived, and that the main thread has not been able to handle."""
     return _signals.stuck() if _signals else None
 
 
@@ -118,20 +123,37 @@ def is_terminating() -> bool:
     return bool(_signals and _signals.terminated)
 
 
+def is_handled(number: int) -> bool:
+    """True if the signal has a handler, even one that native code has set. It works on Linux alone."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
+    return not caught or bool(int(caught[1], 16) >> (number - 1) & 1)
+
+
 def take_over_signals() -> None:
-    global _signals
-    _signals = _signals or _Signals()
+    """Handles SIGINT and SIGTERM until `release_signals`. Call it on the main thread."""
+    _holder.apply(patches.SIGNALS, _take_over)
 
 
 def release_signals() -> None:
+    """Puts the default handlers back. Only the main thread can, so on any other it does nothing."""
+    if is_main_thread():
+        _holder.release()
+
+
+def _take_over() -> Undo:
     global _signals
-    if _signals and is_main_thread():
-        signals, _signals = _signals, None
-        signals.close()
+    _signals = ours = _Signals()
+
+    def undo() -> None:
+        global _signals
+        _signals = None
+        ours.close()
+
+    return undo
 
 
 def signals_raised() -> AbstractContextManager[object]:
-    """For a launcher, which must outlive SIGTERM to end its ranks."""
+    """Turns both signals into exceptions within a block. A launcher must outlive SIGTERM to end its ranks."""
     return closing(_Signals()) if is_main_thread() else nullcontext()
 
 
@@ -145,7 +167,10 @@ def handling(numbers: Sequence[int], handler: Any) -> Iterator[None]:
 
 
 def die_like(status: int) -> int:
-    """Of the signal that killed a child, if one did, since a shell tells that from an exit status."""
+    """Kills this process with the signal that killed a child, if one did, and otherwise returns its exit status.
+
+    A shell treats the two differently.
+    """
     if status < 0:
         terminal.flush()
         with suppress(OSError):  # SIGKILL takes no handler

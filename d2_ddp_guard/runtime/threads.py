@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 
 def start_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    """Starts a daemon thread, so that it never keeps the process from exiting."""
     thread = threading.Thread(target=work, name=f"d2-guard-{name}", daemon=True)
     thread.start()
     return thread
 
 
 def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    """Polls `condition` for up to `seconds`. Returns True as soon as it holds."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() >= deadline:

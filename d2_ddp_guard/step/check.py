@@ -1,4 +1,4 @@
-"""A rule about a step. The methods stand in the order in which a step calls them, and each default does nothing."""
+"""The base class of every check that looks at a training step, be it the guard's or the user's."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,64 +15,74 @@ WAKING_METHODS = frozenset({"explain", "undo", "before_saving"})
 
 
 class Check:
-    """It returns findings, and never prints or stops. One that raises is reported and dropped, on all ranks if it
-    votes. Only `settle` may talk to other ranks."""
+    """Looks at each step, and returns or yields findings. It never prints, stops or changes anything itself.
+
+    Override the methods that you need; they stand in the order in which a step calls them. A check that raises is
+    reported and turned off, and training goes on.
+
+    Users' checks may rely on `label`, `on_batch`, `probe` and `before_update`, as docs/checks.md describes them. The
+    other members serve the guard's own checks, and may change.
+    """
 
     label = "a check"
-    """What it checks, for the message when it breaks."""
+    """Names what it checks, in the message when it breaks. For a user's check the default is its class's name."""
     ballot_width = 0
+    """How many numbers `ballot` returns."""
     skip_until_step: float = 0
-    """Before the step of this number it costs nothing: only its part in the vote and `WAKING_METHODS` are called."""
+    """The number of the first step that calls it again. Until then only the vote and `WAKING_METHODS` do."""
 
     def on_start(self, run: RunState) -> Findings:
-        """When the model is attached. Its findings are those of every rank."""
+        """Is called when the model is attached. Its findings count as those of every rank."""
 
     def begin_step(self, step: StepState) -> Findings:
-        """Before the batch is loaded."""
+        """Is called before the batch is loaded."""
 
     def before_forward(self, step: StepState, call: Call) -> Findings:
-        """Of a pass that records a graph."""
+        """Is called before each forward pass that records a graph."""
 
     def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> Findings:
-        """Before any object is dropped."""
+        """Is called with the model's arguments and each image's ground truth, before any object is dropped."""
 
     def modules(self) -> Mapping[str, torch.nn.Module]:
-        """Those for which `before_module` and `after_module` are called."""
+        """Returns the modules for which `before_module` and `after_module` are called."""
         return {}
 
     def before_module(self, step: StepState, name: str, call: Call) -> Findings:
-        return None
+        """Is called before the forward of the module that `modules` lists under `name`."""
 
     def after_module(self, step: StepState, name: str, output: Any) -> Findings:
-        return None
+        """Is called after that module's forward."""
 
     def before_reduction(self, step: StepState) -> Findings:
-        """Under DDP: the gradients are complete, and still this rank's own."""
+        """Is called under DDP when the gradients are complete, and still this rank's own."""
 
     def after_reduction(self, step: StepState) -> Findings:
-        return None
+        """Is called under DDP once the reducer has written the averaged gradients back."""
 
     def probe(self, step: StepState) -> Findings:
-        """After backward. It adds to `step.probes`, and reads nothing from a device itself."""
+        """Is called after backward. It adds tensors to `step.probes`, and should read nothing from a device itself."""
 
     def ballot(self, step: StepState) -> Sequence[int]:
-        """`ballot_width` numbers. Their tally is the maximum over the ranks."""
+        """Returns `ballot_width` numbers for the step's vote. Their tally is the maximum over the ranks."""
         return ()
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
-        """On all of `step.run.comm` together, with the same tally. Its findings are those of every rank."""
+        """Is called on all ranks of `step.run.comm` with the same tally, and is the only place for further collectives.
+
+        Its findings count as those of every rank. All ranks drop a check together that has broken on one.
+        """
 
     def before_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> Findings:
-        return None
+        """Is called before an optimizer updates the model, after any clipping."""
 
     def before_other_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> Findings:
-        """By an optimizer that holds none of the model's parameters."""
+        """Is called before the update of an optimizer that holds none of the model's parameters."""
 
     def explain(self, step: StepState, error: BaseException, files: Sequence[str]) -> Findings:
-        """The cause of an exception, in a step or between two. `files` were being read, if it came from the loader."""
+        """Returns the cause of an exception. `files` were being read, if it came from the loader."""
 
     def undo(self, step: StepState) -> Findings:
-        """The step is skipped, or has stopped the run, for a value that is not finite."""
+        """Is called when a value that is not finite has skipped the step or stopped the run."""
 
     def before_saving(self, step: StepState) -> Findings:
-        """On the rank that saves, also between steps."""
+        """Is called on the rank that saves a checkpoint, also between steps."""

@@ -1,16 +1,21 @@
-"""What checks see of a run and of its current step."""
+"""Holds what checks see of a run and of its current step."""
 
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cached_property
 from types import CodeType
 from typing import Any
+
+import torch
 
 from d2_ddp_guard.core import Finding, Settings
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime.boundary import Boundary
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Forward
 from d2_ddp_guard.step.ground_truth import GroundTruth
@@ -48,27 +53,43 @@ class History:
         return []
 
 
+class Loop(Enum):
+    """The kinds of training loop. Each is a policy on what the guard may assume, and on where the ranks vote."""
+
+    PLAIN = auto()
+    """The user's own loop with a `Guard`. Its body may do anything, and ranks may take different steps."""
+    INFERRED = auto()
+    """A loop whose steps are inferred. The script may do anything between the calls that the driver sees."""
+    TRAINER = auto()
+    """A trainer. All ranks take the same steps and vote in each, and a step does nothing but train."""
+    STOCK_TRAINER = auto()
+    """A trainer whose step is one forward and one backward, after which the driver gives the losses."""
+    OPAQUE_TRAINER = auto()
+    """A trainer whose steps are inferred, and whose ranks average gradients where the guard cannot get in between."""
+
+    @cached_property
+    def is_trainer(self) -> bool:
+        return self in (Loop.TRAINER, Loop.STOCK_TRAINER, Loop.OPAQUE_TRAINER)
+
+    @cached_property
+    def is_inferred(self) -> bool:
+        return self in (Loop.INFERRED, Loop.OPAQUE_TRAINER)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     """What a driver knows of its loop. The defaults are those of a plain one."""
 
+    loop: Loop = Loop.PLAIN
     scaler: Any = None
-    is_trainer: bool = False
-    """All ranks take the same steps, and a step does nothing but train."""
-    names_its_losses: bool = False
-    """A step is one forward and one backward, after which the driver gives the losses. No hook need follow them."""
-    is_inferred: bool = False
-    """The driver makes the model's calls itself, and knows nothing of what the script does between them."""
-    averages_unseen: bool = False
-    """The ranks average their gradients where the guard cannot get in between."""
     dataset: Callable[[], Any] = lambda: None
-    """That of the loader which feeds the loop, for a loop with no pre-flight."""
+    """Returns the dataset that feeds the loop, for a loop with no pre-flight."""
     last_iteration: int | None = None
     shuffle: tuple[int, int] | None = None
-    """Of a trainer's own sampler that deals one shuffle out to the ranks: its seed, and a checksum of the dataset."""
+    """The seed and a checksum of the dataset, if the trainer's own sampler deals one shuffle out to the ranks."""
     files_being_read: Callable[[], Sequence[str]] = tuple
     slow_code: Callable[[], Mapping[CodeType, bool]] = dict
-    """Whether a function may take any time, as one that scores predictions does. The innermost decides."""
+    """Maps a function's code to whether it may take any time, as scoring does. The innermost on the stack decides."""
 
     def __post_init__(self) -> None:
         if hasattr(self.scaler, "is_enabled") and not self.scaler.is_enabled():
@@ -77,10 +98,14 @@ class Setup:
 
 @dataclass
 class RunState:
+    """All that outlasts a step."""
+
     settings: Settings
     comm: Comm
     """The ranks that vote. Where the script gives them no place to meet, that is this one alone."""
     model: GuardedModel
+    boundary: Boundary
+    """The session's boundary, for the hooks that a step puts on the model."""
     adapter: Adapter = field(default_factory=Adapter)
     setup: Setup = field(default_factory=Setup)
     history: History = field(default_factory=History)
@@ -88,13 +113,13 @@ class RunState:
     counts: Counts = field(default_factory=Counts)
     lost_files: list[str] = field(default_factory=list)
     misfit: Finding | None = None
-    """Pixels that do not fit the model: if the run diverges, the likelier cause."""
+    """A finding that the pixels do not fit the model. If the run diverges, that is the likelier cause."""
     deferred_findings: list[Finding] = field(default_factory=list)
-    """What a check has found about the script, and so most likely on every rank. The next vote tells it once."""
+    """Findings about the script, which every rank is likely to have. The next vote reports each once."""
     device_is_lost: bool = False
-    """A kernel has failed: only what is on the host can still be read."""
+    """True once a kernel has failed. Only what is on the host can then be read."""
     rounds: int = 0
-    """Steps that had a vote. Unlike the count of steps, it is the same on every rank."""
+    """The count of steps that had a vote. Unlike the count of steps, it is the same on every rank."""
 
     @property
     def in_range_test(self) -> bool:
@@ -103,13 +128,15 @@ class RunState:
 
 @dataclass(frozen=True)
 class Gradients:
+    """What the read-back has shown of a step's gradients."""
+
     norm: float
     not_finite: list[str]
-    """Parameter names."""
+    """The names of the parameters whose gradients are not finite."""
     are_own: bool
     """False once the ranks have averaged them: then a NaN may have come from any rank."""
     scale: float = 1.0
-    """The GradScaler's."""
+    """The loss scale of the `GradScaler`."""
 
 
 @dataclass(eq=False)
@@ -118,10 +145,10 @@ class StepState:
 
     run: RunState
     number: int = 0
-    """From 1, on this rank. It is 0 between steps."""
+    """The step's number on this rank, from 1. It is 0 between steps."""
     iteration: int | None = None
     undo: ExitStack = field(default_factory=ExitStack)
-    """Hooks live for one step, so a model that is copied or pickled between steps carries none."""
+    """Removes the step's hooks, so that a model which is copied or pickled between steps carries none."""
     probes: Probes = field(default_factory=Probes)
 
     forwards: list[Forward] = field(default_factory=list)
@@ -130,38 +157,43 @@ class StepState:
     pixels: int = 0
 
     losses: dict[str, Any] = field(default_factory=dict)
-    """Those that have not been judged yet."""
+    """The losses that have not been judged yet, by name."""
     loss_nodes: list[Any] = field(default_factory=list)
-    """In the first step alone: where the graphs of those losses end."""
+    """The last autograd nodes of those losses, in the first step alone."""
     reached: dict[str, bool] = field(default_factory=dict)
-    """For each loss that the model returned, whether a backward pass came through it."""
+    """Maps each loss that the model returned to whether a backward pass came through it."""
     logged_losses: Collection[Any] = ()
     missing_losses: Sequence[str] = ()
-    """After the vote: the names that other ranks log in this step, and this one lacks."""
+    """The names that other ranks log in this step and this one lacks. The vote sets them."""
     gradients: Gradients | None = None
     seconds: tuple[float, float] = (0.0, 0.0)
-    """For data and for compute, without the wait for other ranks."""
+    """The seconds for data and for compute, without the wait for other ranks."""
 
     raises_on_bad_loss: bool = False
-    """The loop is about to crash if one of these losses is not finite."""
+    """True if the loop is about to crash if one of these losses is not finite."""
     saw_forward: bool = False
     had_backward: bool = False
-    """Since the step was last judged."""
+    """True if a backward pass has run since the step was last judged."""
     was_reduced: bool = False
-    """Since the last vote: the ranks have met in backward."""
+    """True if the ranks have all-reduced gradients since the last vote."""
     is_judged: bool = False
     voted: bool = False
     is_local: bool = False
-    """Its update follows no all-reduce, so this rank decides on it alone."""
+    """True if its update follows no all-reduce, so that this rank decides on it alone."""
     updated: bool = False
     skipping: bool = False
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The model, without its DDP wrapper and without `torch.compile`'s."""
+        return self.run.model.module
 
     def note_graph(self, losses: Any) -> None:
         if self.number == 1:
             self.loss_nodes += [each.grad_fn for each in tensors_in(losses) if each.grad_fn]
 
     def locate(self, findings: Sequence[Finding]) -> list[Finding]:
-        """`findings` with this rank, this iteration and, if they have no examples, this step's images."""
+        """Returns `findings` with this rank, this iteration and, if they have no examples, this step's images."""
         if not findings:
             return []
         rank, iteration = self.run.comm.rank, self.iteration

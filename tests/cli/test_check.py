@@ -118,6 +118,7 @@ def test_explain_by_id_or_by_stock_error(capsys, words):
     assert main(["explain", words]) == 0 and capsys.readouterr().out.startswith("warning[unused-parameters]\nCause:")
 
 
+@pytest.mark.usefixtures("built_in_rules_only")
 def test_explain_suggests_a_rule_and_knows_a_pasted_error(capsys):
     assert main(["explain", "box-degenrate"]) == 2 and "did you mean box-degenerate" in capsys.readouterr().err
     assert main(["explain", "IndexError: Target 91 is out of bounds."]) == 0

@@ -16,6 +16,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from d2_ddp_guard import Guard, GuardError
 from d2_ddp_guard.core import YACS
+from d2_ddp_guard.engine.guard import session_of
 from d2_ddp_guard.integrations.d2.loading import crashes
 from d2_ddp_guard.integrations.d2.step.adapter import Detectron2Adapter
 from testing import detectors as d2
@@ -100,7 +101,7 @@ def test_another_crash_is_not_put_down_to_the_sample(sample, is_sound):
 def trained(model, batch, adapter=None, steps=1, rate=1e-4):
     optimizer = torch.optim.SGD(model.parameters(), rate)
     with Guard() as guard, EventStorage():
-        guard.attach(model, adapter)
+        session_of(guard).attach(model, adapter)
         for _ in guard.steps(range(steps)):
             losses = model(*batch)
             optimizer.zero_grad()

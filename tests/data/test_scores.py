@@ -2,13 +2,16 @@
 
 import copy
 import gc
+import inspect
 
 import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from d2_ddp_guard.data.score_watch import ScoreWatch
+from d2_ddp_guard.runtime.boundary import Boundary
+from d2_ddp_guard.runtime.registry import Holder
+from d2_ddp_guard.step.score_watch import ScoreWatch
 
 IDS = (1, 3, 7, 8)
 
@@ -53,7 +56,8 @@ def score(coco, found, edit=None):
     for each in found if edit else ():
         image = coco.imgs[each["image_id"]]
         each.update(edit(each, np.array([image["width"], image["height"]] * 2)))
-    watch = ScoreWatch(lambda _, check, *arguments: check(*arguments), findings.extend)
+    watch = ScoreWatch(lambda _, check, *arguments: check(*arguments), findings.extend, Boundary())
+    watch.watch(Holder())
     scorer = COCOeval(coco, coco.loadRes([{**each, "bbox": list(each["bbox"])} for each in found]), "bbox")
     for stage in (scorer.evaluate, scorer.accumulate, scorer.summarize, scorer.summarize):
         stage()
@@ -122,10 +126,13 @@ def test_a_guess_that_would_fit_every_image_explains_nothing():
 
 def test_the_watch_is_installed_once_and_ends_with_its_guard():
     coco, findings = scene(6), []
-    ScoreWatch(print, print)
-    wrapper = COCOeval.summarize
-    ScoreWatch(lambda *_: findings.append("asked"), print)
+    earlier = COCOeval.summarize
+    watches = [ScoreWatch(lambda *_: findings.append("asked"), print, Boundary()) for _ in range(2)]
+    for each in watches:
+        each.watch(Holder())
+    assert not hasattr(COCOeval.summarize.__wrapped__, "__wrapped__")
+    del watches, each
     gc.collect()
     scorer = COCOeval(coco, coco.loadRes([{**each, "bbox": [0, 0, 1, 1]} for each in detections(coco)]), "bbox")
     scorer.evaluate(), scorer.accumulate(), scorer.summarize()
-    assert COCOeval.summarize is wrapper and findings == []
+    assert COCOeval.summarize in (earlier, inspect.unwrap(earlier)) and findings == []

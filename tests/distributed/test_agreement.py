@@ -14,6 +14,7 @@ from d2_ddp_guard import Guard, GuardedDDP
 from d2_ddp_guard.distributed.rules.agreement import compare_classes
 from d2_ddp_guard.distributed.rules.balance import RankWorkload, check_memory, check_speed
 from d2_ddp_guard.distributed.rules.devices import Placement, check_gpu_count, check_placements
+from d2_ddp_guard.engine.guard import session_of
 from testing import detectors as d2
 from testing import toys
 
@@ -169,10 +170,10 @@ def count_batches_over_all_ranks(rank):
     model = DistributedDataParallel(torch.nn.Linear(4, 1))
     with Guard(model, output_dir="out") as guard:
         for step in range(2):
-            guard.begin_step(2 * step + rank)
+            session_of(guard).begin_step(2 * step + rank)
             model(toys.batch(rank, step)).sum().backward()
             guard.after_backward()
-            guard.end_step()
+            session_of(guard).end_step()
 
 
 def test_a_plain_loop_may_number_its_steps_by_rank(ranks):

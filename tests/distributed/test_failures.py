@@ -20,6 +20,7 @@ from detectron2.utils import comm
 from d2_ddp_guard import Guard, GuardedDDP, GuardError
 from d2_ddp_guard.distributed.rules.failures import raised
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
+from d2_ddp_guard.engine.guard import session_of
 from d2_ddp_guard.runtime import threads
 from testing import detectors as d2
 from testing import toys
@@ -232,10 +233,10 @@ def fail_after_the_other_rank(rank):
     guard = Loop().guard
     if rank:
         raise KeyError("first")
-    stopper = guard._job.life.stopper
+    stopper = guard._session._job.life.stopper
     threads.wait_until(lambda: stopper.stop.is_certain, 60)
     stopper.post_provisional(StopCause([raised(KeyError("second"), rank, None, 0, ())]), 1.0)
-    guard.begin_step()
+    session_of(guard).begin_step()
 
 
 def test_an_error_that_comes_just_after_the_cause_stays_out_of_the_log(ranks):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from d2_ddp_guard import Finding, Guard, GuardedDDP, GuardError
+from d2_ddp_guard.engine.guard import session_of
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.check import Check
 from testing import numerics
@@ -39,7 +40,7 @@ def train(rank, adapter, fault=None, **settings):
     model = GuardedDDP(net) if torch.distributed.is_initialized() else net
     optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
     with Guard(**settings) as guard:
-        guard.attach(model, adapter)
+        session_of(guard).attach(model, adapter)
         for batch in guard.steps(numerics.batches(rank, 4, fault, (2,))):
             optimizer.zero_grad()
             sum(model(*batch).values()).backward()
@@ -72,7 +73,7 @@ def test_a_check_that_raises_is_reported_once_and_the_others_go_on(method):
 
 def test_a_check_that_cannot_explain_an_exception_leaves_it_as_it_is():
     with pytest.raises(KeyError), Guard() as guard:
-        guard.attach(numerics.build(), With(type("Broken", (Check,), {"explain": boom})()))
+        session_of(guard).attach(numerics.build(), With(type("Broken", (Check,), {"explain": boom})()))
         raise KeyError
     assert [each.rule for each in guard.findings] == ["not-checked"]
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from d2_ddp_guard import Guard
 from d2_ddp_guard.cli.main import main
+from d2_ddp_guard.engine.guard import session_of
 from testing import gpu_loop, gpus
 from testing.gpu_loop import CLASSES, Loop
 from tests.gpu.outcomes import the_cause, words_of
@@ -65,7 +66,7 @@ def test_one_finding_says_that_the_stack_is_not_the_cause(ranks, loop, words, si
 )
 def test_a_library_that_meets_the_fault_first_has_words_of_its_own(text):
     with pytest.raises(RuntimeError), Guard() as guard:
-        guard.begin_step()
+        session_of(guard).begin_step()
         raise RuntimeError(text)
     assert "CUDA_LAUNCH_BLOCKING=1" in guard.findings[-1].fix
 

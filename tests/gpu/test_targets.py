@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from d2_ddp_guard import GroundTruth, Guard, GuardError, install
+from d2_ddp_guard.engine.guard import session_of
 from testing import gpus, unedited
 
 CLASSES, STEPS, FAULT = 3, 8, 5
@@ -66,7 +67,7 @@ def train(way, on_host=as_it_is, on_device=as_it_is, has_criterion=False):
                 optimizer.step()
                 optimizer.zero_grad()
         except RuntimeError as error:
-            raise guard.fail(error) if guard else error from None
+            raise session_of(guard).fail(error) if guard else error from None
         counts.append(len(reads))
     return counts, model.head.weight.tolist(), [(each.rule, each.iteration) for each in guard.findings] if guard else []
 

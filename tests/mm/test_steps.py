@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from d2_ddp_guard.distributed.stopping import deadlocks
+from testing import own_checks
 from tests.mm import NEEDS_MMDET
 
 pytestmark = NEEDS_MMDET
@@ -149,7 +150,7 @@ def validate_then_resume(rank, shapes):
     runner.val()
     guard_of_validation = hook.guard
     runner.train()
-    progress = hook.guard._job.progress
+    progress = hook.guard._session._job.progress
     return guard_of_validation, progress.steps, progress.iteration, "call_hook" in vars(runner)
 
 
@@ -176,3 +177,15 @@ def test_a_mean_in_fractions_for_pixels_in_bytes(ranks, shapes):
     fractions = {"model.data_preprocessor.mean": [0.45] * 3, "model.data_preprocessor.std": [0.22] * 3}
     finding = ranks(train, shapes, "guard", fractions, size=1).finding("pixels-mismatch")
     assert "in 0..255" in finding.message and "model.data_preprocessor.mean" in finding.fix
+
+
+def train_with_own_check(rank, shapes):
+    from tests.mm import runners
+
+    cfg = runners.config(shapes, BY_ITERATION)
+    next(each for each in cfg.custom_hooks if each["type"] == "GuardHook")["checks"] = [own_checks.NAME]
+    runners.finish(cfg)
+
+
+def test_a_config_names_a_check_of_the_users_own(ranks, shapes):
+    own_checks.assert_stopped(ranks(train_with_own_check, shapes))

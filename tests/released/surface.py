@@ -18,8 +18,7 @@ CALLABLES = {
     "d2_ddp_guard": """
         add_guard_config check_dataset launch
         Finding Finding.to_json Finding.from_json GroundTruth GroundTruth.only GuardError
-        Guard Guard.attach Guard.steps Guard.begin_step Guard.after_backward Guard.end_step Guard.before_saving
-        Guard.close Guard.fail
+        Guard Guard.steps Guard.after_backward Guard.before_saving Guard.close
         GuardedDDP GuardedDDP.adopt GuardedDDP.forward GuardedDDP.register_comm_hook GuardedDDP.join_hook
         GuardHook GuardHook.before_train GuardedMapper GuardedMapper.__call__
         GuardedTrainer GuardedTrainer.resume_or_load

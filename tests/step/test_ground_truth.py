@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from d2_ddp_guard import GroundTruth, Guard, GuardError
 from d2_ddp_guard.core.terminal import render
+from d2_ddp_guard.engine.guard import session_of
 from d2_ddp_guard.step.ground_truth import on_host
 from d2_ddp_guard.step.plain.detectors import describe
 from testing import loops
@@ -330,7 +331,10 @@ def test_the_step_s_ground_truth_stays_with_the_guard():
             targets[0]["boxes"] *= 2
             (truth,) = guard.truths
             assert truth.corners.tolist() == [SOUND] and truth.image.shape == (3, 96, 96)
-            assert (guard.images, guard.pixels) == ([{"file_name": None, "image_id": 2**40 + 1}], 96 * 96)
+            assert (guard.images, session_of(guard).step.pixels) == (
+                [{"file_name": None, "image_id": 2**40 + 1}],
+                96 * 96,
+            )
 
 
 class HostCopies(TorchFunctionMode):
@@ -349,7 +353,7 @@ def test_a_batch_comes_to_the_host_in_one_copy(device):
     images, targets = loops.torchvision_batches()[0]
     targets = [{key: value.to(device) for key, value in each.items()} for each in targets]
     with Guard(detector()) as guard, HostCopies() as copies:
-        assert guard.screen(images, targets).arguments[1] is targets
+        assert session_of(guard).screen(images, targets).arguments[1] is targets
     assert copies.count == 1
     (truth,) = on_host([GroundTruth(targets[0]["boxes"].bfloat16())])
     assert truth.boxes.tolist() == targets[0]["boxes"].tolist()

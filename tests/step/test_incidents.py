@@ -36,10 +36,10 @@ STORED = Path(__file__).parent / "schema1"
 
 def misbehave(how, guard, model):
     """Only when the step is run again."""
-    guard._step.diagnoser.seconds = 0.5 if how in ("hangs", "is slow") else 15
+    guard._session._order.diagnoser.seconds = 0.5 if how in ("hangs", "is slow") else 15
 
     def in_forward():
-        if guard._job.progress.phase.name != "FORWARD":
+        if guard._session._job.progress.phase.name != "FORWARD":
             {
                 "hangs": lambda: time.sleep(60),
                 "is slow": lambda: time.sleep(0.6),

@@ -8,6 +8,7 @@ from torch import nn
 
 from d2_ddp_guard import Guard
 from d2_ddp_guard.core.terminal import render
+from d2_ddp_guard.engine.guard import session_of
 from d2_ddp_guard.step.rules.memory import is_out_of_memory
 
 
@@ -32,7 +33,7 @@ def run_out(at=6, odd=None, *, evaluating=False):
     """Returns the error as it is shown. `odd` changes the second image of the last step."""
     model = Detector()
     guard, optimizer = Guard(model), torch.optim.SGD(model.parameters(), 0.01)
-    with pytest.raises(RuntimeError, match="allocate") as raised, guard, guard.supervise():
+    with pytest.raises(RuntimeError, match="allocate") as raised, guard, session_of(guard).supervise():
         for number in guard.steps(range(at + 1)):
             changes = odd or {} if number == at else {}
             batch = list(map(list, zip(sample(2 * number), sample(2 * number + 1, **changes), strict=True)))
@@ -43,7 +44,7 @@ def run_out(at=6, odd=None, *, evaluating=False):
         model.eval().runs_out = True
         model(*batch)
     assert type(raised.value) is RuntimeError  # so a script can still catch it, and try a smaller batch
-    (cause,) = guard._job.life.stopper.stop.cause.findings
+    (cause,) = guard._session._job.life.stopper.stop.cause.findings
     assert cause.rule == "out-of-memory"
     return render([cause])
 

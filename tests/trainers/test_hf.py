@@ -13,7 +13,7 @@ from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig, Train
 
 from d2_ddp_guard import install
 from d2_ddp_guard.hf import GuardCallback
-from testing import loops, unedited
+from testing import loops, own_checks, unedited
 from testing.commands import Command
 from testing.jobs import free_port, headlines
 
@@ -30,7 +30,7 @@ def detr(fault):
 
 def train(rank, way, fault="", size=2, **options):
     if way == "install":
-        install()
+        install(checks=options.get("checks", ()))
     if size > 1:
         os.environ.update(LOCAL_RANK=str(rank))
     else:
@@ -38,7 +38,7 @@ def train(rank, way, fault="", size=2, **options):
     return loops.weights(train_detr(way, fault, use_cpu=True, ddp_backend="gloo" if size > 1 else None, **options))
 
 
-def train_detr(way, fault="", images=16, **options):
+def train_detr(way, fault="", images=16, checks=(), **options):
     pairs = unedited.samples(fault, 1, images, fractions=True)
 
     def collate(rows):
@@ -54,7 +54,7 @@ def train_detr(way, fault="", images=16, **options):
         disable_tqdm=True,
         **options,
     )
-    model, callbacks = detr(fault), [GuardCallback()] * (way == "callback")
+    model, callbacks = detr(fault), [GuardCallback(checks=checks)] * (way == "callback")
     Trainer(model, arguments, collate, pairs, pairs[:2], callbacks=callbacks).train()
     return model
 
@@ -116,3 +116,9 @@ def test_accelerate_launch(tmp_path):
     command = Command(tmp_path, "-m", "d2_ddp_guard", "run", "--", sys.executable, "-m", *launch, "train.py")
     last = "\n".join(command.output.splitlines()[-25:]) if command.finish() else ""
     assert headlines(last) == ["loss-not-finite"] and "rank 1, iteration 2" in last, command.output
+
+
+@pytest.mark.parametrize("way", ["callback", "install"])
+def test_a_check_of_the_users_own(trains, way):
+    job = trains(way, size=1, checks=[own_checks.Impatient()])
+    assert job.codes == [1] and [each.rule for each in job.errors()] == ["third-step"], job.outputs

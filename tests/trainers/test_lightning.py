@@ -12,7 +12,7 @@ pytest.importorskip("pytorch_lightning")
 
 from d2_ddp_guard import install
 from d2_ddp_guard.lightning import GuardCallback
-from testing import loops, unedited
+from testing import loops, own_checks, unedited
 from testing.commands import Command
 from testing.jobs import headlines
 
@@ -45,10 +45,10 @@ def module_for(package, fault, *, sets=False, manual=False):
     return Module()
 
 
-def fit(rank, way, fault="", name="lightning.pytorch", *, size=2, kind=(), **options):
+def fit(rank, way, fault="", name="lightning.pytorch", *, size=2, kind=(), checks=(), **options):
     package = import_module(name)
     if way == "install":
-        install()
+        install(checks=checks)
     os.environ.update(LOCAL_RANK=str(rank))
     module = module_for(package, fault, **dict.fromkeys(kind, True))
     options = {"strategy": "ddp" if size > 1 else "auto", "max_epochs": 1, "num_sanity_val_steps": 1, **options}
@@ -56,7 +56,7 @@ def fit(rank, way, fault="", name="lightning.pytorch", *, size=2, kind=(), **opt
         accelerator="cpu",
         devices=size,
         default_root_dir="out",
-        callbacks=[GuardCallback()] * (way == "callback"),
+        callbacks=[GuardCallback(checks=checks)] * (way == "callback"),
         logger=False,
         enable_progress_bar=False,
         use_distributed_sampler=False,
@@ -152,3 +152,9 @@ def fit_after_a_failure(rank):
 def test_a_fit_after_one_that_raised_is_guarded_too(ranks):
     job = ranks(fit_after_a_failure, size=1)
     assert job.codes == [1] and job.errors()[-1].rule == "loss-not-finite"
+
+
+@pytest.mark.parametrize("way", ["callback", "install"])
+def test_a_check_of_the_users_own(fits, way):
+    job = fits(way, size=1, checks=[own_checks.Impatient()])
+    assert job.codes == [1] and [each.rule for each in job.errors()] == ["third-step"], job.outputs

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from threading import get_ident
 from types import FrameType
 from typing import Any
@@ -30,6 +30,9 @@ from d2_ddp_guard.distributed.collectives.call_sites import name_and_site, scrip
 from d2_ddp_guard.distributed.rules.collectives import BUFFERS, EVALUATION, NATIVE, SUMS, Channel, CollectiveCall
 from d2_ddp_guard.pytorch import groups
 from d2_ddp_guard.pytorch.torch_private import current_backward
+from d2_ddp_guard.runtime import patches
+from d2_ddp_guard.runtime.boundary import shared
+from d2_ddp_guard.runtime.registry import Holder, Undo
 
 # Methods that may pair with each other have one name.
 _OPERATIONS = {
@@ -57,10 +60,10 @@ plain_wait: Any = getattr(groups.Work, "wait", None)
 
 
 class GroupLog:
-    """This rank's side of one channel."""
+    """This rank's log of one channel: the collectives of a group's backend, or the messages between two ranks."""
 
     def __init__(self, key: str, members: Sequence[int], *, is_nccl: bool = False, count: Any = None) -> None:
-        """Without the backend's `count`, the owner counts in `offset`."""
+        """Takes the backend's counter as `count`. Without one, the caller counts in `offset`."""
         self.key, self.members, self.is_nccl = key, list(members), is_nccl
         self.raw_count: Callable[[], int] = count or int
         self.offset = self.base = self.digest = 0
@@ -79,12 +82,22 @@ class GroupLog:
         inside = [each.call.number for each in list(_inside.values()) if each.key == self.key and each.call.operation]
         return Channel(max([self.count(), *inside]), self.base, calls, known_from, self.members, unless=self.unless)
 
+    def forget(self, *, base: int) -> None:
+        """Drops the logged calls. Only those after the number `base` are compared across ranks."""
+        self.base = base
+        self.digest = 0
+        self.entries.clear()
+        crash_record.own.forget_calls(self.slot)
+
     def give_up(self) -> None:
-        """Two threads have raced for the count. A base of its own keeps it from being compared."""
+        """Keeps this log from being compared, by a base of its own, since two threads have raced for the count."""
         self.base = -1 - dist.get_rank()
 
     def last_awaited(self) -> int | None:
-        """For a thread that waits in native code. Work that the script has left running is not what it waits for."""
+        """Returns the number of the collective that a thread which waits in native code is waiting for, if any.
+
+        Asynchronous work that the script has left running does not count.
+        """
         number = self.count()
         for entry in reversed(list(self.entries)):
             if entry.call.number < number or not entry.call.operation or entry.is_in_backward:
@@ -96,7 +109,7 @@ class GroupLog:
 
 
 class _Kind(Struct):
-    """All of a call but its number. A script has few, so each is worked out once."""
+    """Describes a call, all but its number. A script has few, so each is worked out once."""
 
     call: CollectiveCall
     encoded: bytes = b""
@@ -104,13 +117,15 @@ class _Kind(Struct):
 
 
 class Entry(Struct):
+    """One collective that this rank has begun."""
+
     key: str
     number: int
     kind: _Kind
     is_in_backward: bool = False
     is_awaited: bool = False
     work: Any = None
-    """A weak reference."""
+    """A weak reference to its `Work`."""
 
     @property
     def call(self) -> CollectiveCall:
@@ -120,7 +135,7 @@ class Entry(Struct):
 _NATIVE = _Kind(CollectiveCall(0, NATIVE))
 _by_group: "weakref.WeakKeyDictionary[Any, dict[str, GroupLog]]" = weakref.WeakKeyDictionary()
 _begun_before: dict[tuple[Any, ...], tuple[GroupLog, _Kind, object]] = {}
-"""Each holds the code whose ids are in its key."""
+"""Caches what `_learn` returns. Each value keeps alive the code objects whose ids are in its key."""
 _by_work: dict[int, Entry] = {}
 _inside: dict[int, Entry] = {}
 _seen: set[str] = set()
@@ -130,20 +145,31 @@ callers: set[int] = set()
 _latest: Entry | None = None
 
 
-def start(group: Any, *, is_aligned: bool) -> None:
-    """Collective. If `is_aligned`, the ranks have just ended one collective together, and count on from there."""
+def start(holder: Holder) -> None:
+    """Logs collectives until `holder` is released. Call it on the thread that trains."""
     global _training_thread
     _training_thread = get_ident()
-    _install()
-    for log in _logs_of(group).values() if is_aligned else ():
+    holder.apply(patches.COLLECTIVE_LOG, _begin_logging)
+    methods: dict[str, Any] = {name: partial(_begin_collective, operation) for name, operation in _OPERATIONS.items()}
+    methods |= {name: partial(_begin_uncounted, name) for name in _UNCOUNTED}
+    for name, begin in methods.items():
+        if hasattr(dist.ProcessGroup, name):
+            holder.replace(patches.COLLECTIVE_LOG, dist.ProcessGroup, name, partial(_recorded, name, begin))
+    name = groups.BUFFER_BROADCAST
+    holder.replace(patches.COLLECTIVE_LOG, dist, name, partial(_recorded, name, _begin_buffers))
+    holder.replace(patches.COLLECTIVE_LOG, groups.Work, "wait", _recorded_wait)
+
+
+def count_from_here(group: Any) -> None:
+    """Restarts the count of a gloo group's collectives. Its ranks must just have ended one together."""
+    for log in _logs_of(group).values():
         if not log.is_nccl:
-            log.offset, log.base, log.digest = -log.raw_count(), 0, 0
-            log.entries.clear()
-            crash_record.own.forget_calls(log.slot)
+            log.offset = -log.raw_count()
+            log.forget(base=0)
 
 
 def group_logs() -> dict[str, GroupLog]:
-    """Of the groups that exist, without their pairs."""
+    """Returns the logs of the groups that exist, by key, without those of point-to-point messages."""
     return {each.key: each for group in groups.all_groups() for each in _logs_of(group).values()}
 
 
@@ -153,7 +179,7 @@ def logs_among(members: list[int]) -> list[GroupLog]:
 
 
 def channels() -> dict[str, Channel]:
-    """A group that has been destroyed here lacks nothing."""
+    """Returns a view of every log. A group that has been destroyed here counts as having begun everything."""
     found = dict.fromkeys(list(_seen), Channel(_ENDLESS, known_from=_ENDLESS))
     for log in group_logs().values():
         found |= {each.key: each.view() for each in (log, *log.pairs.copy().values())}
@@ -173,7 +199,7 @@ def inside(thread: int) -> Entry | None:
 
 
 def begin_run(group: Any, device: str, name: str) -> None:
-    """What native code begins from now on goes by `name`."""
+    """Logs the collectives that native code begins from now until `end_run` under `name`."""
     if _training_thread and (log := _logs_of(group).get(device)):
         _note(log, _kind_of(log.key, name, _name_and_site()[1]))
 
@@ -184,7 +210,7 @@ def end_run(group: Any, device: str) -> None:
 
 
 def _logs_of(group: Any) -> dict[str, GroupLog]:
-    """By the type of device."""
+    """Returns the logs of a group's backends, by the type of device."""
     found = _by_group.get(group)
     if found is None:
         found = {}
@@ -219,7 +245,7 @@ def _note(log: GroupLog, kind: _Kind) -> Entry:
 
 @lru_cache(maxsize=_MOST_KINDS)
 def _kind_of(key: str, name: str, site: str, operation: str = "", tensor: Any = None) -> _Kind:
-    """A sum needs one type and length on all ranks, but a copy only as many bytes."""
+    """Describes a call. A sum needs one type and length on all ranks, but a copy only as many bytes."""
     signature = words = ""
     if tensor:
         shape, dtype, root, parts = tensor
@@ -232,71 +258,36 @@ def _kind_of(key: str, name: str, site: str, operation: str = "", tensor: Any = 
     return _Kind(call, crash_record.encode_call(key, call), zlib.crc32(signature.encode()) if operation in SUMS else 0)
 
 
-def _recorded_collective(original: Any, operation: str) -> Any:
-    """`_recorded`, with its usual course written out, so that it calls nothing for torch.compile to look into."""
-    learn, note, settle, forget = map(torch.compiler.disable, (_learn, _note, _settle, _forget_ended_works))
-    has_root, tensor_type = operation in ("broadcast", "reduce"), torch.Tensor
-
-    def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        global _latest
-        try:
-            tensor: Any = arguments[0] if arguments else None
-            parts, root, thread = 1, None, get_ident()
-            while type(tensor) in _LISTS:  # only a gather's root has outputs
-                tensor, parts = (tensor[0], len(tensor)) if tensor else (arguments[1], 1)
-            if has_root:
-                options = arguments[1] if len(arguments) > 1 else keywords.get("opts", keywords.get("root", 0))
-                root = getattr(options, "rootRank", options)
-            if isinstance(tensor, tensor_type):
-                key: Any = operation, id(self), thread, tensor.is_cuda, tensor.shape, tensor.dtype, root, parts
-            else:
-                device = getattr(keywords.get("opts", tensor), "device", None)
-                key = operation, id(self), thread, bool(device and device.type == "cuda"), None, None, None, None
-            frame: FrameType | None = sys._getframe(1)
-            while frame is not None:
-                code = frame.f_code
-                key += id(code), frame.f_lasti
-                frame = None if code.co_filename in scripts else frame.f_back
-            log, kind, _ = _begun_before.get(key) or learn(self, key)
-            number = log.raw_count() + log.offset + 1
-        except Exception:  # a backend or a form of call that we do not know: it counts as native
-            log = None
-        if log is None:
-            return original(self, *arguments, **keywords)
-        if log.frozen_at is None:
-            _latest = entry = Entry(log.key, number, kind, current_backward() >= 0)
-            log.entries.append(entry)
-            crash_record.own.write_call(next(log.slot), next(crash_record.order), number, kind.encoded)
-        else:
-            entry = note(log, kind)
-        _inside[thread] = entry
-        try:
-            work = original(self, *arguments, **keywords)
-        finally:
-            _inside.pop(thread, None)
-            if log.frozen_at is None and log.raw_count() + log.offset == number:
-                log.digest += kind.digest * number
-            else:
-                settle(log, entry)
-        if work is None:  # NCCL has made the stream wait
-            entry.is_awaited = True
-        else:
-            if len(_by_work) >= _MOST_WORKS:
-                forget()
-            entry.work, _by_work[id(work)] = weakref.ref(work), entry
-        return work
-
-    return method
+def _begin_collective(operation: str, group: Any, arguments: Any, keywords: Any) -> tuple[GroupLog, Entry]:
+    """Logs a call of a `ProcessGroup` method. Its form and its place in the script are the key of a cache."""
+    tensor: Any = arguments[0] if arguments else None
+    parts, root = 1, None
+    while type(tensor) in _LISTS:  # only a gather's root has outputs
+        tensor, parts = (tensor[0], len(tensor)) if tensor else (arguments[1], 1)
+    if operation in ("broadcast", "reduce"):
+        options = arguments[1] if len(arguments) > 1 else keywords.get("opts", keywords.get("root", 0))
+        root = getattr(options, "rootRank", options)
+    if isinstance(tensor, torch.Tensor):
+        key: Any = operation, id(group), get_ident(), tensor.is_cuda, tensor.shape, tensor.dtype, root, parts
+    else:
+        device = getattr(keywords.get("opts", tensor), "device", None)
+        key = operation, id(group), get_ident(), bool(device and device.type == "cuda"), None, None, None, None
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        code = frame.f_code
+        key += id(code), frame.f_lasti
+        frame = None if code.co_filename in scripts else frame.f_back
+    log, kind, _ = _begun_before.get(key) or _learn(group, key)
+    return log, _note(log, kind)
 
 
 def _learn(group: Any, key: tuple[Any, ...]) -> tuple[GroupLog, _Kind, object]:
-    operation, _, thread, is_cuda, *form = key[:8]
+    operation, _, _, is_cuda, *form = key[:8]
     by_device, is_tensor = _logs_of(group), form[0] is not None
     log = by_device["cuda" if is_cuda or not (is_tensor or "cpu" in by_device) else "cpu"]
     name, site = name_and_site(caller := sys._getframe(1))
     kind = _kind_of(log.key, name, site or _name_and_site()[1], operation, tuple(form) if is_tensor else None)
     known = log, kind, [frame.f_code for frame, _ in traceback.walk_stack(caller)]
-    callers.add(thread)
     if len(_begun_before) >= _MOST_KINDS:
         _begun_before.clear()
     if site:  # or another thread's stack has named it
@@ -311,7 +302,10 @@ def _begin_buffers(group: Any, arguments: Any, _keywords: Any) -> tuple[GroupLog
 
 
 def _begin_uncounted(method: str, group: Any, arguments: Any, keywords: Any) -> tuple[GroupLog, Entry | None]:
-    """A message is numbered among those of its sender, receiver and tag."""
+    """Logs a call in which not all ranks take part alike.
+
+    A message is numbered among those of its sender, receiver and tag.
+    """
     first = arguments[0] if arguments else None
     device = first[0].device.type if isinstance(first, list) else getattr(first, "type", "cpu")
     log, rank = _logs_of(group)[device], group.rank()
@@ -343,12 +337,18 @@ def _is_for_ever(timeout: Any) -> bool:
     return not isinstance(timeout, timedelta) or not timeout or timeout >= _FOR_EVER
 
 
-def _recorded(original: Any, begin: Callable[..., Any]) -> Any:
+def _recorded(name: str, begin: Callable[..., tuple[GroupLog, Entry | None]], original: Any) -> Any:
+    """Returns a method that calls `original`, and has `begin` enter that call in the log."""
+
     def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        log = entry = work = None
         try:
             log, entry = begin(self, arguments, keywords)
-        except Exception:  # a backend or a form of call that we do not know: it counts as native
-            log = entry = None
+        except (LookupError, AttributeError, TypeError):  # a backend or a form of call that we do not know
+            pass  # it counts as native
+        except Exception as error:
+            if not shared.absorb(error):
+                raise
         if log is None:
             return original(self, *arguments, **keywords)
         thread = get_ident()
@@ -359,19 +359,20 @@ def _recorded(original: Any, begin: Callable[..., Any]) -> Any:
             work = original(self, *arguments, **keywords)
         finally:
             _inside.pop(thread, None)
-            _settle(log, entry)
+            shared.call(_settle, log, entry)
         if entry and work is None:  # NCCL has made the stream wait, unless this is one of a batch of messages
             entry.is_awaited = entry.key == log.key
         elif entry and isinstance(work, groups.Work):
             if len(_by_work) >= _MOST_WORKS:
-                _forget_ended_works()
+                shared.call(_forget_ended_works)
             entry.work, _by_work[id(work)] = weakref.ref(work), entry
         return work
 
-    return method
+    return torch.compiler.disable(_named(method, name, original))
 
 
 def _settle(log: GroupLog, entry: Entry | None) -> None:
+    """Squares the log with the backend's count, after a call has returned or raised."""
     if (frozen_at := log.frozen_at) is not None:
         log.offset, log.frozen_at = frozen_at - log.raw_count(), None
     elif entry and entry.key == log.key:
@@ -388,13 +389,15 @@ def _settle(log: GroupLog, entry: Entry | None) -> None:
 
 
 def _forget_ended_works() -> None:
-    """And the oldest, if a script keeps thousands."""
+    """Drops the works that have been freed, and the oldest too if a script keeps thousands."""
     kept = [(key, entry) for key, entry in _by_work.copy().items() if entry.work()][-_MOST_WORKS // 2 :]
     _by_work.clear()
     _by_work.update(kept)
 
 
-def _recorded_wait() -> Any:
+def _recorded_wait(original: Any) -> Any:
+    """Returns a `Work.wait` that notes which collective the thread waits for."""
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def is_brief(*limits: Any) -> bool:
         return not all(map(_is_for_ever, limits))
@@ -411,25 +414,24 @@ def _recorded_wait() -> Any:
         finally:
             _inside.pop(thread, None)
 
-    return wait
+    return groups.hidden_from_compiler(_named(wait, "wait", original))
 
 
-def _replace(owner: Any, name: str, function: Any, hide: Any = torch.compiler.disable) -> None:
+def _named(function: Any, name: str, original: Any) -> Any:
     # pybind tells a subclass's call of `super()` by the name of the calling function, or it would recurse for ever.
     function.__code__ = function.__code__.replace(co_name=name)
-    function.__name__, function.__doc__ = name, getattr(owner, name).__doc__
-    setattr(owner, name, hide(function))
+    function.__name__, function.__doc__ = name, original.__doc__
+    return function
 
 
-@cache
-def _install() -> None:
+def _begin_logging() -> Undo:
+    """Marks what the groups have done so far as unknown, since it was not logged."""
+
+    def end() -> None:
+        global _training_thread
+        _training_thread = 0
+
     for log in group_logs().values():
-        log.base = log.count()
-    for name, operation in _OPERATIONS.items():
-        if original := getattr(dist.ProcessGroup, name, None):
-            _replace(dist.ProcessGroup, name, _recorded_collective(original, operation), groups.hidden_from_compiler)
-    for name in _UNCOUNTED:
-        if original := getattr(dist.ProcessGroup, name, None):
-            _replace(dist.ProcessGroup, name, _recorded(original, partial(_begin_uncounted, name)))
-    _replace(groups.Work, "wait", _recorded_wait(), groups.hidden_from_compiler)
-    _replace(dist, groups.BUFFER_BROADCAST, _recorded(getattr(dist, groups.BUFFER_BROADCAST), _begin_buffers))
+        log.forget(base=log.count())
+        log.pairs.clear()
+    return end

@@ -1,14 +1,12 @@
-"""What a rank was doing, in memory that the other ranks on its machine can still read once it has died.
+"""Keeps what a rank was doing in memory that the other ranks on its machine can still read once it has died.
 
 It is a file with no name, so not even a kill leaves one behind. Outside Linux, nobody reads it.
 """
 
-import faulthandler
 import itertools
 import mmap
 import os
 import re
-import signal
 import socket
 import struct
 import tempfile
@@ -23,6 +21,7 @@ from typing import Any
 import msgspec
 
 from d2_ddp_guard.distributed.rules.collectives import Channel, CollectiveCall, RankSnapshot
+from d2_ddp_guard.runtime import forks, process
 
 _HEAD = struct.Struct("<32sBqq")
 _LENGTH = struct.Struct("<I")
@@ -39,7 +38,7 @@ VMSTAT = Path("/proc/vmstat")
 
 
 class Seen(msgspec.Struct):
-    """By the watchdog, at its last tick."""
+    """What the watchdog saw at its last tick."""
 
     snapshot: RankSnapshot = msgspec.field(default_factory=RankSnapshot)
     memory: int = 0
@@ -52,18 +51,22 @@ class Seen(msgspec.Struct):
 
 @dataclass
 class CrashRecord:
+    """The contents of another rank's record file."""
+
     seen: Seen
     phase: int
     crash: str
-    """As `faulthandler` writes it."""
+    """The stack of a native crash, as `faulthandler` writes it."""
 
 
 class RecordFile:
+    """This rank's record. Until `open` maps it to a file, it is private memory."""
+
     def __init__(self) -> None:
         self.token, self.descriptor, self.sees_crashes = uuid.uuid4().hex, -1, False
         self._memory: Any = bytearray(_CRASH)
         self.write_call: Callable[[int, int, int, bytes], None] = partial(_CALL.pack_into, self._memory)
-        """Takes a place, the next of `order`, the call's number and its encoding."""
+        """Writes one collective. It takes an offset, the next of `order`, the call's number and its encoding."""
 
     def open(self) -> None:
         if self.descriptor < 0:
@@ -74,10 +77,7 @@ class RecordFile:
                 self._memory, self.descriptor = mmap.mmap(descriptor, _CRASH), descriptor
                 self.write_call = partial(_CALL.pack_into, self._memory)
                 self.write_step(0, None)
-                # A handler that is there already is somebody's: a JVM's meets SIGSEGV in its normal work.
-                if not faulthandler.is_enabled() and not _is_handled(signal.SIGSEGV):
-                    faulthandler.enable(descriptor)
-                    self.sees_crashes = True
+                self.sees_crashes = process.write_native_crashes_to(descriptor)
 
     def write_phase(self, phase: int) -> None:
         self._memory[_PHASE] = phase
@@ -102,7 +102,7 @@ class RecordFile:
         return _fields(self._memory, _BATCH)
 
     def _write(self, start: int, end: int, data: bytes) -> None:
-        """What does not fit is left out."""
+        """Writes `data` with its length into a region, or empties the region if it does not fit."""
         data = _LENGTH.pack(len(data)) + data if start + _LENGTH.size + len(data) <= end else _LENGTH.pack(0)
         self._memory[start : start + len(data)] = data
 
@@ -111,12 +111,12 @@ own = RecordFile()
 
 
 class Neighbours:
-    """The boxes of the ranks on this machine, this one's included."""
+    """Reads the records of the ranks on this machine, this one's included."""
 
-    def __init__(self, boxes: Mapping[int, Sequence[str]], elsewhere: list[list[int]]) -> None:
+    def __init__(self, addresses: Mapping[int, Sequence[str]], elsewhere: list[list[int]]) -> None:
         self.elsewhere = elsewhere
         """The ranks of each other machine on which this rank has a peer."""
-        opened = {rank: _opened(path, token) for rank, (path, token) in boxes.items()}
+        opened = {rank: _opened(path, token) for rank, (path, token) in addresses.items()}
         self._descriptors = {rank: descriptor for rank, descriptor in opened.items() if descriptor is not None}
         self.ranks = list(self._descriptors)
 
@@ -145,19 +145,19 @@ class Neighbours:
 
 
 def address() -> list[str]:
-    """Opens this rank's box. Returns the host, and the path and the token with which others there can read it."""
+    """Opens this rank's record. Returns the host, and the path and the token with which others there can read it."""
     own.open()
-    _leave_to_the_parent()
+    forks.in_every_child(_start_afresh)
     return [socket.gethostname(), f"/proc/{os.getpid()}/fd/{own.descriptor}", own.token]
 
 
 def encode_call(key: str, call: CollectiveCall) -> bytes:
-    """Without its number. The site comes last, since a long one is cut."""
+    """Encodes a collective without its number. The call site comes last, since a long one is cut."""
     return "\0".join((key, call.name, call.operation, call.signature, call.tensor, call.site)).encode(errors="replace")
 
 
 def new_slot() -> Iterator[int]:
-    """The places for one channel's calls, in turn."""
+    """Returns an endless cycle of the offsets at which one channel's calls are written."""
     return next(_slots)
 
 
@@ -168,7 +168,7 @@ def memory_in_use() -> int:
 
 
 def memory_kills() -> int | None:
-    """How many processes the kernel has killed for memory, the machine's or a control group's."""
+    """Returns how many processes the kernel has killed for memory, the machine's or a control group's."""
     with suppress(OSError):
         found = re.search(rb"^oom_kill (\d+)", VMSTAT.read_bytes(), re.MULTILINE)
         return int(found[1]) if found else None
@@ -195,7 +195,7 @@ def _calls_in(data: bytes) -> list[tuple[int, str, CollectiveCall]]:
 
 @cache
 def _opened(path: str, token: str) -> int | None:
-    """Containers may share a host name and not their pids, so the path must lead to that very box."""
+    """Opens another rank's record. Containers may share a host name and not their pids, so the token must match."""
     with suppress(OSError):
         if os.readlink(path).startswith("/dev/shm/") and os.path.isfile(path):
             descriptor = os.open(path, os.O_RDONLY)
@@ -205,19 +205,7 @@ def _opened(path: str, token: str) -> int | None:
     return None
 
 
-def _is_handled(number: int) -> bool:
-    """Also with a handler that native code has set."""
-    caught = re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
-    return not caught or bool(int(caught[1], 16) >> (number - 1) & 1)
-
-
-@cache
-def _leave_to_the_parent() -> None:
-    def start_afresh() -> None:
-        global own
-        if own.sees_crashes:
-            faulthandler.disable()
-        own = RecordFile()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=start_afresh)
+def _start_afresh() -> None:
+    """Runs in a forked child, which must not write into its parent's record."""
+    global own
+    own = RecordFile()

@@ -18,30 +18,11 @@ RANK_FAILED = Rule(
     remedy="Correct the cause that the finding names. The other ranks stopped only because of it.",
 )
 
-_LOST_PEER = re.compile(
-    r"closed by peer|reset by peer|Broken pipe|Socket (unexpectedly )?closed|Read error|Write error"
-    r"|ncclRemoteError|remote process exited|communicator was aborted"
-)
-_DEVICE_FAULT = re.compile(
-    r"CUDA(?: error|\]): (device-side assert|an illegal (memory access|instruction)|misaligned address"
-    r"|unspecified launch failure)"
-    r"|CU(BLAS|DNN)_STATUS_EXECUTION_FAILED"  # what a library says if it is the first to meet the fault
-)
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*(killed|exited unexpectedly)")
 _KILLED_FIX = (
     "the usual cause is the kernel or the scheduler killing it for memory (see `dmesg` or the job's "
     "accounting): lower the number of loader workers or the batch size, or ask for more memory"
 )
-
-
-def is_symptom(error: BaseException) -> bool:
-    """True if `error` is a lost connection, which is what a rank sees when another rank has failed."""
-    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
-
-
-def is_device_fault(error: BaseException) -> bool:
-    """True if `error` reports a failed GPU kernel. Every later call to that device then fails too."""
-    return isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
 
 
 def device_fault(error: BaseException, rank: int, classes: int | None) -> Finding:

@@ -1,11 +1,10 @@
-"""The main thread's part in the end of a job: by a finding, an exception, a signal, `close` or the process's exit."""
+"""Carries out the end of a job on the main thread: by a finding, an exception, a signal, `close` or exit."""
 
 import os
 import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from unittest.mock import patch
 
 from d2_ddp_guard.core import Finding, GuardError, Tag, relay, terminal
 from d2_ddp_guard.distributed.rules import failures
@@ -20,14 +19,19 @@ from d2_ddp_guard.distributed.stopping.progress import Phase
 from d2_ddp_guard.distributed.stopping.state_machine import Event, State, StopCause
 from d2_ddp_guard.distributed.stopping.stopper import Stopper
 from d2_ddp_guard.distributed.stopping.watchdog import Watchdog
-from d2_ddp_guard.runtime import exceptions, process, signals, threads
+from d2_ddp_guard.runtime import exceptions, off_switch, process, signals, threads
+from d2_ddp_guard.runtime.objects import replaced
+from d2_ddp_guard.runtime.symptoms import is_device_fault, is_symptom
 
 # A rank that stops still votes if it can, which leaves no collective in flight.
 _SECONDS_FOR_A_LAST_VOTE = 1.0
 _SECONDS_FOR_A_CAUSE = 20.0
+_SECONDS_BEFORE_POLLING_THE_SWITCH = 0.5
 
 
 class Lifecycle:
+    """Turns the state of the `Stopper` into exceptions and exits, and tells it of the script's own."""
+
     def __init__(self, stopper: Stopper, diagnoser: Callable[[], StepDiagnoser | None]) -> None:
         for earlier in process.watched():
             earlier.finalize("finished")
@@ -37,9 +41,9 @@ class Lifecycle:
         self._raised: BaseException | None = None
         self._times_seen_caught = 0
         self._ends_the_process = False
-        """The process exits for the stop, by `sys.exit` or a signal, so the script has not got past it."""
+        """True if the process exits for the stop, by `sys.exit` or a signal, so the script has not got past it."""
         self.may_be_alone = False
-        """A closed guard was used again, perhaps by this rank only."""
+        """True if a closed guard was used again, perhaps by this rank only."""
         self._pid = os.getpid()
         process.watch(self, has_peers=self._comm.size > 1)
         self.activate()
@@ -51,25 +55,26 @@ class Lifecycle:
         return self._raised is None and self.stopper.state not in (State.RAISED, State.CLOSED)
 
     def activate(self) -> None:
+        """Makes this the job that the watchdog blames for a wait, and that can end a wait in `Comm`."""
         process.bring_forward(self)
         self._comm.while_waiting = self._while_waiting
 
     def propose(self, errors: Sequence[Finding]) -> None:
-        """Returns once the job is stopping."""
+        """Offers `errors` as the job's cause, after a diagnosis if one is possible. Returns once it is stopping."""
         diagnoser = self._diagnoser()
         if diagnoser and self._progress.steps and not self.stopper.stop.is_certain:
-            with patch.object(self._progress, "in_guard", True):
+            with replaced(self._progress, in_guard=True):
                 settle_on_cause(list(errors), diagnoser, self.stopper)
         else:
             self.stopper.propose(StopCause(list(errors)))
 
     def obey(self) -> None:
-        """Raise the job's stop, if there is one. It is raised again to a script that has swallowed it."""
+        """Raises the job's stop, if there is one. It is raised again to a script that has swallowed it."""
         if self.stopper.stop.is_certain:
             raise self._raise()
 
     def fail(self, error: BaseException, known: Sequence[Finding] = (), *, is_uncaught: bool = False) -> BaseException:
-        """`error` is ending training on this rank. Tell the others, and return what to raise."""
+        """Tells the other ranks that `error` is ending training on this one, and returns the exception to raise."""
         stopper, diagnoser = self.stopper, self._diagnoser()
         if not self.is_open:
             return error
@@ -82,7 +87,7 @@ class Lifecycle:
         is_meant = not (is_uncaught or known or self._progress.in_training) and exceptions.is_raised_by_hand(error)
         if ours or (causes and not (is_meant or _keeps_the_exception(causes))):
             self.propose(ours or causes)
-        elif stopper.store and failures.is_symptom(error):
+        elif stopper.store and is_symptom(error):
             stopper.inspector.see(error)
             stopper.await_death()
             stopper.stop_for_leaver()
@@ -93,7 +98,7 @@ class Lifecycle:
         return self._raise() if stopper.stop.is_certain else self._leave_by(error)
 
     def close(self, *, wait: bool = True, how: str | None = "finished") -> None:
-        """This rank is done. With `wait` it stays until all are, and shares a failure that comes late."""
+        """Tells the others that this rank is done. With `wait` it stays until all are, and shares a late failure."""
         stopper, progress = self.stopper, self._progress
         if not self.is_open:
             return
@@ -108,6 +113,7 @@ class Lifecycle:
         while wait and not self.may_be_alone and not (stopper.all_are_done() and stopper.state is State.FINISHING):
             threads.wait_until(lambda: stopper.stop.is_certain, pause := min(2 * pause, 1.0))
             self.obey()
+            off_switch.obey()
             stopper.feed(Event.CLOSE)
         stopper.feed(Event.ALL_LEFT)
         self._watchdog.hang_up(for_good=True)
@@ -115,11 +121,17 @@ class Lifecycle:
             self.finalize(how)
 
     def abandon(self) -> None:
-        """From a finalizer. How the script ends is not known yet, so the summary waits."""
+        """Closes a job whose guard was dropped. How the script ends is not known yet, so the summary waits."""
         if os.getpid() == self._pid and not (self.stopper.stop.is_certain or signals.is_terminating()):
             self.close(wait=False, how=None)
 
-    # For the process.
+    def detach(self) -> None:
+        """Closes the job without a word to the other ranks or a summary, because the guard is being turned off."""
+        process.unwatch(self)
+        self.stopper.feed(Event.CLOSE)
+        self.stopper.feed(Event.ALL_LEFT)
+
+    # The methods of `process.Watched`.
 
     def keep_time(self, elapsed: float) -> None:
         if self.stopper.state is not State.CLOSED:
@@ -130,7 +142,9 @@ class Lifecycle:
                 self.finalize()
 
     def listen(self) -> None:
-        if self.is_open:
+        if self._has_failed_on_another_rank():
+            self.detach()
+        elif self.is_open:
             self._watchdog.listen(is_active=self._is_active())
         elif self._times_seen_caught >= 2:
             self.finalize()
@@ -143,7 +157,7 @@ class Lifecycle:
         return diagnoser.explain(error, ()) if diagnoser and is_new else []
 
     def on_uncaught(self, error: BaseException) -> bool:
-        if self.stopper.store or failures.is_device_fault(error):
+        if self.stopper.store or is_device_fault(error):
             error = self.fail(error, is_uncaught=True)
         elif causes := self.causes_of(error):
             error = self.fail(error, causes, is_uncaught=True)
@@ -182,7 +196,7 @@ class Lifecycle:
         self.finalize(how)
 
     def finalize(self, how: str = "stopped") -> None:
-        """Of a job that is over: it was closed, its exception was caught, or its guard was dropped."""
+        """Sums up a job that is over, and stops watching it: it was closed or dropped, or its stop was caught."""
         if self.stopper.state is State.RAISED:
             self.stopper.feed(Event.CAUGHT)
             self._reporter.record_cause([])
@@ -195,7 +209,7 @@ class Lifecycle:
             process.unwatch(self)
 
     def _tell_of_caught_stop(self) -> None:
-        """A handler may print nothing, so the guard says in one line why that training has ended."""
+        """Says in one line why a training has ended whose stop the script caught, as a handler may print nothing."""
         if self._ends_the_process:
             return
         relay.note(relay.Kind.CAUGHT)
@@ -204,25 +218,39 @@ class Lifecycle:
             terminal.say(f"the script caught this stop: {terminal.headline(cause.findings[0])}")
 
     def _tell_of_bad_loss(self) -> None:
-        """Many loops call `sys.exit` on one. The job is not stopped, so each rank keeps its exit status."""
+        """Diagnoses a bad loss at which the loop has called `sys.exit`. Each rank keeps its own exit status."""
         diagnoser = self._diagnoser()
         if diagnoser and (causes := diagnoser.explain(SystemExit(), ())) and diagnoser.can_diagnose(causes):
             self._reporter.record_provisional(causes)
-            with patch.object(self._progress, "in_guard", True):
+            with replaced(self._progress, in_guard=True):
                 causes, fails_alone = diagnoser.diagnose(causes)
                 causes = diagnoser.record(causes) if fails_alone else causes
             self._reporter.record_cause(causes)
             terminal.show(causes)
 
     def _is_active(self) -> bool:
-        return self._progress.in_step or process.watched()[-1:] == [self]
+        return self._progress.in_step or self._progress.is_loading or process.watched()[-1:] == [self]
+
+    def _has_failed_on_another_rank(self) -> bool:
+        """Polls the off switch while this rank is held up, so that a peer without a guard is not taken for dead."""
+        store, progress = self.stopper.store, self._progress
+        if not store or store.is_lost or self.stopper.state not in (State.RUNNING, State.CATCHABLE, State.FINISHING):
+            return False
+        is_held_up = progress.blocked or progress.unmoved >= _SECONDS_BEFORE_POLLING_THE_SWITCH
+        return off_switch.is_thrown or bool(is_held_up and self._comm.off_switch.poll())
 
     def _while_waiting(self) -> None:
-        if self.is_open and self.stopper.age >= _SECONDS_FOR_A_LAST_VOTE:
+        if not self.is_open:  # so no watchdog polls for this thread
+            return self._comm.off_switch.obey()
+        if self.stopper.age >= _SECONDS_FOR_A_LAST_VOTE:
             self.obey()
+        off_switch.obey()
 
     def _leave_by(self, error: BaseException, causes: Sequence[Finding] = ()) -> BaseException:
-        """An exception of the script's own, or a signal, is a failure only if it goes uncaught or strands a rank."""
+        """Leaves training by the script's own exception, or a signal, and returns the exception to raise.
+
+        That is a failure of the job only if it goes uncaught, or strands another rank.
+        """
         stopper, progress, diagnoser, rank = self.stopper, self._progress, self._diagnoser(), self._comm.rank
         number, images = signals.signal_behind(error), diagnoser.images() if diagnoser else ()
         phase = progress.phase_name if progress.phase is not Phase.IDLE or progress.in_model else None
@@ -234,7 +262,7 @@ class Lifecycle:
                 threads.wait_until(lambda: stopper.state is not State.DIAGNOSING, SECONDS_TO_RECORD)
                 findings = stopper.stop.cause.findings if stopper.stop.cause else findings
             elif diagnoser:
-                with patch.object(self._progress, "in_guard", True):
+                with replaced(self._progress, in_guard=True):
                     findings = diagnoser.record(findings, error)
             stopper.record_provisional(findings)
         stopper.leave(StopCause(findings, number))
@@ -243,7 +271,7 @@ class Lifecycle:
         return self._raise(error, StopCause(findings, number, leaver=rank))
 
     def _raise(self, error: BaseException | None = None, own: StopCause | None = None) -> BaseException:
-        """The exception with which the main thread carries out the stop."""
+        """Returns the exception with which the main thread carries out the stop."""
         stopper = self.stopper
         cause = stopper.stop.cause if stopper.stop.is_certain else own
         assert cause
@@ -266,7 +294,7 @@ class Lifecycle:
         return error
 
     def _confirm_failure(self) -> StopCause:
-        """The exception that was raised has reached the top."""
+        """Makes the stop certain, now that its exception has gone uncaught, and returns the job's cause."""
         stopper, diagnoser = self.stopper, self._diagnoser()
         assert stopper.stop.cause
         cause = StopCause(stopper.stop.cause.findings, stopper.stop.cause.signal)

@@ -1,4 +1,4 @@
-"""Where the main thread is. It writes a few integers; the watchdog works out the rest, and only when quiet."""
+"""Records where the main thread is. That thread writes a few integers, and the watchdog works out the rest."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +12,8 @@ from d2_ddp_guard.distributed.stopping.activity import Activity
 
 
 class Phase(IntEnum):
+    """Where a rank is in its loop. The first five are the parts of a step, in their order."""
+
     DATA = 0
     FORWARD = 1
     BACKWARD = 2
@@ -19,7 +21,7 @@ class Phase(IntEnum):
     UPDATE = 4
     BETWEEN_STEPS = 5
     IDLE = 6
-    """The user's own code, outside the loop: it may wait for a person."""
+    """The user's own code outside the loop, which may even wait for a person."""
 
 
 _WORDS = {
@@ -40,44 +42,63 @@ def phase_named(phase: Phase, steps: int, *, under_trainer: bool) -> str:
 
 
 class Progress:
+    """The state of a session's loop. `Session` moves it on, and its drivers and the watchdog read it."""
+
     def __init__(self) -> None:
         self.steps = 0
-        """Steps begun. Ranks may differ in these, as when one passes over a batch."""
+        """The count of steps begun. Ranks may differ in these, as when one passes over a batch."""
         self.votes = 0
-        """Votes completed, which every rank counts alike."""
+        """The count of votes completed, which every rank counts alike."""
         self.iteration: int | None = None
-        self.phase = Phase.IDLE
-        self.in_model = self.in_guard = False
-        """Inside the model's forward, or one that has raised; inside a diagnosis or the writing of an incident."""
-        self.ran_out = self.has_finished = False
-        """Its last loop has ended for want of batches; it has closed its guard."""
+        self.step_phase = Phase.IDLE
+        """The one answer to whether, and where, this rank is in a step."""
+        self.is_loading = False
+        """True while an inferred loop waits for a batch, which neither begins nor ends a step."""
+        self.in_model = False
+        """True inside the model's forward, and after one that has raised."""
+        self.in_guard = False
+        """True during a diagnosis or the writing of an incident."""
+        self.ran_out = False
+        """True if the last loop has ended for want of batches."""
+        self.has_finished = False
+        """True if the guard was closed at the regular end of training."""
         self.exception: Finding | None = None
         """Describes an exception that has left the latest step, and that the script was free to catch."""
         self.awaits_backward = False
-        """The latest step has had a forward pass in training mode, and nothing has followed it."""
+        """True if the latest step has had a forward pass in training mode, and nothing has followed it."""
         self.loop_began_after = 0
-        """So many steps."""
+        """The count of steps before the current pass over the loader."""
         self.pauses = 0
         self.under_trainer = False
-        """A trainer's steps only train. The body of a plain loop may also evaluate."""
+        """True if the steps only train, as a trainer's do. The body of a plain loop may also evaluate."""
         self.may_idle = False
-        """Steps are inferred, so the script may be doing anything between the calls that the guard sees."""
+        """True if steps are inferred, so that the script may be doing anything between the calls that are seen."""
         self.files_being_read: Callable[[], Sequence[str]] = tuple
         self.activity = Activity()
         self.quiet = self.unmoved = self.blocked = 0.0
-        """Seconds without progress; in the same phase, busy or not; and waiting for other ranks."""
+        """The seconds without progress; in the same phase, busy or not; and spent waiting for other ranks."""
         self._moves = self._moves_seen = 0
         self._entered = dict.fromkeys(Phase, 0.0)
 
+    @property
+    def phase(self) -> Phase:
+        """The phase to report, should this rank hang or fail now."""
+        return Phase.DATA if self.is_loading else self.step_phase
+
     def enter(self, phase: Phase) -> None:
-        if phase is not self.phase:
+        """Moves on to `phase`. Entering the same one again counts as progress too."""
+        if phase is not self.step_phase:
             self._entered[phase] = time.perf_counter()
-        self.phase = phase
+        self.step_phase = phase
         self._moves += 1
-        crash_record.own.write_phase(phase)
+        crash_record.own.write_phase(Phase.DATA if self.is_loading else phase)
+
+    def set_loading(self, is_loading: bool) -> None:
+        self.is_loading = is_loading
+        self.enter(self.step_phase)
 
     def seconds_until(self, own_end: float) -> tuple[float, float]:
-        """This step's data time, and its compute time up to `own_end`, or else up to the start of backward."""
+        """Returns this step's data time, and its compute time up to `own_end`, or else up to the start of backward."""
         data, forward, backward = (self._entered[phase] for phase in (Phase.DATA, Phase.FORWARD, Phase.BACKWARD))
         return (forward - data, max(own_end, backward, forward) - forward) if forward > data else (0.0, 0.0)
 
@@ -92,19 +113,19 @@ class Progress:
         return self.iteration
 
     def note_batch(self, images: Sequence[Mapping[str, Any]]) -> None:
-        """For the other ranks to name, should this one hang or die."""
+        """Writes down the batch's images, for the other ranks to name should this one hang or die."""
         names = [each.get("file_name") or each.get("image_id") for each in images if isinstance(each, Mapping)]
         crash_record.own.write_batch([str(name) for name in names if name is not None])
 
     def cancel_step(self) -> None:
-        """There was no batch left for it."""
+        """Takes back the step that was begun last, since there was no batch left for it."""
         self.steps, self.iteration = self.steps - 1, (self.iteration - 1 if self.iteration else None)
         self.ran_out = True
         crash_record.own.write_step(self.steps, self.iteration)
 
     @property
     def in_step(self) -> bool:
-        return self.phase < Phase.BETWEEN_STEPS
+        return self.step_phase < Phase.BETWEEN_STEPS
 
     @property
     def is_before_vote(self) -> bool:
@@ -112,19 +133,22 @@ class Progress:
 
     @property
     def in_training(self) -> bool:
-        """In a step's own work, where the script has no reason to raise an exception on purpose."""
+        """True in a step's own work, where the script has no reason to raise an exception on purpose."""
         return self.in_model or self.phase is Phase.DATA or (self.under_trainer and self.in_step)
 
     @property
     def waits_to_train(self) -> bool:
-        """As against in the script's own collective after a step, which a rank that has left may still join."""
+        """True if a wait here needs the other ranks to go on training.
+
+        False in the script's own collective after a step, which a rank that has left the loop may still join.
+        """
         in_ours = self.phase is not Phase.IDLE and self.activity.in_own_wait
         is_scripts = self.activity.waits_for_nccl or self.activity.in_explicit_collective
         return self.is_before_vote or in_ours or (self.in_step and not is_scripts)
 
     @property
     def position(self) -> list[int]:
-        """The further along, the greater. What follows a vote comes first."""
+        """A value that is greater on a rank that is further along. Each round starts just after a vote."""
         return [self.votes, (self.phase - Phase.UPDATE) % len(Phase)]
 
     @property
@@ -136,12 +160,12 @@ class Progress:
         return self.pauses > 0 or (self.activity.patient and not self.blocked)
 
     def overdue(self, limit: float) -> bool:
-        """Outside the loop a rank may do nothing for ever, unless it waits for the others."""
+        """True after `limit` seconds without progress. Outside the loop only a wait for other ranks counts."""
         is_own_code = self.phase is Phase.IDLE or (self.may_idle and not self.in_training)
         return self.quiet >= limit and (not is_own_code or self.blocked > 0)
 
     def observe(self, elapsed: float) -> None:
-        """Called by the watchdog, `elapsed` seconds after its last call."""
+        """Updates the timers. The watchdog calls it, `elapsed` seconds after its last call."""
         moved, self._moves_seen = self._moves != self._moves_seen, self._moves
         activity = self.activity
         activity.observe(elapsed, has_moved=moved, may_evaluate=not self.in_training)

@@ -19,6 +19,7 @@ from d2_ddp_guard.distributed.stopping.progress import Progress
 from d2_ddp_guard.distributed.stopping.state_machine import Event, State, Stop, StopCause, next_state
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.runtime import process, threads
+from d2_ddp_guard.runtime.boundary import show_failure
 
 _LONGEST_LINGER = _SECONDS_FOR_A_NEIGHBOUR = 2.5
 OnEnd = Callable[[str], None]
@@ -241,10 +242,14 @@ class Stopper:
     def sum_up(self, how: str = "stopped") -> None:
         """Reports the totals of recurring findings and calls `on_end(how)`, at most once. It never raises."""
         on_end, self._on_end = self._on_end, None
-        with suppress(Exception):  # a failure here must not hide the cause of the stop
+        try:
             if on_end:
                 self.reporter.report_totals()
                 on_end(how)
+        except OSError:  # the terminal or the disk has gone
+            pass
+        except Exception as error:  # nothing may come between a stop and its cause
+            show_failure("the summary", error)
 
     def _adopt(self, cause: StopCause, event: Event) -> None:
         """Feeds a cause read from the store, and acknowledges it there so that the host can stop lingering."""

@@ -19,17 +19,22 @@ _STORE_SILENT_AFTER = 5.0
 
 
 class Watchdog:
+    """Looks for stalls, deadlocks and dead peers from two threads, and ends a process that cannot stop by itself."""
+
     def __init__(self, stopper: Stopper, exit: Exit) -> None:
         self._stopper, self._exit, self._comm, self._progress = stopper, exit, stopper.comm, stopper.progress
         self._stalls, self._deadlocks = StallDetector(stopper), DeadlockDetector(stopper)
-        # Each watches the next in each circle. One is its machine, where a death can be explained.
+        # Each rank watches the next in each subgroup. One is its machine, where a death can be explained.
         self._watched = {each[(each.index(self._comm.rank) + 1) % len(each)] for each in self._comm.subgroups}
         self._signal: int | None = None
         self._listening = stopper.store is not None
         self._store_silence = self._signal_age = self._last_poll = self._last_probe = self._unblocked = 0.0
 
     def keep_time(self, elapsed: float, *, is_active: bool) -> None:
-        """A job that is not active has been followed by another, whose waits are none of its business."""
+        """Advances the timers, and acts on those that have run out. It never waits for another process.
+
+        A job that is not active has been followed by another, whose waits are none of its business.
+        """
         stopper, progress = self._stopper, self._progress
         progress.observe(elapsed)
         if is_active and stopper.store:
@@ -58,6 +63,7 @@ class Watchdog:
             self._exit.now(stopper.stop.cause)
 
     def listen(self, *, is_active: bool) -> None:
+        """Polls the store for what other ranks have posted, and probes the connections while this rank is held up."""
         stopper, now = self._stopper, time.monotonic()
         if stopper.stop.is_certain or now - self._last_poll < stopper.poll_seconds - process.TICK / 2:
             return
@@ -80,7 +86,7 @@ class Watchdog:
                 stopper.stop_for_leaver()
 
     def hang_up(self, *, for_good: bool = False) -> None:
-        """The store's host stays until all have: its exit must not look like a crash to those still listening."""
+        """Stops polling the store. Its host waits until all ranks have, or its exit would look like a crash."""
         store, was_listening, self._listening = self._stopper.store, self._listening, False
         if not store or self._stopper.stop.is_certain:
             return
@@ -126,7 +132,10 @@ class Watchdog:
             self._stopper.feed(Event.BLOCKED)
 
     def _fatal_signal(self, *, after: float) -> int | None:
-        """Without the guard, SIGTERM would have ended the process at once. Ctrl-C waits for work to return."""
+        """Returns a signal that has gone unhandled for `after` seconds, and must end the process.
+
+        Without the guard, SIGTERM would have ended it at once. Ctrl-C waits for work to return.
+        """
         is_fatal = self._signal == signal.SIGTERM or self._progress.blocked
         return self._signal if is_fatal and self._signal_age >= after else None
 
@@ -136,7 +145,7 @@ class Watchdog:
         return stop.state is State.CATCHABLE and is_as_far and progress.blocked >= _NEEDS_LEAVER_AFTER
 
     def _store_host_is_gone(self) -> bool:
-        """A child that it left behind may hold the store's socket open."""
+        """True if the store is silent and its host has died. A child of the host may still hold the socket open."""
         host, peers = self._comm.members[0], self._comm.peers
         if host in peers or self._comm.is_first:
             return self._listening and self._store_silence >= _PROBE_AFTER and self._is_gone(host)
@@ -150,7 +159,7 @@ class Watchdog:
             self._stopper.feed(Event.FINAL, cause)
 
     def _is_gone(self, *ranks: int) -> bool:
-        """Probes only while this rank is itself held up, and not too often."""
+        """True if one of `ranks` has closed its connections. It probes only while this rank is held up, and seldom."""
         now, others = time.monotonic(), set(ranks) - {self._comm.rank}
         if not others or min(self._progress.unmoved, now - self._last_probe) < _PROBE_AFTER:
             return False

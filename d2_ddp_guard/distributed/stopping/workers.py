@@ -1,7 +1,6 @@
-"""The stack of the loader worker that a rank waits for. Each forked worker has a thread that tells it when asked."""
+"""Gets the stack of the loader worker that a rank waits for. Each forked worker has a thread that writes it."""
 
 import mmap
-import multiprocessing.util
 import os
 import struct
 import sys
@@ -11,21 +10,23 @@ import traceback
 from functools import cache
 
 from d2_ddp_guard.core import format_frames
-from d2_ddp_guard.runtime import threads
+from d2_ddp_guard.runtime import forks, threads
 
 _HEAD = struct.Struct("<qqq")
-"""The pid that is asked, the one that has answered, and the length of its answer."""
+"""Holds the pid that is asked, the one that has answered, and the length of its answer."""
 _BYTES, _SECONDS_BETWEEN_LOOKS = 32 << 10, 0.5
 
 
 class WorkerStacks:
+    """A page of memory that a rank shares with its forked workers, for one question and its answer."""
+
     def __init__(self) -> None:
         self._memory, self._owner = mmap.mmap(-1, _BYTES), os.getpid()
         self._asked: tuple[int, int] | None = None
-        multiprocessing.util.register_after_fork(self, WorkerStacks._serve)
+        forks.in_multiprocessing_children(self, WorkerStacks._serve)
 
     def ask(self, worker: tuple[int, int] | None) -> None:
-        """With its number and pid, for as long as it is waited for."""
+        """Asks the worker with this number and pid for its stack, or withdraws the question for None."""
         if worker != self._asked:
             self._asked = worker
             _HEAD.pack_into(self._memory, 0, worker[1] if worker else 0, 0, 0)
@@ -59,5 +60,5 @@ class WorkerStacks:
 
 @cache
 def stacks_of(pid: int) -> WorkerStacks:
-    """One for a process."""
+    """Returns the one `WorkerStacks` of the process with this pid."""
     return WorkerStacks()

@@ -1,8 +1,9 @@
-"""The guard's own line between ranks. It never uses the training group, which may be what is stuck."""
+"""Carries the guard's own collectives over gloo groups of its own, since the training group may be what is stuck."""
 
 import hashlib
 import itertools
 import json
+import math
 import os
 import socket
 import sys
@@ -12,6 +13,7 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,24 +23,25 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
-from d2_ddp_guard.core import first_line
+from d2_ddp_guard.core import UsageError, first_line
 from d2_ddp_guard.distributed.collectives import collective_log, crash_record
 from d2_ddp_guard.distributed.rules.agreement import Groups
 from d2_ddp_guard.distributed.transport import wire
 from d2_ddp_guard.distributed.transport.local_vote import TOKEN_BYTES, LocalVote
 from d2_ddp_guard.distributed.transport.tree import FAN, branches_of, peers_of
 from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.runtime import process, threads
+from d2_ddp_guard.runtime import forks, off_switch, process, threads
 
 T = TypeVar("T")
 Ints = NDArray[np.int64]
 _Parcel = dict[str, list[int]]
-"""Distinct values, encoded, with the ranks that each is from or for."""
+"""Maps each distinct value, encoded, to the ranks that it is from or for."""
 
 # The watchdog decides when waiting is hopeless, so the group's own limit is far away.
 _NEVER = timedelta(days=7)
 _WAIT_SLICE = timedelta(seconds=0.1)
 _PROBE_TAG = 0x6432
+_SECONDS_BEFORE_THE_BARRIER = 2.0
 
 _open: "weakref.WeakKeyDictionary[Any, Comm]" = weakref.WeakKeyDictionary()
 # A group with a collective in flight blocks in its destructor.
@@ -46,66 +49,96 @@ _retired: list["Comm"] = []
 
 
 def digest(value: Any) -> int:
-    """A non-negative int64 that is the same in every process."""
+    """Returns a hash of `value` as a non-negative int64 that is the same in every process."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True, default=repr).encode()
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "big")
 
 
 class Comm:
-    """The ranks of one process group. Methods marked collective are called by all, in the same order."""
+    """The guard's connection between the ranks of one process group.
+
+    A method that is called collective must be called by all of those ranks, in the same order. Each raises `TurnedOff`
+    once the guard has failed on any rank.
+    """
 
     def __init__(self, process_group: Any = None, *, rank: int = 0) -> None:
-        """Without a group, `rank` is alone."""
+        """Connects the ranks, which is collective. Without a group, `rank` is alone."""
         self.members: list[int] = [rank] if process_group is None else dist.get_process_group_ranks(process_group)
-        """Global ranks, as users know them. Lists of per-rank values are in this order."""
+        """The global ranks, as users know them. Lists of per-rank values are in this order."""
         self.rank: int = rank if process_group is None else dist.get_rank()
         self.size = len(self.members)
         self.is_first = self.rank == self.members[0]
         self.while_waiting: Callable[[], None] = lambda: None
-        """Called between slices of a wait; it may raise to give up."""
-        self.is_in_flight, self.name, self.begun = False, "", 0
-        """The name is the same on all ranks, and so is the count of collectives once they have all come."""
+        """Is called between the slices of a wait. It may raise to give up."""
+        self.is_in_flight = False
+        """True from the start of a collective until its end, and for good if it was given up."""
+        self.name = ""
+        """A name that is the same on all ranks."""
+        self.begun = 0
+        """The count of collectives, which is the same on all ranks once they have all arrived."""
         self.neighbours: crash_record.Neighbours | None = None
         self.on_my_terminal = [self.rank]
         self.subgroups: list[list[int]] = []
         """The members of each small group that this rank is in: its branches of the tree, and its machine."""
         self._branches: list[tuple[Any, bool]] = []
         self._connections: dict[int, tuple[Any, int]] = {}
-        """For each rank that shares a circle with this one: a group, and its place there."""
+        """Maps each rank that shares a subgroup with this one to that group, and its position there."""
         self._prefixes = itertools.count()
         self.local_vote: LocalVote | None = None
         self._last_said: tuple[object, object, bytes] = None, None, b""
         self.why_no_gloo = ""
-        """If any rank's gloo has failed to connect, all talk through the store, which is slower."""
+        """Why gloo has failed to connect on some rank, if it has. All then use the store, which is slower."""
         self._turns = itertools.count(1)
         self._recent: deque[Any] = deque(maxlen=16)  # freed after the groups, which join their threads
         if self.size > 1:
             self._connect(process_group)
 
     def _connect(self, process_group: Any) -> None:
+        off_switch.obey()
         # A forked loader worker holds copies of its rank's sockets, so no rank would see that one die.
-        process.end_orphans(get_worker_info)
-        if is_gloo := dist.get_backend(process_group) == "gloo":
+        forks.end_orphans(get_worker_info)
+        prefix, position = f"d2_ddp_guard/{digest(self.members)}", self.members.index(self.rank)
+        if dist.get_backend(process_group) == "gloo":
+            self._listen_to_off_switch(torch_private.job_store())
+            with suppress(RuntimeError):  # the store's host has died, which the barrier will say
+                self._meet(dist.PrefixStore(prefix, torch_private.job_store()), _SECONDS_BEFORE_THE_BARRIER)
             dist.barrier(process_group)  # this fails at once if a rank has died; joining would wait
-        collective_log.start(process_group, is_aligned=is_gloo)
-        client, position = torch_private.own_store_client(), self.members.index(self.rank)
-        shared = dist.PrefixStore(f"d2_ddp_guard/{digest(self.members)}", client)
-        self.name = _new_name(shared, position, self.size, client.timeout)
+            collective_log.count_from_here(process_group)
+        self._listen_to_off_switch(client := torch_private.own_store_client())
+        shared = dist.PrefixStore(prefix, client)
+        self.name = _new_name(shared, position, self.size, client.timeout, self.while_waiting)
         self._store = dist.PrefixStore(self.name, shared)
         if "gloo" not in dist.get_backend(process_group):
-            self._try_gloo(position)
+            self._try_gloo(position, client.timeout)
         if not self.why_no_gloo:
-            for group, places in self._join_tree(position, client.timeout):
+            for group, places in self._join_tree(position, client.timeout, client.timeout):
                 self._branches.append((group, places.stop - places.start == self.size))
                 self._enter_subgroup(group, [self.members[place] for place in places])
+            self._recent.clear()
         self._meet_neighbours(client.timeout)
 
-    def _try_gloo(self, position: int) -> None:
-        """With groups of its own, since one that gives up soon on a peer would do so in every collective."""
+    def _listen_to_off_switch(self, store: Any) -> None:
+        self.off_switch = off_switch.Listener(store, max(process.TICK, self.size / 1000))
+        self.while_waiting = self.off_switch.obey
+
+    def _meet(self, store: dist.Store, seconds: float) -> None:
+        """Waits up to `seconds` for all ranks, before a call into torch whose own wait could not be given up."""
+        self.while_waiting()
+        deadline, arrived = time.monotonic() + seconds, store.add("arrived", 1)
+        everyone = math.ceil(arrived / self.size) * self.size  # the ranks may have met here before
+        while arrived < everyone and time.monotonic() < deadline:
+            time.sleep(max(0.002, self.size / 10_000))
+            self.while_waiting()
+            arrived = store.add("arrived", 0)
+
+    def _try_gloo(self, position: int, patience: timedelta) -> None:
+        """Finds out whether gloo can connect all ranks.
+
+        It uses groups of its own, since one that gives up soon on a peer would do so in every collective.
+        """
         why, self.why_no_gloo = "", "it has not been tried"  # so the verdict goes through the store
         try:
-            for group, _ in self._join_tree(position, timedelta(seconds=10 + self.size / 10)):
-                self.keep(group)
+            self._join_tree(position, timedelta(seconds=10 + self.size / 10), patience)
         except RuntimeError as error:
             why = f"on rank {self.rank}: {first_line(error)}"
         self.why_no_gloo = self.gather_broadcast(
@@ -113,18 +146,25 @@ class Comm:
         )
         self._recent.clear()
 
-    def _join_tree(self, position: int, timeout: timedelta) -> Iterator[tuple[Any, range]]:
-        prefixed = self.new_store()
-        for places in branches_of(position, self.size):
+    def _join_tree(self, position: int, timeout: timedelta, patience: timedelta) -> list[tuple[Any, range]]:
+        """Returns a new gloo group for each of this rank's branches of the tree, with its members' positions."""
+        prefixed, branches, groups = self.new_store(), list(branches_of(position, self.size)), []
+        self._meet(prefixed, patience.total_seconds())
+        for places in branches:
             store = dist.PrefixStore(f"{places.start}/{places.step}", prefixed)
-            yield dist.ProcessGroupGloo(store, places.index(position), len(places), timeout), places
+            groups.append((dist.ProcessGroupGloo(store, places.index(position), len(places), timeout), places))
+            self._recent.append(groups[-1][0])  # a peer may still be connecting when a later group fails
+        return groups
 
     def _meet_neighbours(self, timeout: timedelta) -> None:
-        cards, machines, needs_a_group = self.gather_scatter([_terminal_id(), *crash_record.address()], self._introduce)
-        beside, prefixed = [rank for rank, *_ in cards], self.new_store()
-        terminals = {rank: terminal for rank, terminal, *_ in cards}
+        """Finds the ranks on this machine, opens their crash records, and sets up the local vote if it can."""
+        addresses, machines, needs_a_group = self.gather_scatter(
+            [_terminal_id(), *crash_record.address()], self._introduce
+        )
+        beside, prefixed = [rank for rank, *_ in addresses], self.new_store()
+        terminals = {rank: terminal for rank, terminal, *_ in addresses}
         self.on_my_terminal = [rank for rank in beside if terminals[rank] == terminals[self.rank]]
-        self.neighbours = crash_record.Neighbours({rank: box for rank, _, _, *box in cards}, machines)
+        self.neighbours = crash_record.Neighbours({rank: record for rank, _, _, *record in addresses}, machines)
         if needs_a_group and not self.why_no_gloo:
             store = dist.PrefixStore(str(beside[0]), prefixed)
             self._enter_subgroup(dist.ProcessGroupGloo(store, beside.index(self.rank), len(beside), timeout), beside)
@@ -135,18 +175,18 @@ class Comm:
             self.local_vote = LocalVote.connect(self.name, position, self.size, self.any, patience)
 
     def _introduce(self, told: dict[int, Any]) -> Groups:
-        """For each rank: those on its machine, those on its peers' machines, and whether no branch spans its own."""
+        """Tells each rank who is on its machine, who is on its peers' machines, and if it needs a group for its own."""
         on_host: dict[str, list[int]] = {}
         for place, (_, host, *_) in enumerate(told.values()):
             on_host.setdefault(host, []).append(place)
         ranks, hosts, answers = self.members, [host for _, host, *_ in told.values()], []
         for places in on_host.values():
-            cards = [[ranks[place], *told[ranks[place]]] for place in places]
+            addresses = [[ranks[place], *told[ranks[place]]] for place in places]
             is_spanned = any(set(places) <= set(branch) for branch in branches_of(places[0], self.size))
             for place in places:
                 others = sorted({hosts[peer] for peer in peers_of(place, self.size)} - {hosts[place]})
                 machines = [[ranks[each] for each in on_host[host]] for host in others]
-                answers.append(([ranks[place]], [cards, machines, not is_spanned and len(places) > 1]))
+                answers.append(([ranks[place]], [addresses, machines, not is_spanned and len(places) > 1]))
         return answers
 
     def _enter_subgroup(self, group: Any, members: list[int]) -> None:
@@ -155,7 +195,7 @@ class Comm:
 
     @classmethod
     def of(cls, process_group: Any = None) -> "Comm":
-        """Collective on first use. The default is all ranks, or this process alone."""
+        """Returns the group's `Comm`, and is collective on first use. The default is all ranks, or this one alone."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
         process_group = process_group or dist.group.WORLD
@@ -172,23 +212,26 @@ class Comm:
         return [each for each in list(_open.values()) if each.name]
 
     def retire(self) -> None:
-        """After a stop, ranks may be out of step on this line; the next user gets a new one."""
+        """Has `Comm.of` build a new connection next time, since after a stop the ranks may be out of step on this."""
         for process_group in [group for group, ranks in _open.items() if ranks is self]:
             _retired.append(_open.pop(process_group))
 
     def new_store(self) -> dist.Store:
-        """An empty corner of the store, the same on all ranks."""
+        """Returns the store under a new prefix, which is the same on all ranks."""
         return dist.PrefixStore(str(next(self._prefixes)), self._store)
 
     def new_stores(self) -> Iterator[dist.Store | None]:
-        """A series of its own: ranks may take different numbers of them."""
+        """Returns an endless series of such stores, of which the ranks may take different numbers."""
         prefixed = self.new_store() if self.size > 1 else None
         return (prefixed and dist.PrefixStore(str(number), prefixed) for number in itertools.count())
 
     def vote(self, ballot: Sequence[int] | NDArray[Any], operation: Any = dist.ReduceOp.MAX) -> NDArray[Any]:
-        """Collective: an element-wise maximum. To see whether x is equal everywhere, vote x and -x."""
+        """All-reduces `ballot`, by default to its element-wise maximum. It is collective.
+
+        To see whether x is equal everywhere, vote x and -x.
+        """
         tally = np.array(ballot, dtype=getattr(ballot, "dtype", np.int64))
-        self.begun += 1
+        self._begin_collective()
         if self.why_no_gloo:
             merge: Any = np.sum if operation == dist.ReduceOp.SUM else np.max
             merged = self._ask(tally.tolist(), lambda told: [(self.members, merge([*told.values()], 0).tolist())])
@@ -202,7 +245,10 @@ class Comm:
         return tally
 
     def is_unanimous(self, ballot: list[int], long_ballot: Ints | None) -> bool:
-        """Collective, and much quicker than a vote. False if that cannot be told. `long_ballot` is never changed."""
+        """True if all ranks hold these ballots, and False if not or if that cannot be told. It is collective.
+
+        It is much quicker than a vote. The caller must never change `long_ballot` in place.
+        """
         if self.local_vote is None:
             return False
         last_ballot, last_long, token = self._last_said
@@ -210,42 +256,48 @@ class Comm:
             said = array("q", ballot).tobytes() + (b"" if long_ballot is None else long_ballot.tobytes())
             token = hashlib.blake2b(said, digest_size=TOKEN_BYTES).digest()
             self._last_said = ballot, long_ballot, token
-        self.begun, self.is_in_flight = self.begun + 1, True
+        self._begin_collective()
+        self.is_in_flight = True
         answer = self.local_vote.is_unanimous(token, self.while_waiting)
         self.is_in_flight = False
         return answer
 
     def any(self, flag: object) -> bool:
-        """Collective."""
+        """True if `flag` is true on any rank. It is collective."""
         return bool(self.vote([bool(flag)])[0])
 
     def total(self, counts: Sequence[int]) -> list[int]:
-        """Collective: element-wise sums."""
+        """Returns the element-wise sums over the ranks. It is collective."""
         return list(self.vote(counts, dist.ReduceOp.SUM).tolist())
 
     def all_equal(self, value: Any) -> bool:
-        """Collective."""
+        """True if `value` is the same on all ranks. It is collective."""
         mine = digest(value)
         highest, minus_lowest = self.vote([mine, -mine])
         return bool(highest == -minus_lowest)
 
     def gather_broadcast(self, value: Any, rule: Callable[[dict[int, Any]], T]) -> T:
-        """Collective: the first rank applies `rule` to every rank's `value`, and all get the result.
+        """Gathers every rank's `value` on the first, applies `rule` there, and broadcasts the result. It is collective.
 
         Both are JSON, and may hold findings. No other rank sees the values, or the job's traffic would be quadratic.
         """
         return self.gather_scatter(value, lambda told: [(self.members, rule(told))])  # type: ignore[no-any-return]
 
     def compare(self, value: Any, rule: Callable[[Groups], T]) -> T:
-        """Collective: `gather_broadcast` from each distinct value and its ranks. One vote if all are equal."""
+        """Is `gather_broadcast` with a rule that gets each distinct value and its ranks. Equal values take one vote."""
         if self.all_equal(value):
             return rule([(self.members, value)])
         return self.gather_broadcast(value, lambda told: rule(grouped(told)))
 
     def gather_scatter(self, value: Any, rule: Callable[[dict[int, Any]], Groups]) -> Any:
-        """Collective: as `gather_broadcast`, but `rule` says which ranks get which result."""
-        self.begun += 1
+        """Is `gather_broadcast` with a rule that says which ranks get which result."""
+        self._begin_collective()
         return self._ask(value, rule)
+
+    def _begin_collective(self) -> None:
+        if self.size > 1:
+            off_switch.obey()
+        self.begun += 1
 
     def _ask(self, value: Any, rule: Callable[[dict[int, Any]], Groups]) -> Any:
         def answer(parcel: _Parcel) -> _Parcel:
@@ -277,7 +329,7 @@ class Comm:
         return next(iter(parcel))
 
     def _gather(self, group: Any, parcel: _Parcel) -> list[_Parcel]:
-        """Empty, but on the group's first member."""
+        """Returns every member's parcel on the group's first member, and an empty list on the others."""
         data = json.dumps(parcel).encode()
         length = np.array([len(data)])
         self.wait(torch_private.all_reduce(group, torch.from_numpy(length), dist.ReduceOp.MAX, _NEVER))
@@ -287,7 +339,7 @@ class Comm:
         return [json.loads(each.numpy().tobytes()) for each in parts]
 
     def _scatter(self, group: Any, parcels: list[_Parcel]) -> _Parcel:
-        """Only the group's first member has `parcels`."""
+        """Returns this member's parcel. Only the group's first member passes `parcels`."""
         encoded = [json.dumps(each).encode() for each in parcels]
         length = np.array([max(map(len, encoded), default=0)])
         self.wait(torch_private.broadcast_from_first(group, torch.from_numpy(length), _NEVER))
@@ -296,7 +348,7 @@ class Comm:
         return json.loads(mine.numpy().tobytes())  # type: ignore[no-any-return]
 
     def _through_store(self, text: str, answer: Callable[[_Parcel], _Parcel]) -> str:
-        """A rank has read its answer before it speaks again, so one set of keys is enough."""
+        """Gathers and scatters through the store. Keys are reused: a rank reads its answer before it sends again."""
         store: Any = self._store
         turn = next(self._turns)
         store.set(f"said/{self.rank}", text)
@@ -322,16 +374,23 @@ class Comm:
         self.is_in_flight = False
 
     def keep(self, holder: Any) -> None:
-        """gloo's thread must not be the last to hold a tensor. Freeing one takes the GIL, and a thread that asks for
-        that while Python shuts down is ended inside a destructor, which aborts the process."""
+        """Keeps a recent work or tensor alive, so that gloo's thread is not the last to hold it.
+
+        Freeing a tensor takes the GIL, and a thread that asks for that while Python shuts down is ended inside a
+        destructor, which aborts the process.
+        """
         self._recent.append(holder)
 
     def wait(self, work: Any) -> None:
-        """In slices, so that signals and a stop on another rank get through."""
+        """Waits for `work` in slices, so that signals and a stop on another rank get through."""
         self.keep(work)
         self.is_in_flight = True
-        while not _is_over(work):
-            self.while_waiting()
+        try:
+            while not _is_over(work):
+                self.while_waiting()
+        except Exception:
+            _retired.append(self)
+            raise
         self.is_in_flight = False
 
     @property
@@ -340,7 +399,7 @@ class Comm:
         return sorted(self._connections)
 
     def is_gone(self, rank: int) -> bool:
-        """Whether `rank` is a peer, and has closed its connections. A slow, frozen or busy rank has not."""
+        """True if `rank` is a peer, and has closed its connections. A slow, frozen or busy rank has not."""
         if rank not in self._connections:
             return False
         group, place = self._connections[rank]
@@ -353,7 +412,7 @@ class Comm:
 
 
 def grouped(told: dict[int, Any]) -> Groups:
-    """Each distinct value, with the ranks that hold it."""
+    """Returns each distinct value, with the ranks that hold it."""
     groups: dict[int, tuple[list[int], Any]] = {}
     for rank, value in told.items():
         groups.setdefault(digest(value), ([], value))[0].append(rank)
@@ -376,11 +435,14 @@ def _is_over(work: Any) -> bool:
     return True
 
 
-def _new_name(store: dist.Store, position: int, size: int, timeout: timedelta) -> str:
-    """One that all ranks get. The store may hold what ranks wrote before a restart, so each proves itself new."""
+def _new_name(
+    store: dist.Store, position: int, size: int, timeout: timedelta, while_waiting: Callable[[], None]
+) -> str:
+    """Returns a new name that all ranks get. The store may outlast a restart, so each rank proves itself new."""
     mine = uuid.uuid4().hex
     if position:
         store.set(f"hello/{position}", mine)
+        _await_the_others(lambda: store.compare_set(f"reply/{mine}", "", "none") != b"none", timeout, while_waiting)
         name = store.get(f"reply/{mine}").decode()
         store.add(f"joined/{name}", 1)
         return name
@@ -394,9 +456,17 @@ def _new_name(store: dist.Store, position: int, size: int, timeout: timedelta) -
                 store.set(f"reply/{hello.decode()}", mine)
         return store.add(f"joined/{mine}", 0) >= size - 1
 
-    if not threads.wait_until(all_have_joined, timeout.total_seconds()):
-        raise RuntimeError("not every rank has built its guard: build it on all ranks of the model's process group")
+    _await_the_others(all_have_joined, timeout, while_waiting)
     return mine
+
+
+def _await_the_others(have_come: Callable[[], bool], timeout: timedelta, while_waiting: Callable[[], None]) -> None:
+    def poll() -> bool:
+        while_waiting()
+        return have_come()
+
+    if not threads.wait_until(poll, timeout.total_seconds()):
+        raise UsageError("not every rank has built its guard: build it on all ranks of the model's process group")
 
 
 def _terminal_id() -> str:

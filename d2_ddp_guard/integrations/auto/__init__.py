@@ -1,1 +1,1 @@
-"""What `install()` does in torch itself, for a loop of no known trainer."""
+"""Holds what `install()` does in torch itself, for a loop of no known trainer."""

@@ -4,25 +4,26 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from d2_ddp_guard.core import GuardError, Reporter, check_broke, errors_in, say_unguarded, terminal
-from d2_ddp_guard.core.roster import WeakRoster
+from d2_ddp_guard.core import GuardError, Reporter, Settings, errors_in, say_unguarded
+from d2_ddp_guard.core.weak import WeakRoster, weak
 from d2_ddp_guard.ddp import forward_guard
 from d2_ddp_guard.ddp.controller import TrialWrapper
-from d2_ddp_guard.ddp.hooks import weak
 from d2_ddp_guard.ddp.wrapper import GuardedDDP, check_arguments
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine import following
 from d2_ddp_guard.engine.following import FollowedModel
-from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.engine.installation import installation
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.runtime import module_calls, process
+from d2_ddp_guard.runtime.boundary import Boundary, shared
 from d2_ddp_guard.step.model import unwrap
+from d2_ddp_guard.step.state import Loop, Setup
 
 _BACKWARDS_SEARCHED = 3
 _OWN_ENGINES = ("torch.distributed.fsdp", "deepspeed", "fairscale.nn.data_parallel", "colossalai")
@@ -35,21 +36,22 @@ class _OfThisThread(threading.local):
 _inferred: WeakRoster[FollowedModel] = WeakRoster()
 _optimizers: WeakRoster[torch.optim.Optimizer] = WeakRoster()
 _searched_for: WeakRoster[torch.optim.Optimizer] = WeakRoster()
-"""Those that have made an update during a search, so that another search would find nothing more."""
+"""The optimizers that have made an update during a search, so that another search would find nothing more."""
 _thread = _OfThisThread()
 
 
-def build_wrapper(build: Callable[..., None], wrapper: Any, module: Any, *arguments: Any, **keywords: Any) -> None:
+def build_wrapper(build: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """Wraps DDP's constructor. It first stops on the faults that would crash or hang that constructor."""
     if isinstance(wrapper, (GuardedDDP, TrialWrapper)):
-        return build(wrapper, module, *arguments, **keywords)
-    findings = installation.apply_policy(check_arguments(module, *arguments, **keywords))
+        return build(wrapper, *arguments, **keywords)
+    findings = installation.apply_policy(check_arguments(*arguments, **keywords))
     if errors := errors_in(findings):
-        Reporter(installation.folder(), torch.distributed.get_rank()).record(errors)
-        raise process.guard_error(errors)
-    return build_guarded_wrapper(build, wrapper, module, *arguments, **keywords)
+        process.report_without_a_job(errors, Reporter(installation.folder(), torch.distributed.get_rank()))
+    return build_guarded_wrapper(build, wrapper, *arguments, **keywords)
 
 
 def build_guarded_wrapper(build: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
+    """Builds a DDP wrapper, and infers the steps of its model unless another guard is in charge."""
     build(wrapper, *arguments, **keywords)
     if installation.may_infer:
         _deactivate(lambda each: _trains_part_of(each.driver.module, wrapper))
@@ -64,6 +66,7 @@ def build_guarded_wrapper(build: Callable[..., None], wrapper: Any, /, *argument
 
 
 def build_optimizer(build: Callable[..., None], optimizer: Any, *arguments: Any, **keywords: Any) -> None:
+    """Wraps the constructor of every optimizer, and starts this thread's search for the model that it trains."""
     build(optimizer, *arguments, **keywords)
     _optimizers.add(optimizer)
     weakref.finalize(optimizer, _deactivate_untrained).atexit = False
@@ -73,26 +76,33 @@ def build_optimizer(build: Callable[..., None], optimizer: Any, *arguments: Any,
 
 
 def leave_group() -> None:
-    """A wrapper that lived on would keep the group's store, with keys that the next group would take for its own."""
+    """Ends the guards of DDP wrappers, when the process group is destroyed.
+
+    A wrapper that lived on would keep the group's store, with keys that the next group would take for its own.
+    """
     if any(each.driver.wrapper is not None for each in _inferred):
         _deactivate(lambda each: each.driver.wrapper is not None)
         gc.collect()
 
 
+@shared.entry
 def _deactivate_untrained() -> None:
-    """A model and its driver hold each other, so without this `del model, optimizer` would free no memory."""
+    """Ends the guards of models that no optimizer holds any more.
+
+    A model and its driver hold each other, so without this `del model, optimizer` would free no memory.
+    """
     _deactivate(lambda each: each.driver.wrapper is None and each.driver.sees_the_loop and not _trainers_of(each.model))
 
 
 def _trainers_of(module: torch.nn.Module) -> dict[int, int]:
-    """How many of its parameters each optimizer holds, by the optimizer's id."""
+    """Returns how many of the module's parameters each optimizer holds, by the optimizer's id."""
     own = set(map(id, module.parameters()))
     held = {id(each): [one for group in each.param_groups for one in group["params"]] for each in _optimizers}
     return {key: count for key, parameters in held.items() if (count := sum(id(each) in own for each in parameters))}
 
 
 def _has_a_double(module: torch.nn.Module) -> bool:
-    """An optimizer holds its like, as when a script has built its model a second time."""
+    """True if an optimizer holds an idle copy of this module, as when a script has built its model twice."""
     own = [each for each in module.parameters() if each.requires_grad]
     if not own or unwrap(module)[0] or _is_sharded(module) or any(each.grad is None for each in own):
         return False
@@ -107,11 +117,10 @@ def _is_sharded(module: torch.nn.Module) -> bool:
     return any(type(each).__module__.startswith(_OWN_ENGINES) for each in module.modules())
 
 
-@cache
 def _follow_loops() -> None:
-    following.follow_torch()
-    following.after_each_backward.append(_after_backward)
-    following.after_each_stray_update.append(_after_stray_update)
+    following.follow_torch(installation.patches)
+    following.after_each_backward.add(_after_backward)
+    following.after_each_stray_update.add(_after_stray_update)
     installation.deactivate = _deactivate
 
 
@@ -142,15 +151,14 @@ def _say_stray(optimizer: str, why: str) -> None:
 
 
 class _Search:
-    """For each optimizer's largest module among those that one thread calls. It ends after the first few steps."""
+    """Looks for each optimizer's largest module among those that one thread calls, in the first few steps."""
 
     def __init__(self) -> None:
         self._seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._found: WeakRoster[FollowedModel] = WeakRoster()
         self._backwards = 0
-        self._stop_watching = weakref.finalize(
-            self, module_calls.watch_all_calls(weak(self._look))
-        )  # its thread may end
+        # A finalizer, since the thread may end during the search.
+        self._stop_watching = weakref.finalize(self, shared.call, module_calls.watch_all_calls(weak(self._look)))
 
     def end(self) -> None:
         _thread.search = None
@@ -158,7 +166,9 @@ class _Search:
 
     def count_backward(self) -> None:
         self._backwards += 1
-        if self._backwards == _BACKWARDS_SEARCHED:
+        if not installation.is_in_force:
+            self.end()
+        elif self._backwards == _BACKWARDS_SEARCHED:
             self.end()
             drivers = following.drivers_of_this_thread()
             rebuilt = None if drivers else next(filter(_has_a_double, self._seen.values()), None)
@@ -168,23 +178,20 @@ class _Search:
                 following.say_unseen()
 
     def _look(self, module: torch.nn.Module, *_: Any) -> bool:
+        if not installation.is_in_force:
+            self.end()
+            return False
         is_the_loops = all(each.sees_the_loop for each in following.drivers_of_this_thread())
         if not (is_the_loops and torch.is_grad_enabled()) or id(module) in self._seen:
             return False
         self._seen[id(module)] = module
-        try:
-            is_followed = not unwrap(module)[0] and self._follow_if_best(module)
-        except GuardError:
-            raise
-        except Exception as error:
-            terminal.show([check_broke(f"the training of {type(module).__name__}", error)])
-            self.end()
-            return False
+        is_followed = not unwrap(module)[0] and self._follow_if_best(module)
         if hasattr(module, "_orig_mod") and _thread.search is self:  # or it is compiled once more when the search ends
             self.end()
         return is_followed
 
     def _follow_if_best(self, module: torch.nn.Module) -> bool:
+        """Follows `module`, and returns True, if it holds more trained parameters than any module found so far."""
         if not (trainers := _trainers_of(module)):
             return False
         rivals = {each: _trainers_of(each.model) for each in self._found}
@@ -213,8 +220,14 @@ def _is_outgrown(earlier: FollowedModel, module: torch.nn.Module) -> bool:
 
 
 def _follow(model: torch.nn.Module, process_group: Any) -> FollowedModel:
-    guard = Guard.standing_in(process_group, installation.folder(), installation.settings)
-    followed = FollowedModel(InferredDriver(guard, model, dataset=following.last_dataset), model)
+    """Gives `model` a guard that the script has not asked for. With no `process_group` it involves no other rank."""
+    boundary = Boundary(has_peers=process_group is not None and process_group.size() > 1)
+    if installation.boundary:  # or the search would go on to guard the same model again
+        boundary.when_off(installation.boundary.turn_off)
+    connect = partial(Comm.of, process_group) if process_group else Comm.alone
+    session = Session(boundary, Settings(enabled=True).updated(installation.settings), connect, installation.folder())
+    driver = InferredDriver(session, model, setup=Setup(loop=Loop.INFERRED, dataset=following.last_dataset))
+    followed = FollowedModel(driver, model)
     _inferred.add(followed)
     _follow_loops()
     return followed

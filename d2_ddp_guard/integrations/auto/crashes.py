@@ -1,21 +1,25 @@
-"""Exceptions that no guard meets: those before there is one, and those in a notebook, where none is ever uncaught."""
+"""Explains exceptions that no guard meets: those before there is one, and those in a notebook's cells."""
 
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import partial
 from typing import Any
 
 from d2_ddp_guard.core import GuardError, Reporter, errors_in, first_line, relay, terminal
-from d2_ddp_guard.distributed.rules.failures import is_symptom, raised
+from d2_ddp_guard.distributed.rules.failures import raised
 from d2_ddp_guard.engine.installation import installation
-from d2_ddp_guard.runtime import process
+from d2_ddp_guard.runtime import patches, process
+from d2_ddp_guard.runtime.boundary import shared
+from d2_ddp_guard.runtime.registry import Undo
+from d2_ddp_guard.runtime.symptoms import is_symptom
 
 _RAISED_FOR_A_CHILD = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
 _rank: int | None = None
 
 
 def join_group(set_default: Callable[[Any], None], group: Any) -> None:
+    """Wraps the function that sets the default process group, or clears it when `group` is None."""
     global _rank
     set_default(group)
     if group is not None:
@@ -30,7 +34,7 @@ def watch() -> None:
 
 
 def explain(error: BaseException) -> None:
-    """After Python's own traceback."""
+    """Prints and logs the cause of a crash, after Python's own traceback, and tells `d2-guard run` of it."""
     if isinstance(error, GuardError) and error.findings:  # it may have been caught, and raised again much later
         relay.note(relay.Kind.ERROR, error.findings)
     if not isinstance(error, Exception) or isinstance(error, GuardError) or is_symptom(error):
@@ -48,12 +52,18 @@ def explain(error: BaseException) -> None:
         relay.note(relay.Kind.SCRIPT_CRASHED, text=first_line(error))
 
 
-@cache
 def watch_notebook() -> None:
-    if shell := sys.modules["IPython"].get_ipython():
+    """Looks at the exception of each cell, since in a notebook none ever reaches the excepthook."""
+
+    def register() -> Undo:
         shell.events.register("post_run_cell", _after_cell)
+        return partial(shell.events.unregister, "post_run_cell", _after_cell)
+
+    if shell := sys.modules["IPython"].get_ipython():
+        installation.patches.apply(patches.NOTEBOOK, register)
 
 
+@shared.entry
 def _after_cell(result: Any) -> None:
     error = result.error_in_exec
     if isinstance(error, Exception) and not isinstance(error, GuardError):

@@ -6,6 +6,7 @@ from typing import Any
 
 
 def load_state(load: Callable[..., Any], module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps `Module.load_state_dict`, and notes a load in which no key has matched."""
     result = load(module, *arguments, **keywords)
     stored = arguments[0] if arguments else keywords.get("state_dict")
     if isinstance(stored, Mapping) and 0 < len(stored) == len(getattr(result, "unexpected_keys", ())):

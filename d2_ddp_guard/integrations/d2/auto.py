@@ -1,4 +1,4 @@
-"""Under `install()`: every detectron2 trainer gets the hook."""
+"""Gives every detectron2 trainer the hook, under `install()`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +10,7 @@ from d2_ddp_guard.integrations.d2.hook import GuardHook
 
 
 def before_train(run_hooks: Callable[[Any], None], trainer: Any) -> None:
+    """Wraps `TrainerBase.before_train`."""
     has_own_hook = any(isinstance(hook, GuardHook) for hook in private.hooks_of(trainer))
     if has_own_hook or not installation.may_infer:  # or the script has a Guard of its own
         return run_hooks(trainer)

@@ -1,4 +1,4 @@
-"""Under `install()`: notes the config that a script uses. One that only predicts comes here too, so it is light."""
+"""Notes the config that a script uses, under `install()`. It imports little, since inference comes here too."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,7 @@ from d2_ddp_guard.engine.installation import installation
 
 
 def build_part(get_arguments: Callable[..., Any], from_config: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps the function through which detectron2 builds any part from a yacs config."""
     cfg = arguments[0] if arguments else keywords.get("cfg")
     if isinstance(cfg, dict) and cfg is not installation.framework_config and {"MODEL", "DATASETS"} <= cfg.keys():
         _note(cfg, cfg.get("OUTPUT_DIR"))
@@ -16,7 +17,7 @@ def build_part(get_arguments: Callable[..., Any], from_config: Any, *arguments: 
 
 
 def load_lazy(load: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Overrides are applied later, and in place."""
+    """Wraps `LazyConfig.load`. It keeps the config object itself, since overrides are applied later and in place."""
     cfg = load(*arguments, **keywords)
     if hasattr(cfg, "keys") and {"model", "dataloader", "train"} <= set(cfg.keys()):
         _note(cfg, None)

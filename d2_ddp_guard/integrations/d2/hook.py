@@ -1,4 +1,4 @@
-"""The one line to add."""
+"""`GuardHook`, the one line that guards a detectron2 trainer."""
 
 import logging
 import os
@@ -11,13 +11,14 @@ from detectron2.engine import HookBase
 
 from d2_ddp_guard.core import Settings
 from d2_ddp_guard.distributed.transport.comm import Comm
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.guard import Guard, session_of
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import guard_node, is_lazy, output_dir_in
 from d2_ddp_guard.integrations.d2.driver import Detectron2Driver
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
-from d2_ddp_guard.runtime.patching import wrap_method
+from d2_ddp_guard.runtime.boundary import shared
+from d2_ddp_guard.runtime.objects import wrap_method
 
 
 class GuardHook(HookBase):
@@ -33,23 +34,24 @@ class GuardHook(HookBase):
     """
 
     last_resort: str | None = None
-    """The folder for a trainer that has none."""
+    """The folder for findings if the trainer has none."""
+    guard: Guard | None = None
+    """The guard of the current or last training; its `findings` are all that this rank reported."""
 
+    @shared.entry
     def __init__(self, *, cfg: Any = None, output_dir: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         Settings().updated(settings)  # a typo should fail on the line that holds it
         Settings().updated(guard_node(cfg) or {})
         self._cfg, self._output_dir, self._keywords = cfg, output_dir, settings
-        self._prepared: tuple[Guard, DataStages] | None = None
+        self._prepared: tuple[Guard, DataStages | None] | None = None
         self._trainer: Any = None
         self._driver: Detectron2Driver | None = None
         self._opened = self._is_the_trainers = False
         self._undo = ExitStack()
-        self.guard: Guard | None = None
-        """The guard of the current or last training; its `findings` are all that this rank reported."""
 
     @classmethod
-    def continuing(cls, guard: Guard, stages: DataStages) -> "GuardHook":
-        """For a trainer whose guard has been at work since its constructor."""
+    def continuing(cls, guard: Guard, stages: DataStages | None) -> "GuardHook":
+        """Returns the hook for a trainer whose guard has been at work since its constructor."""
         hook = cls()
         hook._prepared, hook._is_the_trainers = (guard, stages), True
         return hook
@@ -59,14 +61,16 @@ class GuardHook(HookBase):
         return self._trainer
 
     @trainer.setter
+    @shared.entry
     def trainer(self, trainer: Any) -> None:
-        """Set on registration. From here the hook gets ahead of the hooks that were registered before it."""
+        """Wraps the trainer's `before_train` on registration, to get ahead of the hooks registered earlier."""
         self._trainer = trainer
         if trainer is not None:
             if self._cfg is not None and getattr(trainer, "cfg", None) is None:
                 trainer.cfg = self._cfg
-            wrap_method(trainer, "before_train", self.before_all_hooks, self._undo)
+            wrap_method(trainer, "before_train", self.before_all_hooks, self._undo, shared)
 
+    @shared.entry
     def before_train(self) -> None:
         if not self._opened:  # training has been started a second time
             self._open()
@@ -75,12 +79,14 @@ class GuardHook(HookBase):
             driver.start()
 
     def before_all_hooks(self, before_train: Callable[[], None]) -> None:
+        """Builds the guard before any hook's `before_train`, so that a failure there stops every rank too."""
         self._undo.close()
         self._open()
-        with self._driver.guard.supervise() if self._driver else nullcontext():
+        with self._driver.session.supervise() if self._driver else nullcontext():
             before_train()
 
     def _open(self) -> None:
+        """Builds the guard and its driver, unless the hook is turned off or another `GuardHook` takes over."""
         self._opened = True
         hooks = [hook for hook in private.hooks_of(self.trainer) if isinstance(hook, GuardHook)]
         hooks.sort(key=lambda hook: not hook._is_the_trainers)
@@ -98,14 +104,15 @@ class GuardHook(HookBase):
             self._keep_install_out()
             return
         if prepared:
-            self.guard, stages = prepared
+            self.guard = prepared[0]
         else:
             self.guard = Guard(output_dir=self._find_output_dir(cfg) or self.last_resort, **vars(settings))
-            stages = DataStages(self.guard.preflight)
-        self._driver = Detectron2Driver(self.trainer, self.guard, stages)
+        if session := session_of(self.guard):
+            stages = (prepared and prepared[1]) or DataStages(session.preflight)
+            self._driver = session.boundary.call(Detectron2Driver, self.trainer, session, stages)
 
     def _keep_install_out(self) -> None:
-        """A hook that is turned off also wins over `install()`, until this training ends."""
+        """Keeps `install()` from guarding this training, since a hook that is turned off wins over it."""
         undo = ExitStack()
 
         def after_train(run_hooks: Callable[[], None]) -> None:
@@ -113,10 +120,10 @@ class GuardHook(HookBase):
                 run_hooks()
 
         undo.enter_context(installation.in_charge())
-        wrap_method(self.trainer, "after_train", after_train, undo)
+        wrap_method(self.trainer, "after_train", after_train, undo, shared)
 
     def _find_output_dir(self, cfg: Any) -> Any:
-        """Collective, for a trainer with no yacs config: as a rule only rank 0 has a checkpointer."""
+        """Returns the folder for findings. With no yacs config that is collective, as rank 0 alone may know."""
         own = self._output_dir or output_dir_in(cfg)
         if isinstance(cfg, CfgNode):
             return own

@@ -1,4 +1,4 @@
-"""A detectron2 model in a loop of the user's, such as tools/plain_train_net.py."""
+"""Adapts a detectron2 model in a loop of the user's, such as detectron2's tools/plain_train_net.py."""
 
 import inspect
 from dataclasses import replace
@@ -25,6 +25,8 @@ from d2_ddp_guard.step.loading import has_trained
 
 
 class LoopAdapter(Detectron2Adapter):
+    """The adapter for a loop with no pre-flight. It checks the config and the dataset in the first step instead."""
+
     has_checked_the_dataset = False
 
     @classmethod

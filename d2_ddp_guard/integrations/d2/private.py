@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import CodeType
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 
 from d2_ddp_guard.pytorch import torch_private
+from d2_ddp_guard.runtime import patches, registry
+from d2_ddp_guard.runtime.objects import replaced, replaced_items
 
 _MAPS = (common.MapDataset, getattr(common, "_MapIterableDataset", common.MapDataset))
 _BOX_MAKERS = frozenset({"forward", "predict_proposals", "find_top_rpn_proposals", "find_top_rrpn_proposals"})
@@ -48,7 +50,7 @@ def writer_is_due(trainer: Any) -> bool:
 
 
 def hooks_without(trainer: Any, kind: type) -> AbstractContextManager[Any]:
-    return patch.object(trainer, "_hooks", [hook for hook in trainer._hooks if not isinstance(hook, kind)])
+    return replaced(trainer, _hooks=[hook for hook in trainer._hooks if not isinstance(hook, kind)])
 
 
 def hook_calls_test(trainer: Any) -> bool:
@@ -183,14 +185,15 @@ def replace_mapper(trainer: Any, parts: LoaderParts, mapper: Callable[[Any], Any
 
 @contextmanager
 def datasets_served_from(loaded: dict[str, Any]) -> Iterator[None]:
-    """The next `DatasetCatalog.get` of each name returns what is already `loaded`."""
+    """Has the next `DatasetCatalog.get` of each name return what is already `loaded`."""
     functions = {name: DatasetCatalog[name] for name in loaded}
-    for name in functions:
-        DatasetCatalog.data[name] = lambda name=name: loaded.pop(name) if name in loaded else functions[name]()
-    try:
+
+    def serve(name: str) -> Any:
+        return loaded.pop(name) if name in loaded else functions[name]()
+
+    served = {name: partial(serve, name) for name in functions}
+    with registry.during(patches.PREFLIGHT_DATA, replaced_items(DatasetCatalog.data, served)):
         yield
-    finally:
-        DatasetCatalog.data.update(functions)
 
 
 def cpu_ranks_allowed() -> AbstractContextManager[Any]:
@@ -202,13 +205,14 @@ def cpu_ranks_allowed() -> AbstractContextManager[Any]:
             kwargs["device_ids"] = None
         return stock(model, **kwargs)  # type: ignore[no-any-return]
 
-    return patch.object(defaults, "DistributedDataParallel", wrap)
+    return registry.replacing(patches.CPU_RANKS, defaults, DistributedDataParallel=wrap)
 
 
 def create_local_group(ranks_per_machine: int) -> None:
     """Collective. `comm.get_local_rank` needs it."""
     if comm._LOCAL_PROCESS_GROUP is None:
-        comm._LOCAL_PROCESS_GROUP, _ = dist.new_subgroups(ranks_per_machine)
+        group, _ = dist.new_subgroups(ranks_per_machine)
+        comm._LOCAL_PROCESS_GROUP = group  # not a patch: every launcher of detectron2 must set it
 
 
 def load_noting_shapes(checkpointer: Any, weights: str, *, resume: bool) -> list[tuple[str, Any, Any]]:

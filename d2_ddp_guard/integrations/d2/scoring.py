@@ -1,4 +1,4 @@
-"""Under `install()`: a model that a script builds and scores outside any trainer."""
+"""Notices, under `install()`, a model that a script builds and scores without loading its weights."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from detectron2.utils import comm
 
-from d2_ddp_guard.core import Reporter, errors_in
+from d2_ddp_guard.core import Reporter
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.integrations.d2.config import terms_of, value_at
 from d2_ddp_guard.runtime import process
@@ -15,22 +15,18 @@ from d2_ddp_guard.step.rules.learning import scored_as_built
 
 
 def enter_inference(enter: Callable[..., Any], model: torch.nn.Module) -> Any:
+    """Wraps `inference_context`, which every stock evaluation enters."""
     cfg = installation.framework_config
     if installation.may_infer and cfg is not None and _is_as_built(model):
         terms = terms_of(cfg, model)
         if weights := value_at(cfg, terms.weights):
             findings = installation.apply_policy([scored_as_built(weights, terms)])
-            reporter = Reporter(installation.folder(), comm.get_rank())
-            if errors := errors_in(findings):
-                reporter.record(errors)
-                raise process.guard_error(errors)
-            for finding in findings:
-                reporter.report(finding, on_every_rank=True)
+            process.report_without_a_job(findings, Reporter(installation.folder(), comm.get_rank()))
     return enter(model)
 
 
 def _is_as_built(model: torch.nn.Module) -> bool:
-    """detectron2 starts each bias and each normalisation from a constant, and any training makes them uneven."""
+    """True if every bias and normalisation is still the constant that detectron2 starts it from."""
     tensors = chain(model.parameters(), model.buffers())
     vectors = [each for each in tensors if type(each) in (torch.Tensor, torch.nn.Parameter) and each.dim() == 1]
     vectors = [each for each in vectors if len(each) > 1 and each.is_floating_point() and not each.is_meta]

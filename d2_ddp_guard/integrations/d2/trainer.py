@@ -12,7 +12,8 @@ from detectron2.utils import comm
 from d2_ddp_guard.core import Finding, GuardError, Settings
 from d2_ddp_guard.data import Requirements
 from d2_ddp_guard.data.rules.classes import check_classes
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.guard import Guard, session_of
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import checks as config_checks
 from d2_ddp_guard.integrations.d2.config import guard_node, needs, output_dir_in, terms_of
@@ -23,7 +24,7 @@ from d2_ddp_guard.integrations.d2.preflight.stages import DataStages, inherits
 
 
 class GuardedTrainer(DefaultTrainer):
-    """Guarded when `cfg.GUARD.ENABLED` is true, and otherwise a `DefaultTrainer` that also runs on CPU ranks.
+    """A `DefaultTrainer` that is guarded when `cfg.GUARD.ENABLED` is true. It also runs on CPU ranks.
 
     With detectron2's own loader, the training set is checked before the model or the loader is built.
     """
@@ -34,34 +35,39 @@ class GuardedTrainer(DefaultTrainer):
             with private.cpu_ranks_allowed():
                 super().__init__(cfg)
             return
-        stages = DataStages(self.guard.preflight)
-        with explained(self.guard, cfg):
-            agreement.agree_on_config(self.guard, cfg)
-            scaled = self.auto_scale_workers(cfg, comm.get_world_size())
-            loaded = self._check_before_building(scaled, self.guard, stages)
+        session = session_of(self.guard)
+        with explained(session, cfg):
+            stages, loaded = (session and session.boundary.call(self._preflight, cfg, session)) or (None, {})
             with private.cpu_ranks_allowed(), private.datasets_served_from(loaded):
                 super().__init__(cfg)
-            stages.was_for(self.data_loader)
+            if session and stages:
+                session.boundary.call(stages.was_for, self.data_loader)
         self.register_hooks([GuardHook.continuing(self.guard, stages)])
 
     def resume_or_load(self, resume: bool = True) -> Any:
-        with explained(self.guard, self.cfg):
+        with explained(session_of(self.guard), self.cfg):
             return super().resume_or_load(resume)
 
-    def _check_before_building(self, cfg: CfgNode, guard: Guard, stages: DataStages) -> dict[str, Any]:
-        """Only what detectron2's own builders will meet: a subclass may read the config, or mend the records."""
+    def _preflight(self, cfg: CfgNode, session: Session) -> tuple[DataStages, dict[str, Any]]:
+        """Checks the config and the training sets. Returns the stages that have run, and the records they loaded."""
+        stages = DataStages(session.preflight)
+        agreement.agree_on_config(session, cfg)
+        return stages, self._check_before_building(self.auto_scale_workers(cfg, comm.get_world_size()), session, stages)
+
+    def _check_before_building(self, cfg: CfgNode, session: Session, stages: DataStages) -> dict[str, Any]:
+        """Checks only what detectron2's own builders will meet. A subclass may read the config, or mend the records."""
         checks: dict[str, Callable[[], list[Finding]]] = {
             "build_model": partial(config_checks.check_stock_model, cfg),
             "build_train_loader": partial(config_checks.check_stock_loader, cfg, comm.get_world_size()),
             "build_lr_scheduler": partial(config_checks.check_stock_scheduler, cfg),
         }
-        findings = guard.preflight.run("the config", config_checks.check_config, cfg) or []
+        findings = session.preflight.run("the config", config_checks.check_config, cfg) or []
         for builder, check in checks.items():
-            findings += (inherits(self, builder) and guard.preflight.run("the config", check)) or []
-        guard.preflight.agree(findings)
+            findings += (inherits(self, builder) and session.preflight.run("the config", check)) or []
+        session.preflight.agree(findings)
         # With crops and masks, stock recomputes the boxes.
         may_mend = not inherits(self, "build_train_loader") or (cfg.INPUT.CROP.ENABLED and cfg.MODEL.MASK_ON)
-        if guard.preflight.any(may_mend):  # the ranks' configs may differ, and what follows is collective
+        if session.preflight.any(may_mend):  # the ranks' configs may differ, and what follows is collective
             return {}
         requirements = needs.requirements_of_config(cfg)
         if not inherits(self, "build_model"):
@@ -71,18 +77,21 @@ class GuardedTrainer(DefaultTrainer):
 
 
 def guard_for(cfg: Any) -> Guard | None:
+    """Returns a guard with the settings of the config's guard node, or None if that leaves it disabled."""
     settings = Settings().updated(guard_node(cfg) or {})
-    if guard := Guard(output_dir=output_dir_in(cfg), **vars(settings)) if settings.enabled else None:
-        guard.set_vocabulary(terms_of(cfg))
+    guard = Guard(output_dir=output_dir_in(cfg), **vars(settings)) if settings.enabled else None
+    if session := session_of(guard):
+        session.boundary.call(lambda: session.set_vocabulary(terms_of(cfg)))
     return guard
 
 
-def explained(guard: Guard | None, cfg: Any) -> AbstractContextManager[None]:
-    return guard.supervise(partial(explain_building, cfg=cfg)) if guard else nullcontext()
+def explained(session: Session | None, cfg: Any) -> AbstractContextManager[None]:
+    """Returns a context in which an error from building the trainer's parts becomes a stop that names its cause."""
+    return session.supervise(partial(explain_building, cfg=cfg)) if session else nullcontext()
 
 
 def explain_building(error: Exception, cfg: Any) -> list[Finding]:
-    """For an error from building a loader or a model: what in the training sets or the config caused it."""
+    """Returns what in the training sets or the config has caused an error in building a loader or a model."""
     if not crashes.raised_in(error, "detectron2/data/"):
         return crashes.explain_building(error, cfg) if isinstance(cfg, CfgNode) else []
     with suppress(Exception):  # explaining must not hide the error itself

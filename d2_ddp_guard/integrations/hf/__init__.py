@@ -1,1 +1,1 @@
-"""The Hugging Face `Trainer`."""
+"""Guards the Hugging Face `Trainer`."""

@@ -1,4 +1,4 @@
-"""Under `install()`: every Hugging Face trainer gets the callback."""
+"""Gives every Hugging Face trainer the callback, under `install()`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from d2_ddp_guard.integrations.hf.callback import GuardCallback
 
 
 def train(train: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps `Trainer.train`."""
     if installation.may_infer and not any(isinstance(e, GuardCallback) for e in trainer.callback_handler.callbacks):
         trainer.add_callback(GuardCallback(output_dir=installation.output_dir, **installation.settings))
     try:

@@ -1,1 +1,1 @@
-"""Lightning, under both of its package names."""
+"""Guards Lightning, under both of its package names."""

@@ -1,5 +1,6 @@
-"""Under `install()`: every Lightning trainer gets the callback, in the process that trains."""
+"""Gives every Lightning trainer the callback under `install()`, in the process that trains."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,9 +12,10 @@ from d2_ddp_guard.integrations.lightning.callback import GuardedSteps
 
 
 def run(run: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps `Trainer._run`."""
     with ExitStack() as undo:
         if installation.may_infer and not any(isinstance(each, GuardedSteps) for each in trainer.callbacks):
-            package = sys.modules[run.__module__.removesuffix(".trainer.trainer")]
+            package = sys.modules[inspect.unwrap(run).__module__.removesuffix(".trainer.trainer")]
             kind = type(
                 "GuardCallback", (GuardedSteps, package.Callback), {"__reduce__": lambda _: (package.Callback, ())}
             )
@@ -25,7 +27,7 @@ def run(run: Callable[..., Any], trainer: Any, *arguments: Any, **keywords: Any)
 
 
 def _end(trainer: Any, callback: GuardedSteps, _: object, error: BaseException | None, __: object) -> None:
-    """Lightning tells its callbacks of an exception only further out."""
+    """Removes the callback, and tells it of an exception, which Lightning itself would do only further out."""
     trainer.callbacks[:] = [each for each in trainer.callbacks if each is not callback]
     if error is not None:
         callback.on_exception(trainer, None, error)

@@ -1,4 +1,4 @@
-"""Under `install()`: every MMEngine runner gets the hook."""
+"""Gives every MMEngine runner the hook, under `install()`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ from d2_ddp_guard.integrations.mm.hook import GuardHook
 
 
 def train(train: Callable[[Any], Any], runner: Any) -> Any:
+    """Wraps `Runner.train`."""
     if installation.may_infer and not any(isinstance(hook, GuardHook) for hook in runner.hooks):
         # From a dict, so that the hook finds its runner.
         runner.register_hook({"type": GuardHook, "output_dir": installation.output_dir, **installation.settings})

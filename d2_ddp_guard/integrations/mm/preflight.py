@@ -10,8 +10,8 @@ from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_LARGE, check_class_order, check_classes
 from d2_ddp_guard.data.rules.object_counts import OBJECTS_DROPPED, check_lost_objects
 from d2_ddp_guard.distributed.rules.agreement import compare_classes
-from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.integrations.mm import datasets, private
 from d2_ddp_guard.integrations.mm.checkpoints import check_what_was_loaded
 from d2_ddp_guard.integrations.mm.datasets import LeafDataset, transform_that_may_mend
@@ -24,12 +24,12 @@ from d2_ddp_guard.step.rules import certainty
 _TRAINING_KEY = "train_dataloader.dataset"
 
 
-def check_before_training(runner: Any, guard: Guard, heads: Heads) -> frozenset[str] | None:
+def check_before_training(runner: Any, session: Session, heads: Heads) -> frozenset[str] | None:
     """Checks the Runner's iterations, classes, checkpoint and datasets. All ranks must call it.
 
     It stops the job on an error. Returns the rules reported for the datasets, or None if some data was not checked.
     """
-    preflight = guard.preflight
+    preflight = session.preflight
     training = list(datasets.sources_in(runner.train_dataloader.dataset, _TRAINING_KEY))
     preflight.compare("the iterations", lambda: {"last iteration": str(runner.max_iters)})
     preflight.compare("the classes", lambda: _class_facts(training), compare_classes)

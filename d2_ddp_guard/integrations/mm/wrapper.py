@@ -1,4 +1,4 @@
-"""MMEngine's DDP wrapper, guarded, and on the device that its model is on."""
+"""Guards MMEngine's DDP wrapper, and keeps it on the device that its model is on."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Under `install()`: a runner of mmcv 1 tells its folder, its iteration and its data. Its steps are inferred."""
+"""Guards a runner of mmcv 1 under `install()`. It gives its folder, iteration and data; its steps are inferred."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -13,11 +13,13 @@ from d2_ddp_guard.data.readers.coco import read_coco
 from d2_ddp_guard.data.rules.boxes import check_boxes
 from d2_ddp_guard.data.rules.classes import check_classes
 from d2_ddp_guard.engine.following import FollowedModel
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.guard import Guard, session_of
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.engine.preflight import Inspected
-from d2_ddp_guard.runtime.patching import wrap_method
+from d2_ddp_guard.engine.session import Session
+from d2_ddp_guard.runtime.boundary import shared
+from d2_ddp_guard.runtime.objects import wrap_method
 from d2_ddp_guard.step.plain.adapter import PlainAdapter, UsersHints
 from d2_ddp_guard.step.plain.mm_heads import is_openmmlabs
 
@@ -31,26 +33,35 @@ class _Adapter(PlainAdapter):
 
 
 def run(run: Callable[..., Any], runner: Any, data_loaders: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Wraps the `run` of both kinds of runner."""
     if not installation.may_infer:
         return run(runner, data_loaders, *arguments, **keywords)
-    model, module = runner.model, getattr(runner.model, "module", runner.model)
-    model = model if isinstance(model, torch.nn.parallel.DistributedDataParallel) else module
     with Guard(output_dir=installation.folder(runner.work_dir), **installation.settings) as guard, ExitStack() as undo:
-        adapter = _Adapter(module, UsersHints())
-        driver = InferredDriver(guard, model, adapter)
-        driver.iteration = lambda: int(runner.iter)
-        inspect = partial(_inspect, data_loaders, adapter)
-        settled = guard.preflight.share("the datasets", None if guard.preflight.position else inspect)
-        adapter.has_checked_the_dataset = settled is not None
-        undo.callback(FollowedModel(driver, model).stop)
-        wrap_method(runner, "save_checkpoint", guard.save_if_finite, undo)
+        session = session_of(guard)
+        driver = session and session.boundary.call(_drive, runner, data_loaders, session, undo)
         result = run(runner, data_loaders, *arguments, **keywords)
-        driver.end_step()
+        if driver:
+            driver.end_step()
     return result
 
 
+def _drive(runner: Any, data_loaders: Any, session: Session, undo: ExitStack) -> InferredDriver:
+    """Checks the datasets, and follows the runner's model until `undo` closes."""
+    model, module = runner.model, getattr(runner.model, "module", runner.model)
+    model = model if isinstance(model, torch.nn.parallel.DistributedDataParallel) else module
+    adapter = _Adapter(module, UsersHints())
+    driver = InferredDriver(session, model, adapter)
+    driver.iteration = lambda: int(runner.iter)
+    inspect = partial(_inspect, data_loaders, adapter)
+    settled = session.preflight.share("the datasets", None if session.preflight.position else inspect)
+    adapter.has_checked_the_dataset = settled is not None
+    undo.callback(shared.call, FollowedModel(driver, model).stop)
+    wrap_method(runner, "save_checkpoint", session.save_if_finite, undo, session.boundary)
+    return driver
+
+
 def _inspect(loaders: Any, adapter: PlainAdapter) -> Inspected:
-    """Only COCO files that nothing of the user's may mend: a pipeline clips boxes, and so hides their format."""
+    """Checks the COCO files that no code of the user's may mend. A pipeline clips boxes, and so hides their format."""
     findings: list[Finding] = []
     sources = list(_sources_in(getattr(loaders[0], "dataset", None)))  # any iterable may serve as a loader
     for source in filter(_is_stock_coco, sources):

@@ -50,7 +50,7 @@ class ResumeCheck(Check):
             return None
         # Under a trainer, a rank that starts later takes fewer steps, which is an error. A user's loop may count as it
         # likes, so it gets a warning.
-        rule = compare if step.run.setup.is_trainer else compare_leniently
+        rule = compare if step.run.setup.loop.is_trainer else compare_leniently
         return step.run.comm.compare({"resume iteration": str(step.run.history.first_iteration)}, rule)
 
 

@@ -12,8 +12,8 @@ import torch
 
 from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Tag, first_line, format_error
 from d2_ddp_guard.data.rules.classes import NUM_CLASSES_TOO_SMALL
-from d2_ddp_guard.distributed.rules.failures import is_symptom
 from d2_ddp_guard.pytorch.walk import tensors_in
+from d2_ddp_guard.runtime.symptoms import is_symptom
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.rules.losses import LOSS_NOT_FINITE, predictions_not_finite
 from d2_ddp_guard.step.rules.memory import is_out_of_memory

@@ -10,7 +10,7 @@ from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import not_finite, values_of
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.model import is_time_to_refresh
-from d2_ddp_guard.step.state import Gradients, StepState
+from d2_ddp_guard.step.state import Gradients, Loop, StepState
 
 # On a CPU, a dot product is several times as fast as a norm. Tensors below this size are concatenated first.
 _FEWEST_ALONE = 1 << 14
@@ -64,7 +64,7 @@ class GradientCheck(Check):
             # A norm also overflows on gradients that are only large.
             names = [] if math.isfinite(own_norm + latest_norm) else _not_finite_in(step)
             norm = (own_norm if own else latest_norm) / divisor if divisor else math.nan
-            are_own = not step.run.setup.averages_unseen if reduced is None else not math.isfinite(own_norm)
+            are_own = step.run.setup.loop is not Loop.OPAQUE_TRAINER if reduced is None else not math.isfinite(own_norm)
             step.gradients = Gradients(norm, names, are_own, factor)
             step.run.history.current.gradient_norm = norm
             return []

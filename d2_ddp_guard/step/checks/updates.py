@@ -18,6 +18,7 @@ from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import values_of
 from d2_ddp_guard.pytorch.live import instances_of
+from d2_ddp_guard.runtime.boundary import shared
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.checks.drift import checksums_of
@@ -185,23 +186,17 @@ class _Leftover:
         # Under `autograd.grad` only the first hook runs. The loop then overwrites the gradient, and need not clear it.
         hooks = {parameter.register_hook: self._before, parameter.register_post_accumulate_grad_hook: self._after}
         for register, method in hooks.items():
-            hook = torch.utils.hooks.unserializable_hook(partial(_call_if_alive, weakref.WeakMethod(method)))
+            hook = torch.utils.hooks.unserializable_hook(torch_private.never_compiled(shared.hook(method)))
             weakref.finalize(self, register(hook).remove)
 
-    def _before(self) -> None:
+    def _before(self, _: torch.Tensor) -> None:
         gradient = self.parameter.grad
         self.was_cleared = self.was_cleared or gradient is None or torch_private.is_capturing()
         self._found = None if gradient is None or self.was_cleared else values_of(gradient).any()
 
-    def _after(self) -> None:
+    def _after(self, _: torch.Tensor) -> None:
         if self._found is not None:
             self.was_kept = self._found if self.was_kept is None else self.was_kept & self._found
-
-
-@torch_private.never_compiled
-def _call_if_alive(reference: Any, _: torch.Tensor) -> None:
-    if method := reference():
-        method()
 
 
 @dataclass

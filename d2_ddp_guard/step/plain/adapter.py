@@ -11,8 +11,8 @@ from d2_ddp_guard.core import Finding, NotChecked, check_broke, not_checked
 from d2_ddp_guard.data import Mask, Table
 from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE
-from d2_ddp_guard.distributed.rules.failures import is_device_fault
 from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt
+from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings

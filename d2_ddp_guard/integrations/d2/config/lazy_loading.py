@@ -79,7 +79,7 @@ def _read(path: str) -> DictConfig:
         what = f"{cause.msg} in line {cause.lineno}" if isinstance(cause, SyntaxError) else first_line(cause)
         raise UsageError(f"cannot use {path}: {where}{type(cause).__name__}: {what}") from None
     finally:
-        builtins.__import__ = usual_import  # detectron2 leaves its import patch in place after an error
+        builtins.__import__ = usual_import  # not a patch: detectron2 leaves its own in place after an error
     if not isinstance(cfg, DictConfig) or value_at(cfg, "model._target_") is None:
         raise UsageError(f"cannot use {path}: it defines no `model` that is a LazyCall")
     return cfg

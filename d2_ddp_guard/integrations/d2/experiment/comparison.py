@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
-from unittest.mock import patch
 
 from detectron2.config import instantiate
 from detectron2.data import DatasetCatalog, DatasetMapper
@@ -19,7 +18,9 @@ from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import is_lazy, needs, value_at
 from d2_ddp_guard.integrations.d2.experiment.painting import pixels_of
 from d2_ddp_guard.integrations.d2.experiment.trial import Trial
+from d2_ddp_guard.runtime import patches, registry
 from d2_ddp_guard.runtime.isolation import isolated
+from d2_ddp_guard.runtime.objects import replaced_items
 
 WHAT = "the test mapper against the training one"
 
@@ -66,7 +67,8 @@ class MapperComparison:
         if self.build_test_loader is None:
             is_given = is_lazy(self.cfg)
             return [instantiate(self.cfg.dataloader.test.mapper) if is_given else DatasetMapper(self.cfg, False)]
-        with patch.dict(DatasetCatalog.data, {self.test_set: lambda: copy.deepcopy(self.records[:1])}):  # for speed
+        one_record = {self.test_set: lambda: copy.deepcopy(self.records[:1])}  # for speed
+        with registry.during(patches.PREFLIGHT_DATA, replaced_items(DatasetCatalog.data, one_record)):
             return private.take_apart(self.build_test_loader(self.test_set)).mappers
 
     def _fits_the_model(self, looks: Sequence[pipelines.Look]) -> bool:

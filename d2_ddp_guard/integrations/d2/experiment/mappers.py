@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -33,6 +32,7 @@ from d2_ddp_guard.integrations.d2.experiment.trial import FEWEST_LOOKS, Trial
 from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.integrations.d2.loading.mapper import unwrapped
 from d2_ddp_guard.pytorch.randomness import random_state_kept
+from d2_ddp_guard.runtime import patches, registry
 from d2_ddp_guard.runtime.isolation import isolated
 from d2_ddp_guard.step.rules.pixels import wrong_order
 
@@ -84,7 +84,8 @@ def try_mappers(
         experiment = _Experiment(mappers, records, model, cfg, settled or (), folder)
         work = partial(experiment.run, names[0] if names else None, build_test_loader)
         if experiment.is_plain and not (names and (build_test_loader or not _has_plain_test_mapper(cfg))):
-            with random_state_kept(), patch.object(logging.getLogger(DatasetMapper.__module__), "disabled", True):
+            logger = logging.getLogger(DatasetMapper.__module__)
+            with random_state_kept(), registry.replacing(patches.PREFLIGHT_DATA, logger, disabled=True):
                 stages = list(work())
         elif sys.platform == "linux":
             stages = isolated(work, folder, SECONDS)

@@ -10,7 +10,7 @@ from typing import Any
 
 from detectron2.data import DatasetMapper
 
-from d2_ddp_guard.core import YACS, Finding, Reporter, Settings, check_broke, errors_in, terminal
+from d2_ddp_guard.core import YACS, Finding, Reporter, Settings
 from d2_ddp_guard.data import Fault, Head, Requirements
 from d2_ddp_guard.data.checks import find_faults, is_plainly_sound
 from d2_ddp_guard.data.readers.records import is_record, table_from_records
@@ -19,12 +19,15 @@ from d2_ddp_guard.data.rules.boxes import BOX_NOT_FINITE, GEOMETRY_RULES, check_
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.integrations.d2.loading.confirm import confirm_format
 from d2_ddp_guard.integrations.d2.loading.reading import FilesBeingRead
-from d2_ddp_guard.runtime.process import guard_error
+from d2_ddp_guard.runtime.boundary import Boundary, show_failure
+from d2_ddp_guard.runtime.process import report_without_a_job
 from d2_ddp_guard.step.adapter import SampleFindings
 from d2_ddp_guard.step.ground_truth import is_unsafe, rows_without
 
 FINDINGS_KEY = "_d2_guard"
 """The key under which a sample carries its findings to the hook, since loader workers cannot report them."""
+
+Mapper = Callable[[Any], Any]
 
 _MOST_FROM_A_LIST, _MOST_FROM_A_STREAM = 64, 8
 
@@ -50,6 +53,7 @@ class GuardedMapper:
 
     def __init__(self, mapper: Callable[[Any], Any], *, num_classes: int | None = None) -> None:
         self.mapper = unwrapped(mapper)
+        self._boundary = Boundary()
         self._head = None if num_classes is None else Head(num_classes)
         self._settings, self._terms = Settings(), YACS
         self._files: FilesBeingRead | None = None
@@ -77,8 +81,11 @@ class GuardedMapper:
         return self._files
 
     def __call__(self, record: Any) -> Any:
+        return self._boundary.around(self._call, self.mapper, record)
+
+    def _call(self, mapper: Mapper, record: Any) -> Any:
         if self._files is None:
-            return self._call_alone(record)
+            return self._call_alone(mapper, record)
         name = record.get("file_name") if isinstance(record, Mapping) else None
         self._files.note(name)
         if self._is_stream and len(self._fallbacks) < _MOST_FROM_A_STREAM:
@@ -87,9 +94,9 @@ class GuardedMapper:
             except Exception:  # a record that cannot be copied is no fallback
                 self._is_stream = False
         try:
-            sample, found = self._map(record)
+            sample, found = self._map(mapper, record)
         except Exception as error:
-            if (replacement := self._replace(record, error)) is None:
+            if (replacement := self._replace(mapper, record, error)) is None:
                 self._files.note(name, has_failed=True)
                 raise
             sample, found = replacement
@@ -106,9 +113,14 @@ class GuardedMapper:
         return getattr(self.mapper, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reporter": None}
+        settings = copy.copy(self._settings)
+        vars(settings)["checks"] = ()  # a spawned worker has no use for them, and they may not be picklable
+        return {**vars(self), "_reporter": None, "_settings": settings, "_boundary": None}
 
-    def _replace(self, record: Any, error: Exception) -> tuple[Any, SampleFindings] | None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _boundary=Boundary())
+
+    def _replace(self, mapper: Mapper, record: Any, error: Exception) -> tuple[Any, SampleFindings] | None:
         """Returns another record's sample and findings, to use in place of a record whose image caused `error`.
 
         Returns None if the image is not the cause, the settings do not allow replacing it, or no other record maps.
@@ -125,26 +137,24 @@ class GuardedMapper:
         for _ in range(len(self._fallbacks)):
             self._fallbacks.rotate(-1)
             with suppress(Exception):  # its image may be bad as well
-                sample, found = self._map(copy.deepcopy(self._fallbacks[0]))
+                sample, found = self._map(mapper, copy.deepcopy(self._fallbacks[0]))
                 if isinstance(sample, dict):
                     found.replaced.append(cause)
                     return sample, found
         return None
 
-    def _call_alone(self, record: Any) -> Any:
+    def _call_alone(self, mapper: Mapper, record: Any) -> Any:
         """Maps `record` when no hook has configured this mapper: raises on errors, and prints warnings itself."""
-        sample, found = self._map(record)
+        sample, found = self._map(mapper, record)
         faults = self._checked("samples", samples.check_sample, sample, self._head)
         findings = [*found.dropped, *found.kept, *(fault.finding for fault in faults)]
-        if errors := errors_in(findings):
-            raise guard_error(errors)
-        for finding in findings:
+        if findings:
             self._reporter = self._reporter or Reporter()
-            self._reporter.report_recurring(finding)
+            report_without_a_job(findings, self._reporter, recurring=True)
         unsafe = [fault for fault in faults if is_unsafe(fault)]
         return samples.with_only(sample, rows_without(unsafe)) if unsafe else sample
 
-    def _map(self, record: Any) -> tuple[Any, SampleFindings]:
+    def _map(self, mapper: Mapper, record: Any) -> tuple[Any, SampleFindings]:
         """Checks and maps `record`, and returns the sample with its findings.
 
         Objects that are certainly bad are dropped first. If the mapper raises, it is retried without the other bad
@@ -153,7 +163,7 @@ class GuardedMapper:
         found = SampleFindings(kept=self._checked("records", self._judge_pool, record))
         faults = self._checked("records", self._check_record, record)
         if not faults:
-            return self.mapper(record), found
+            return mapper(record), found
         news = [fault for fault in faults if fault.finding.rule not in self._settled]
         # A custom mapper may correct errors. Only a crash, or its output, shows that it did not.
         certain = [fault for fault in news if fault.finding.severity != "error" or is_stock(self.mapper)]
@@ -161,14 +171,14 @@ class GuardedMapper:
         dropped = self._droppable(fault for fault in certain if fault.finding.severity == "error")
         pristine = copy.deepcopy(record)
         try:
-            sample = self.mapper(_without(record, dropped))
+            sample = mapper(_without(record, dropped))
         except Exception:
             fatal = self._droppable(
                 each for each in faults if each.finding.severity == "error" or each.finding.rule == BOX_NOT_FINITE.id
             )
             if len(fatal) <= len(dropped):
                 raise
-            dropped, sample = fatal, self.mapper(_without(pristine, fatal))
+            dropped, sample = fatal, mapper(_without(pristine, fatal))
         found.dropped = [fault.finding for fault in dropped]
         found.kept = [finding for finding in found.kept if finding not in found.dropped]
         return sample, found
@@ -201,7 +211,7 @@ class GuardedMapper:
             return [] if self._broken else check(*arguments)
         except Exception as error:
             self._broken = True
-            terminal.show([check_broke(what, error)])
+            show_failure(what, error)
             return []
 
 

@@ -12,8 +12,8 @@ from detectron2.data import MetadataCatalog
 from d2_ddp_guard.core import Settings, flatten, plain
 from d2_ddp_guard.distributed.rules.agreement import compare_classes, compare_hooks, compare_leniently, compare_records
 from d2_ddp_guard.distributed.transport.comm import digest
-from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Preflight
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import is_lazy, lazy
 from d2_ddp_guard.integrations.d2.loading import datasets
@@ -34,18 +34,20 @@ _MUST_AGREE = re.compile(r"(?i)guard\..*|model\.(roi_heads|retinanet|sem_seg_hea
 _SKETCH = 64
 
 
-def agree_on_config(guard: Guard, cfg: Any) -> None:
+def agree_on_config(session: Session, cfg: Any) -> None:
     """Compares the ranks' configs. Different class counts or guard settings are an error, and other keys a warning."""
     rule = partial(compare_leniently, is_fatal=_MUST_AGREE.fullmatch)
-    guard.preflight.compare("the config", lambda: _config_facts(cfg, guard.settings), rule)
+    session.preflight.compare("the config", lambda: _config_facts(cfg, session.settings), rule)
 
 
-def agree_on_trainer(guard: Guard, trainer: Any, anchor_generators: Mapping[str, Any], records: Any) -> None:
+def agree_on_trainer(session: Session, trainer: Any, anchor_generators: Mapping[str, Any], records: Any) -> None:
     """Compares the ranks' first and last iteration, class lists, anchors and hook order."""
-    guard.preflight.compare("the iterations", lambda: _iteration_facts(trainer))
-    guard.preflight.compare("classes", lambda: _class_facts(trainer, records), compare_classes)
-    guard.preflight.compare("anchors", lambda: _anchor_facts(anchor_generators), compare_leniently)
-    guard.preflight.compare("hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks)
+    session.preflight.compare("the iterations", lambda: _iteration_facts(trainer))
+    session.preflight.compare("classes", lambda: _class_facts(trainer, records), compare_classes)
+    session.preflight.compare("anchors", lambda: _anchor_facts(anchor_generators), compare_leniently)
+    session.preflight.compare(
+        "hooks", lambda: [type(hook).__name__ for hook in private.hooks_of(trainer)], compare_hooks
+    )
 
 
 def agree_on_records(preflight: Preflight, records: Any) -> None:
@@ -66,7 +68,11 @@ def agree_on_records(preflight: Preflight, records: Any) -> None:
 
 def _config_facts(cfg: Any, settings: Settings) -> dict[str, Any]:
     """Returns the config values and guard settings to compare, without those that normally differ between ranks."""
-    facts = {f"GUARD.{key}": value for key, value in flatten(settings.as_node()) if not key.startswith("WATCHDOG")}
+    facts = {
+        f"GUARD.{key}": value
+        for key, value in flatten(settings.as_node())
+        if not key.startswith(("WATCHDOG", "CHECKS"))
+    }
     if is_lazy(cfg):
         compared = (each for each in lazy.leaves(cfg) if _LAZY_COMPARED.fullmatch(each[0]))
         return {key.lower(): value for key, value in facts.items()} | {

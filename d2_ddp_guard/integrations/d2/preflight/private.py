@@ -9,13 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from detectron2 import evaluation
 from detectron2.solver import LRMultiplier
 from fvcore.common.param_scheduler import ParamScheduler
 
 from d2_ddp_guard.data import Requirements
+from d2_ddp_guard.runtime import patches, registry
 
 _ALONE = SimpleNamespace(gather=lambda data, dst=0: [data], is_main_process=lambda: True, synchronize=lambda: None)
 
@@ -86,7 +86,9 @@ def score_alone(evaluator: Any, inputs: list[Any], outputs: list[Any], left_out:
             evaluator._lvis_api = _only(evaluator._lvis_api, ids, "_create_index")
         elif isinstance(evaluator, evaluation.PascalVOCDetectionEvaluator):
             module = sys.modules[type(evaluator).__module__]
-            undo.enter_context(patch.multiple(module, comm=_ALONE, parse_rec=module.parse_rec.__wrapped__))
+            undo.enter_context(
+                registry.replacing(patches.PREFLIGHT_DATA, module, comm=_ALONE, parse_rec=module.parse_rec.__wrapped__)
+            )
             evaluator._image_set_path = str(Path(undo.enter_context(TemporaryDirectory()), "split.txt"))
             Path(evaluator._image_set_path).write_text("\n".join(map(str, ids)))
         return evaluator.evaluate()

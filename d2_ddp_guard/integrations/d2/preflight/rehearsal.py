@@ -21,12 +21,12 @@ from d2_ddp_guard.data.rules.box_format import BBOX_MODE_MISMATCH
 from d2_ddp_guard.data.rules.classes import CLASSES_DIFFER
 from d2_ddp_guard.data.rules.inference import check_thresholds
 from d2_ddp_guard.data.rules.masks import BOX_MASK_DISAGREE
-from d2_ddp_guard.data.score_watch import unwatched
 from d2_ddp_guard.integrations.d2.loading import datasets
 from d2_ddp_guard.integrations.d2.preflight import private
 from d2_ddp_guard.integrations.d2.preflight.evaluators import KINDS, Scored
 from d2_ddp_guard.pytorch.randomness import random_state_kept
 from d2_ddp_guard.step.rules.certainty import Doubts, with_doubts
+from d2_ddp_guard.step.score_watch import unwatched
 
 SCORE_BY_AP = (COCOEvaluator, LVISEvaluator, PascalVOCDetectionEvaluator)
 _IMAGES_REHEARSED = 3

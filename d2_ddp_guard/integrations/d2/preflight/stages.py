@@ -20,8 +20,8 @@ from d2_ddp_guard.data.inspection import Inspection, unconfirmed
 from d2_ddp_guard.data.probing import Probing
 from d2_ddp_guard.data.rules.inference import check_thresholds
 from d2_ddp_guard.data.summary import MOST_EXHIBITS, DatasetSummary
-from d2_ddp_guard.engine.guard import Guard
 from d2_ddp_guard.engine.preflight import Inspected, Preflight
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.checkpoints import check_what_was_loaded
 from d2_ddp_guard.integrations.d2.config import checks, is_lazy, lazy, lazy_evaluation, needs, terms_of
@@ -33,6 +33,7 @@ from d2_ddp_guard.integrations.d2.loading.reading import FilesBeingRead
 from d2_ddp_guard.integrations.d2.preflight import agreement, rehearsal, schedule
 from d2_ddp_guard.integrations.d2.preflight.anchors import add_anchor_fit
 from d2_ddp_guard.integrations.d2.step.checks import anchor_generators, check_cell_anchors
+from d2_ddp_guard.runtime.boundary import show_failure
 from d2_ddp_guard.step.rules import certainty
 from d2_ddp_guard.stored.data import DataRecord, data_path, starting_now, write_data
 
@@ -236,8 +237,10 @@ class DataStages:
                 record.summary.not_checked = list(dict.fromkeys(record.summary.not_checked + test.not_checked))
                 record.summary.exhibits = (record.summary.exhibits + test.exhibits)[:MOST_EXHIBITS]
             write_data(folder, record)
-        except Exception as error:
+        except (OSError, ValueError, TypeError) as error:  # the disk, or records that JSON cannot hold
             _logger.info(f"Could not write {data_path(folder)} for the report: {error!r}")
+        except Exception as error:
+            show_failure("the dataset's summary for the report", error)
 
 
 def _load(names: Sequence[str], requirements: Requirements) -> tuple[dict[str, tuple[Any, bool]], list[Finding]]:
@@ -261,14 +264,14 @@ def inherits(trainer: Any, method: str) -> bool:
 
 
 def check_before_training(
-    trainer: Any, guard: Guard, stages: DataStages, model: torch.nn.Module, *, takes_stock_steps: bool
+    trainer: Any, session: Session, stages: DataStages, model: torch.nn.Module, *, takes_stock_steps: bool
 ) -> Callable[[], Sequence[str]]:
     """Runs the pre-flight checks on a built trainer, and wraps its mapper. All ranks must call it.
 
     Returns a function that lists the files that the loader is reading.
     """
     cfg: Any = getattr(trainer, "cfg", None)
-    preflight, run = guard.preflight, guard.preflight.run
+    preflight, run = session.preflight, session.preflight.run
     parts = run("the loader", private.take_apart, getattr(trainer, "data_loader", None)) or private.LoaderParts()
     mapper = unwrapped(parts.mappers[0]) if parts.maps else object()
     findings = run("the config", checks.check_config, cfg) or []
@@ -284,7 +287,7 @@ def check_before_training(
         is_last = len(parts.maps) == 1  # a later mapper may add what the first one leaves out
         findings += run("the model", checks.check_parts, model, mapper if is_last else None) or []
     preflight.agree(findings)
-    agreement.agree_on_trainer(guard, trainer, anchor_generators(model), parts.records)
+    agreement.agree_on_trainer(session, trainer, anchor_generators(model), parts.records)
     check_what_was_loaded(trainer, model, preflight)
 
     requirements = run("the model", needs.requirements_of_model, model, mapper, cfg) or Requirements()
@@ -307,7 +310,7 @@ def check_before_training(
 
     if not (takes_stock_steps and run("the model", needs.takes_labels_as_given, model)):
         requirements = replace(requirements, head=None)  # or the mapper would drop classes that the script renumbers
-    files = run("records", _install_mapper, trainer, guard.settings, parts, requirements, settled)
+    files = run("records", _install_mapper, trainer, session.settings, parts, requirements, settled)
     if not files and not any(isinstance(each, GuardedMapper) for each in parts.mappers):
         why = "the loader's workers have already started" if parts.maps else "the loader has no mapper in reach"
         fix = "wrap your mapper in GuardedMapper where you build the loader"

@@ -19,7 +19,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from d2_ddp_guard.core import UsageError, first_line, format_error
 from d2_ddp_guard.data.rules.config import inconsistent
-from d2_ddp_guard.engine.guard import Guard
+from d2_ddp_guard.engine.guard import Guard, session_of
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import checks, lazy, lazy_evaluation, needs, terms_of, value_at
 from d2_ddp_guard.integrations.d2.config.lazy_loading import load_lazy_config
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace, file: ConfigFile) -> None:
             lazy_evaluation.evaluate(cfg, model)
         return
     guard = guard_for(cfg)
-    with explained(guard, cfg):
+    with explained(session_of(guard), cfg):
         trainer, checkpointer = build_trainer(cfg, guard)
         checkpointer.resume_or_load(cfg.train.init_checkpoint, resume=args.resume)
     # A checkpoint holds the iteration that it has finished.
@@ -84,53 +85,55 @@ def run(args: argparse.Namespace, file: ConfigFile) -> None:
 
 
 def build_trainer(cfg: DictConfig, guard: Guard | None) -> tuple[SimpleTrainer, DetectionCheckpointer]:
-    """The model, the optimizer and the loader come in the order of detectron2's script, so a seed gives its run."""
-    model = _build_model(cfg, guard)
-    optimizer = _build(cfg, "optimizer", guard, model)
-    stages = DataStages(guard.preflight) if guard else None
-    loaded = _check_before_loading(cfg, model, guard, stages) if guard and stages else {}
+    """Builds the model, the optimizer and the loader in the order of detectron2's script, so a seed gives its run."""
+    session = session_of(guard)
+    model = _build_model(cfg, session)
+    optimizer = _build(cfg, "optimizer", session, model)
+    stages = DataStages(session.preflight) if session else None
+    loaded = (session and stages and session.boundary.call(_check_before_loading, cfg, model, session, stages)) or {}
     with private.datasets_served_from(loaded):
         loader = instantiate(cfg.dataloader.train)
     wrapped = create_ddp_model(model, **cfg.train.ddp)
     trainer = (AMPTrainer if cfg.train.amp.enabled else SimpleTrainer)(wrapped, loader, optimizer)
     trainer.cfg = cfg
     checkpointer = DetectionCheckpointer(wrapped, cfg.train.output_dir, trainer=trainer)
-    trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(scheduler=_build(cfg, "lr_multiplier", guard))])
+    trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(scheduler=_build(cfg, "lr_multiplier", session))])
     if comm.is_main_process():
         trainer.register_hooks([hooks.PeriodicCheckpointer(checkpointer, **cfg.train.checkpointer)])
     trainer.register_hooks([lazy_evaluation.LazyEvalHook(cfg, wrapped)])
     if comm.is_main_process():
         writers = default_writers(cfg.train.output_dir, cfg.train.max_iter)
         trainer.register_hooks([hooks.PeriodicWriter(writers, period=cfg.train.log_period)])
-    if guard and stages:
-        stages.was_for(loader)
+    if session and stages:
+        session.boundary.call(stages.was_for, loader)
+    if guard:
         trainer.register_hooks([GuardHook.continuing(guard, stages)])
     return trainer, checkpointer
 
 
-def _build_model(cfg: DictConfig, guard: Guard | None) -> torch.nn.Module:
-    if guard:
-        agreement.agree_on_config(guard, cfg)
-    model: torch.nn.Module = _build(cfg, "model", guard)
-    if guard:
-        guard.set_vocabulary(terms_of(cfg, model))
+def _build_model(cfg: DictConfig, session: Session | None) -> torch.nn.Module:
+    if session:
+        session.boundary.call(agreement.agree_on_config, session, cfg)
+    model: torch.nn.Module = _build(cfg, "model", session)
+    if session:
+        session.set_vocabulary(terms_of(cfg, model))
     return model.to(cfg.train.device)
 
 
-def _check_before_loading(cfg: DictConfig, model: Any, guard: Guard, stages: DataStages) -> dict[str, Any]:
-    """detectron2's loader crashes on some faults before any hook can see them."""
-    findings = guard.preflight.run("the config", checks.check_stock_loader, cfg, comm.get_world_size()) or []
-    guard.preflight.agree(findings + (guard.preflight.run("the model", checks.check_parts, model, None) or []))
-    requirements = guard.preflight.run("the model", needs.requirements_of_model, model, None, cfg)
-    if guard.preflight.any(not requirements or not lazy.has_stock_loader(cfg, "train")):
+def _check_before_loading(cfg: DictConfig, model: Any, session: Session, stages: DataStages) -> dict[str, Any]:
+    """Checks the config and the training sets, on some of whose faults the loader crashes before any hook runs."""
+    findings = session.preflight.run("the config", checks.check_stock_loader, cfg, comm.get_world_size()) or []
+    session.preflight.agree(findings + (session.preflight.run("the model", checks.check_parts, model, None) or []))
+    requirements = session.preflight.run("the model", needs.requirements_of_model, model, None, cfg)
+    if session.preflight.any(not requirements or not lazy.has_stock_loader(cfg, "train")):
         return {}
     assert requirements
     names = lazy.dataset_names(cfg, "train")
     return stages.before_building(names, requirements, labels_are_final=needs.takes_labels_as_given(model))
 
 
-def _build(cfg: DictConfig, key: str, guard: Guard | None, model: torch.nn.Module | None = None) -> Any:
-    """One part of the config; an optimizer needs the `model`. A failure says which key is at fault."""
+def _build(cfg: DictConfig, key: str, session: Session | None, model: torch.nn.Module | None = None) -> Any:
+    """Instantiates one part of the config; an optimizer needs the `model`. A failure says which key is at fault."""
     try:
         with ExitStack() as undo:
             if model is not None:  # only for the call, so that the config can still be copied, compared and stored
@@ -138,8 +141,8 @@ def _build(cfg: DictConfig, key: str, guard: Guard | None, model: torch.nn.Modul
                 undo.callback(delattr, cfg[key].params, "model")
             return instantiate(cfg[key])
     except _REFUSALS as error:
-        if guard:
+        if session:
             what = f"{key} cannot be built: {first_line(error)}"
             fix = f"correct the argument under {key} that the end of this stack reads"
-            guard.preflight.report([inconsistent(what, {}, [], fix, format_error(error))])
+            session.preflight.report([inconsistent(what, {}, [], fix, format_error(error))])
         raise

@@ -24,6 +24,8 @@ from iopath.common.file_io import g_pathmgr
 from omegaconf import DictConfig
 
 from d2_ddp_guard.core import Settings, UsageError, did_you_mean, first_line, flatten
+from d2_ddp_guard.engine.guard import session_of
+from d2_ddp_guard.engine.session import Session
 from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.checkpoints import check_fresh_load
 from d2_ddp_guard.integrations.d2.config import (
@@ -39,7 +41,7 @@ from d2_ddp_guard.integrations.d2.preflight.evaluators import by_evaluator_type
 from d2_ddp_guard.integrations.d2.preflight.stages import DataStages
 from d2_ddp_guard.integrations.d2.registration import register_dataset
 from d2_ddp_guard.integrations.d2.trainer import GuardedTrainer, guard_for
-from d2_ddp_guard.step.state import Setup
+from d2_ddp_guard.step.state import Loop, Setup
 
 # What yacs raises for a file that it cannot use.
 _REFUSALS = (KeyError, ValueError, AssertionError, AttributeError, TypeError, OSError, RecursionError, yaml.YAMLError)
@@ -180,18 +182,23 @@ def run(args: argparse.Namespace, cfg: CfgNode) -> None:
 def scoring(
     cfg: Any, resume: bool, build: Callable[..., Any], names: Sequence[str], build_evaluator: Callable[..., Any]
 ) -> Iterator[torch.nn.Module]:
-    """The model with its weights, for --eval-only. A guard reports a head that they do not fit, and rehearses."""
+    """Yields the model with its weights, for --eval-only. A guard checks the load, and rehearses the evaluation."""
     guard = guard_for(cfg)
-    with guard or nullcontext(), guard.supervise() if guard else nullcontext():
-        if guard:
-            guard.start(Setup(is_trainer=True, slow_code=private.slow_code))
-        model, weights = build(guard), value_at(cfg, "MODEL.WEIGHTS") or value_at(cfg, "train.init_checkpoint", "")
+    session = session_of(guard)
+
+    def check(session: Session) -> None:
+        loaded = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else weights
+        check_fresh_load(model, loaded, skipped, terms_of(cfg, model), session.preflight)
+        if names:
+            requirements = needs.requirements_of_model(model, None, cfg)
+            DataStages(session.preflight).on_test_sets(names, partial(build_evaluator, cfg), requirements)
+
+    with guard or nullcontext(), session.supervise() if session else nullcontext():
+        if session:
+            session.boundary.call(session.start, Setup(loop=Loop.TRAINER, slow_code=private.slow_code))
+        model, weights = build(session), value_at(cfg, "MODEL.WEIGHTS") or value_at(cfg, "train.init_checkpoint", "")
         checkpointer = DetectionCheckpointer(model, output_dir_in(cfg))
         skipped = private.load_noting_shapes(checkpointer, weights, resume=resume)
-        if guard:
-            weights = checkpointer.get_checkpoint_file() if resume and checkpointer.has_checkpoint() else weights
-            check_fresh_load(model, weights, skipped, terms_of(cfg, model), guard.preflight)
-        if guard and names:
-            requirements = needs.requirements_of_model(model, None, cfg)
-            DataStages(guard.preflight).on_test_sets(names, partial(build_evaluator, cfg), requirements)
+        if session:
+            session.boundary.call(check, session)
         yield model

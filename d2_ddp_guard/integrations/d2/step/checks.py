@@ -26,7 +26,7 @@ from d2_ddp_guard.integrations.d2 import private
 from d2_ddp_guard.integrations.d2.config import needs
 from d2_ddp_guard.integrations.d2.loading import crashes, samples
 from d2_ddp_guard.pytorch import torch_private
-from d2_ddp_guard.runtime.patching import wrap_method
+from d2_ddp_guard.runtime.objects import wrap_method
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.ground_truth import GroundTruth, check_truth, table_of
@@ -118,7 +118,9 @@ class AnchorCheck(Check):
                 continue
             if name not in self._replacements or self._replacements[name][0] is not current:
                 self._replacements[name] = current, ModuleHook(current)
-            self._replacements[name][1].install(partial(self._after_replacement, step, name), step.undo)
+            self._replacements[name][1].install(
+                partial(self._after_replacement, step, name), step.undo, step.run.boundary
+            )
 
     def after_module(self, step: StepState, name: str, output: Any) -> Findings:
         if not isinstance(output, (list, tuple)) or not all(isinstance(level, Boxes) for level in output):
@@ -227,7 +229,7 @@ class NonFiniteProposalFallback(Check):
             self.skip_until_step = math.inf
             return
         for owner, name, mend in self._methods:
-            wrap_method(owner, name, partial(self._call, step, mend), step.undo)
+            wrap_method(owner, name, partial(self._call, step, mend), step.undo, step.run.boundary)
 
     def _call(self, step: StepState, mend: _Mend, method: Callable[..., Any], *given: Any, **named: Any) -> Any:
         try:

@@ -1,10 +1,21 @@
-"""A set of weak references that any thread may change or read at any time."""
+"""Weak references to callbacks and to sets of objects, so that the guard keeps no model alive."""
 
 import weakref
-from collections.abc import Iterator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+
+def weak(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that calls a bound method, and does nothing once the method's object is gone."""
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+
+    def call(*arguments: Any) -> Any:
+        alive = owner()
+        return None if alive is None else function(alive, *arguments)
+
+    return call
 
 
 class WeakRoster(Generic[T]):

@@ -1,4 +1,4 @@
-"""Python runs this at start-up in every process under `d2-guard run`. It does nothing until torch is imported.
+"""Installs the guard when torch is first imported. Python runs this at start-up in every process under `d2-guard run`.
 
 The process may be any Python 3, with or without the package, so this imports nothing and uses no new syntax.
 """

@@ -1,0 +1,1 @@
+"""Makes the guard's own functions raise, one at a time, during a healthy training."""
