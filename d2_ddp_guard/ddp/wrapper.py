@@ -1,4 +1,4 @@
-"""A `DistributedDataParallel` that sets `find_unused_parameters` by itself."""
+"""Defines `GuardedDDP`, a `DistributedDataParallel` that sets `find_unused_parameters` by itself."""
 
 import inspect
 from functools import cache

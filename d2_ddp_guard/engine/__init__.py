@@ -1,1 +1,1 @@
-"""`Guard`: the order of a step, and the runners of its checks."""
+"""Runs a guarded training: `Guard` for users, `Session` for drivers, the order of a step and the update gate."""

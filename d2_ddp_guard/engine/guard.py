@@ -1,4 +1,4 @@
-"""`Guard`, which users call. It passes each call on to a `Session`, inside the boundary that contains our bugs."""
+"""Defines `Guard`, which passes each of the user's calls on to a `Session`, inside the boundary."""
 
 import os
 import weakref

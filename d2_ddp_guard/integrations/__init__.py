@@ -1,1 +1,1 @@
-"""A driver and an adapter for each trainer."""
+"""Holds a driver and an adapter for each trainer."""

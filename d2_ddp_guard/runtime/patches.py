@@ -1,4 +1,4 @@
-"""The table of every change that the guard makes to the whole process.
+"""Declares every change that the guard makes to the whole process.
 
 `registry.py` applies and undoes them, and takes only what is declared as a `Patch`. The methods in which a framework's
 training starts are declared in `frameworks.py`. `d2-guard doctor` and docs/patches.md print both tables.

@@ -1,1 +1,1 @@
-"""What a step holds, the `Adapter` and `Check` interfaces, and the checks."""
+"""Defines what a step holds, the `Adapter` and `Check` interfaces, and the checks."""

@@ -35,10 +35,10 @@ class SampleFindings:
     """
 
     kept: list[Finding] = field(default_factory=list)
-    """About objects that went on to the mapper."""
+    """The findings about objects that went on to the mapper."""
     dropped: list[Finding] = field(default_factory=list)
     replaced: list[Finding] = field(default_factory=list)
-    """About the image in whose place this sample stands."""
+    """The findings about the image in whose place this sample stands."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ class Adapter:
     """
 
     name = "loop"
-    """Stored in incidents."""
+    """The name under which incidents store this adapter."""
     terms = PLAIN_LOOP
     screens_forward = True
     """False if the driver passes each batch to `Guard.screen` itself, before it is moved to the device."""
     has_checked_the_dataset = False
-    """By a pre-flight, as a whole."""
+    """True if a pre-flight has checked the dataset as a whole."""
 
     @classmethod
     def match(cls, model: torch.nn.Module, output_dir: Path | None) -> "Adapter | None":

@@ -1,4 +1,4 @@
-"""The base class of every check that looks at a training step, be it the guard's or the user's."""
+"""Defines the base class of every check that looks at a training step, be it the guard's or the user's."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

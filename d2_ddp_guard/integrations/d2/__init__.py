@@ -1,1 +1,1 @@
-"""The detectron2 adapter: the only package that imports detectron2."""
+"""Guards detectron2. This is the only package that imports it."""

@@ -1,4 +1,4 @@
-"""`GuardHook`, the one line that guards a detectron2 trainer."""
+"""Defines `GuardHook`, the one line that guards a detectron2 trainer."""
 
 import logging
 import os

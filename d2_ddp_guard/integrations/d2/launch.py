@@ -1,4 +1,4 @@
-"""A replacement for detectron2's `launch` that also supports CPU ranks and torchrun."""
+"""Replaces detectron2's `launch` with one that also supports CPU ranks and torchrun."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta

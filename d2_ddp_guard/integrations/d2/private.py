@@ -1,4 +1,4 @@
-"""Every use of detectron2's private parts. v0.6 and main share a version number, so features are detected."""
+"""Holds every use of detectron2's private parts. v0.6 and main share a version number, so features are detected."""
 
 import inspect
 import sys
@@ -31,7 +31,7 @@ _PASS_THROUGH = (DataLoader, common.AspectRatioGroupedDataset, common.ToIterable
 
 
 def loop_of(trainer: Any) -> Any:
-    """The trainer that runs the step: DefaultTrainer keeps a SimpleTrainer inside."""
+    """Returns the trainer that runs the step, since `DefaultTrainer` keeps a `SimpleTrainer` inside."""
     return getattr(trainer, "_trainer", trainer)
 
 
@@ -61,7 +61,7 @@ def hook_calls_test(trainer: Any) -> bool:
 
 
 def slow_code() -> dict[CodeType, bool]:
-    """An evaluation function of the user's, and scoring, may take any time. The loop over the test images may not."""
+    """Maps code to whether it may take any time. Scoring and a user's evaluation may; the test loop may not."""
     kinds, slow = [DatasetEvaluator], {EvalHook._do_eval.__code__: True, inference_on_dataset.__code__: False}
     for kind in kinds:
         kinds += kind.__subclasses__()
@@ -70,7 +70,7 @@ def slow_code() -> dict[CodeType, bool]:
 
 
 def takes_stock_steps(trainer: Any) -> bool:
-    """Whether detectron2's own code runs the step, and passes the losses to `_write_metrics`."""
+    """True if detectron2's own code runs the step, and passes the losses to `_write_metrics`."""
     loop = loop_of(trainer)
     methods = (
         getattr(trainer, "run_step", None),
@@ -82,7 +82,7 @@ def takes_stock_steps(trainer: Any) -> bool:
 
 
 def methods_after_backward(trainer: Any) -> list[tuple[Any, str]]:
-    """Where a step goes after backward and before detectron2 looks at the losses."""
+    """Returns the methods that a step calls after backward, and before detectron2 looks at the losses."""
     loop = loop_of(trainer)
     if getattr(loop, "async_write_metrics", False):
         return [(loop, "after_backward")]
@@ -98,7 +98,7 @@ def may_raise_on_bad_loss(method: Any) -> bool:
 
 
 def has_stock_methods(generator: torch.nn.Module) -> bool:
-    """Whether the class of a proposal generator is detectron2's, and so is all that it calls for boxes."""
+    """True if the class of a proposal generator is detectron2's, and so is all that it calls for boxes."""
     kind = type(generator)
     helpers = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     functions = [getattr(kind, name, helpers.get(name)) for name in _BOX_MAKERS]
@@ -107,7 +107,7 @@ def has_stock_methods(generator: torch.nn.Module) -> bool:
 
 
 def _home_of(function: Any) -> str:
-    """Unlike `__module__`, a wrapper does not copy it."""
+    """Returns the module whose globals a function uses. Unlike `__module__`, a wrapper does not copy that."""
     return str(getattr(function, "__globals__", {}).get("__name__"))
 
 
@@ -116,7 +116,7 @@ def has_own_methods(generator: torch.nn.Module) -> bool:
 
 
 def cascade_box_makers(model: torch.nn.Module) -> list[tuple[Any, str]]:
-    """The methods that turn one stage's boxes into the next one's proposals, and assert that they are finite."""
+    """Returns the methods that turn one stage's boxes into the next one's proposals, and assert finiteness."""
     name = "_create_proposals_from_boxes"
     return [(module, name) for module in model.modules() if hasattr(module, name)]
 
@@ -157,7 +157,7 @@ def checksum_of(records: Any) -> int | None:
 
 
 def shuffle_of(loader: Any) -> tuple[int, int] | None:
-    """The seed of a stock sampler that shuffles, and the checksum of its records."""
+    """Returns the seed of a stock sampler that shuffles, and the checksum of its records."""
     parts = take_apart(loader)
     sampler: Any = getattr(getattr(parts.torch_loader, "dataset", None), "sampler", None)
     is_stock = type(sampler) in (samplers.TrainingSampler, samplers.RepeatFactorTrainingSampler)
@@ -166,7 +166,7 @@ def shuffle_of(loader: Any) -> tuple[int, int] | None:
 
 
 def replace_mapper(trainer: Any, parts: LoaderParts, mapper: Callable[[Any], Any]) -> bool:
-    """Put `mapper` in place of the innermost one, with no change to what the loader will yield.
+    """Puts `mapper` in place of the innermost one, with no change to what the loader will yield.
     False if workers already hold the old one and cannot be restarted."""
     state = vars(loop_of(trainer))
     name = "_data_loader_iter_obj" if "_data_loader_iter_obj" in state else "_data_loader_iter"
@@ -197,7 +197,7 @@ def datasets_served_from(loaded: dict[str, Any]) -> Iterator[None]:
 
 
 def cpu_ranks_allowed() -> AbstractContextManager[Any]:
-    """`create_ddp_model` passes `device_ids` even for a model on the CPU, which torch refuses."""
+    """Returns a context in which `create_ddp_model` passes no `device_ids` for a CPU model, as torch demands."""
     stock = defaults.DistributedDataParallel
 
     def wrap(model: torch.nn.Module, **kwargs: Any) -> DistributedDataParallel:
@@ -209,14 +209,14 @@ def cpu_ranks_allowed() -> AbstractContextManager[Any]:
 
 
 def create_local_group(ranks_per_machine: int) -> None:
-    """Collective. `comm.get_local_rank` needs it."""
+    """Creates the group of this machine's ranks, which `comm.get_local_rank` needs. It is collective."""
     if comm._LOCAL_PROCESS_GROUP is None:
         group, _ = dist.new_subgroups(ranks_per_machine)
         comm._LOCAL_PROCESS_GROUP = group  # not a patch: every launcher of detectron2 must set it
 
 
 def load_noting_shapes(checkpointer: Any, weights: str, *, resume: bool) -> list[tuple[str, Any, Any]]:
-    """`resume_or_load`, which returns the tensors that it skipped for their shape."""
+    """Calls `resume_or_load`, and returns the tensors that it skipped for their shape."""
     skipped: list[Any] = []
     log = checkpointer._log_incompatible_keys
     checkpointer._log_incompatible_keys = lambda keys: (skipped.extend(keys.incorrect_shapes), log(keys))  # type: ignore[func-returns-value]

@@ -1,4 +1,4 @@
-"""A `DefaultTrainer` that can also explain a fault in its own constructor."""
+"""Defines `GuardedTrainer`, a `DefaultTrainer` that can also explain a fault in its own constructor."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress

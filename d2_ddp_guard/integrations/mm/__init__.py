@@ -1,1 +1,1 @@
-"""MMEngine and MMDetection 3."""
+"""Guards MMEngine and MMDetection 3."""

@@ -1,4 +1,4 @@
-"""`GuardHook`, which an MMEngine config names to guard its training."""
+"""Defines `GuardHook`, which an MMEngine config names to guard its training."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress

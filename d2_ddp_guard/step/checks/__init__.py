@@ -1,1 +1,1 @@
-"""The checks that run during a guarded training step."""
+"""Holds the checks that run during a guarded training step."""

@@ -27,15 +27,15 @@ class Detector:
     name: str
     head: Head | None
     is_known: bool = False
-    """Its targets reach code that the guard knows, as they are."""
+    """True if its targets reach code that the guard knows, as they are."""
     is_torchvision: bool = False
     zero_is_background: bool = False
     takes_fractions: bool = False
-    """Centre-based, of the image's size, as DETR does."""
+    """True if it takes centre-based boxes as fractions of the image's size, as DETR does."""
     reads_known_fields: bool = False
     """The guard knows all the code that reads its targets, and so may drop an object that this code cannot bear."""
     may_convert_boxes: bool = False
-    """It is the user's code, and only its predictions suggest which format it takes."""
+    """True if it is the user's code, and only its predictions suggest which format it takes."""
 
 
 def describe(module: torch.nn.Module, num_classes: int | None = None, outputs: Any = None) -> Detector:

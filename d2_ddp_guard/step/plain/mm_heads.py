@@ -15,11 +15,11 @@ class Heads(NamedTuple):
     """Holds the smallest and the largest class count of a model, or the reason why none is known."""
 
     narrowest: Head | None = None
-    """Every label must fit it."""
+    """The head with the fewest classes, which every label must fit."""
     widest: Head | None = None
-    """Of those that predict a class."""
+    """The heads that predict a class."""
     why_none: str = ""
-    """Empty for a model that has no classes to check."""
+    """Is empty for a model that has no classes to check."""
 
 
 def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:

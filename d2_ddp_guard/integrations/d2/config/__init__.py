@@ -1,4 +1,4 @@
-"""What the guard reads from a config, be it a yacs one or a LazyConfig, and what its users call things."""
+"""Reads the guard's settings from a yacs config or a LazyConfig, and names the keys that its users know."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,11 +38,11 @@ LAZY = Vocabulary(
     register_coco=f"{YACS.register_coco}, and give that NAME as dataloader.train.dataset.names or "
     "dataloader.test.dataset.names",
 )
-"""Without the keys that depend on the model, which `terms_of` adds."""
+"""The vocabulary of a LazyConfig, without the keys that depend on the model, which `terms_of` adds."""
 
 
 def add_guard_config(cfg: CfgNode) -> None:
-    """Add `GUARD.*` with its defaults. Call it before merging a file or overrides."""
+    """Adds `GUARD.*` with its defaults. Call it before merging a file or overrides."""
     if "GUARD" not in cfg:
         cfg.GUARD = CfgNode(Settings().as_node())
 
@@ -66,21 +66,21 @@ def guard_node(cfg: Any) -> Mapping[str, Any] | None:
 
 
 def output_dir_in(cfg: Any) -> Any:
-    """Under the keys at which detectron2's `default_setup` looks."""
+    """Returns the config's output folder, from the keys at which detectron2's `default_setup` looks."""
     if is_lazy(cfg):
         return value_at(cfg, "OUTPUT_DIR") or value_at(cfg, "output_dir") or value_at(cfg, "train.output_dir")
     return getattr(cfg, "OUTPUT_DIR", None)
 
 
 def without_guard(cfg: CfgNode) -> CfgNode:
-    """A copy that stock detectron2 can load again."""
+    """Returns a copy without the guard's node, which stock detectron2 can load again."""
     stock = cfg.clone()
     stock.pop("GUARD", None)
     return stock
 
 
 def value_at(cfg: Any, key: str, default: Any = None) -> Any:
-    """`default` if `cfg` has no such dotted key, or only a reference that leads nowhere."""
+    """Returns the value at a dotted key, or `default` if it is missing or a reference that leads nowhere."""
     try:
         for part in key.split("."):
             cfg = cfg.get(part) if isinstance(cfg, Mapping) else None
@@ -90,7 +90,7 @@ def value_at(cfg: Any, key: str, default: Any = None) -> Any:
 
 
 def terms_of(cfg: Any, model: torch.nn.Module | None = None) -> Vocabulary:
-    """With no config, the model was built from arguments, and those have the names that a LazyConfig has."""
+    """Returns the vocabulary for a config. With none, it names the model's arguments, as a LazyConfig does."""
     if cfg is not None and not is_lazy(cfg):
         return YACS
     # Stock modules keep each part under the name of its argument, so its path is its key.

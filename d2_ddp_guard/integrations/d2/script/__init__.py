@@ -1,1 +1,1 @@
-"""The training script."""
+"""Implements the training script, `d2-guard train`."""

@@ -1,4 +1,4 @@
-"""What the training script does on each rank, given a LazyConfig."""
+"""Runs the training script on each rank, given a LazyConfig."""
 
 import argparse
 import os
@@ -36,7 +36,7 @@ _REFUSALS = (TypeError, ValueError, AssertionError, LookupError, OmegaConfBaseEx
 
 @dataclass
 class ConfigFile:
-    """Read once in each process, and never pickled: a config may hold lambdas, and may register datasets."""
+    """A config that each process reads once. It is never pickled, as it may hold lambdas or register datasets."""
 
     path: str
     overrides: Sequence[str]
@@ -50,7 +50,7 @@ class ConfigFile:
 
 
 def refuse_what_cannot_run(file: ConfigFile, *, eval_only: bool, resume: bool) -> None:
-    """Before any rank starts. Raises UsageError."""
+    """Raises UsageError for a config that cannot run here, before any rank starts."""
     cfg = file.cfg
     needed = ["dataloader.evaluator"] if eval_only else ["optimizer", "lr_multiplier", "dataloader.train"]
     needed += ["train"] if eval_only else ["train.max_iter"]

@@ -1,4 +1,4 @@
-"""What the training script does on each rank."""
+"""Runs the training script on each rank, given a yacs config."""
 
 import argparse
 import os
@@ -62,7 +62,7 @@ class Trainer(GuardedTrainer):
 
 
 def default_config(modules: Sequence[Mapping[str, Any]]) -> CfgNode:
-    """`modules` are the globals of the user's code, whose `add_*_config` functions add its keys."""
+    """Loads a yacs config. `modules` are the globals of user code, whose `add_*_config` functions add keys."""
     cfg = get_cfg()
     add_guard_config(cfg)
     for name, function in (each for module in modules for each in module.items()):
@@ -98,14 +98,14 @@ def apply_overrides(cfg: CfgNode, overrides: Sequence[str]) -> None:
 
 
 def load_either(path: str, overrides: Sequence[str], modules: Sequence[Mapping[str, Any]] = ()) -> CfgNode | DictConfig:
-    """`overrides` are KEY VALUE pairs for a yacs config, and key=value words for a LazyConfig. Raises UsageError."""
+    """Loads either kind of config, or raises UsageError. `overrides` are KEY VALUE pairs, or key=value words."""
     return load_lazy_config(path, overrides) if is_lazy_file(path) else load_config(path, overrides, modules)
 
 
 def load_model(
     path: str, overrides: Sequence[str] = (), modules: Sequence[Mapping[str, Any]] = ()
 ) -> tuple[CfgNode | DictConfig, torch.nn.Module]:
-    """A yacs config or a LazyConfig, and its model on the CPU with no weights loaded. Raises UsageError."""
+    """Returns a config, and its model on the CPU with no weights loaded. Raises UsageError."""
     cfg = load_either(path, overrides, modules)
     return cfg, build_on_cpu(cfg, path)
 
@@ -147,7 +147,7 @@ _register_once = cache(register_dataset)  # the only rank of a machine is the pr
 
 
 def register_exports(args: argparse.Namespace) -> None:
-    """Those of --data. Raises UsageError or GuardError."""
+    """Registers the datasets of --data. Raises UsageError or GuardError."""
     for name, path, images in args.data:
         _register_once(
             name, path, images=images, read_as=args.read_as, class_from=args.class_from, image_from=args.image_from
