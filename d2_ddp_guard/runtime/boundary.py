@@ -27,7 +27,6 @@ from d2_ddp_guard.core import (
     relay,
     terminal,
 )
-from d2_ddp_guard.core.weak import WeakRoster
 from d2_ddp_guard.runtime import off_switch
 from d2_ddp_guard.runtime.off_switch import TurnedOff
 from d2_ddp_guard.runtime.symptoms import is_device_fault, is_symptom
@@ -56,7 +55,7 @@ class Boundary:
         """The failure that has turned this boundary off, if one has."""
         self._clean_ups: list[weakref.WeakMethod[Any]] = []
         self._pending_stop: Callable[[], Any] = lambda: None
-        _boundaries.add(self)
+        _boundaries[id(self)] = self
 
     def when_off(self, clean_up: Callable[[], object]) -> None:
         """Registers a bound method that takes this part's hooks out of the user's way."""
@@ -184,16 +183,16 @@ class _SharedBoundary(Boundary):
 
     def __init__(self) -> None:
         super().__init__(has_peers=True)
-        _boundaries.discard(self)
+        del _boundaries[id(self)]
         self._reported: set[tuple[type, str]] = set()
 
     def turn_off(self) -> None:
-        for each in _boundaries:
+        for each in _live_boundaries():
             each.turn_off()
 
     def _report(self, error: Exception, *, is_stopping: bool) -> None:
         """Reports a failure once, although it may recur in every step."""
-        working = [each for each in _boundaries if not each.is_off]
+        working = [each for each in _live_boundaries() if not each.is_off]
         if working or (type(error), str(error)) not in self._reported:
             self._reported.add((type(error), str(error)))
             self.reporter = next((each.reporter for each in reversed(working) if each.reporter), None)
@@ -287,5 +286,9 @@ def _users_error_behind(error: BaseException | None) -> BaseException | None:
     return error
 
 
-_boundaries: WeakRoster[Boundary] = WeakRoster()
+def _live_boundaries() -> list[Boundary]:
+    return [each for reference in _boundaries.valuerefs() if (each := reference()) is not None]
+
+
+_boundaries: "weakref.WeakValueDictionary[int, Boundary]" = weakref.WeakValueDictionary()
 shared = _SharedBoundary()

@@ -33,11 +33,12 @@ class Listener:
         self._store = store
         self._seconds = seconds
         self._next_poll = 0.0
+        self._is_lost = False
 
-    def poll(self) -> bool:
+    def poll(self, *, at_once: bool = False) -> bool:
         """True if the switch is thrown. The first time, it tells the user and the rank that has thrown it."""
         global is_thrown
-        if is_thrown or time.monotonic() < self._next_poll:
+        if is_thrown or self._is_lost or (time.monotonic() < self._next_poll and not at_once):
             return is_thrown
         self._next_poll = time.monotonic() + self._seconds
         try:
@@ -47,12 +48,12 @@ class Listener:
                 self._store.add(_SEEN, 1)
                 say_unguarded("the rest of the training", f"the guard has failed on rank {rank}, which says more")
         except (RuntimeError, OSError):  # the store is lost, and torch prints a C++ stack for each further request
-            self._next_poll = float("inf")
+            self._is_lost = True
         return is_thrown
 
-    def obey(self) -> None:
+    def obey(self, *, at_once: bool = False) -> None:
         """Polls the switch, and raises `TurnedOff` if it is thrown."""
-        if self.poll():
+        if self.poll(at_once=at_once):
             raise TurnedOff
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial, reduce, wraps
 from typing import Any
 
+from d2_ddp_guard.runtime.boundary import shared
 from d2_ddp_guard.runtime.objects import replaced, set_attribute
 from d2_ddp_guard.runtime.patches import Patch
 
@@ -86,7 +87,7 @@ def during(patch: Patch, *changes: AbstractContextManager[Any]) -> Iterator[None
     """Enters `changes`, such as `objects.replaced_items`, and lists them under `patch` until the block ends."""
     with ExitStack() as undo:
         holder = Holder()
-        undo.callback(holder.release)
+        undo.callback(shared.call, holder.release)
         holder.apply(patch, lambda: lambda: None, holder)
         for change in changes:
             undo.enter_context(change)

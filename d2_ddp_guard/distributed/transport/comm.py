@@ -123,13 +123,13 @@ class Comm:
 
     def _meet(self, store: dist.Store, seconds: float) -> None:
         """Waits up to `seconds` for all ranks, before a call into torch whose own wait could not be given up."""
-        self.while_waiting()
+        self.off_switch.obey(at_once=True)
         deadline, arrived = time.monotonic() + seconds, store.add("arrived", 1)
         everyone = math.ceil(arrived / self.size) * self.size  # the ranks may have met here before
         while arrived < everyone and time.monotonic() < deadline:
             time.sleep(max(0.002, self.size / 10_000))
-            self.while_waiting()
-            arrived = store.add("arrived", 0)
+            if (arrived := store.add("arrived", 0)) < everyone:
+                self.off_switch.obey()
 
     def _try_gloo(self, position: int, patience: timedelta) -> None:
         """Finds out whether gloo can connect all ranks.

@@ -17,9 +17,9 @@ class Heads(NamedTuple):
     narrowest: Head | None = None
     """The head with the fewest classes, which every label must fit."""
     widest: Head | None = None
-    """The heads that predict a class."""
+    """The head with the most classes, of those that predict a class."""
     why_none: str = ""
-    """Is empty for a model that has no classes to check."""
+    """The reason why no head was found. It is empty for a model that has no classes to check."""
 
 
 def heads_of(model: torch.nn.Module, num_classes: int | None) -> Heads:

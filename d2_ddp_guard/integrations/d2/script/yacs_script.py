@@ -62,7 +62,7 @@ class Trainer(GuardedTrainer):
 
 
 def default_config(modules: Sequence[Mapping[str, Any]]) -> CfgNode:
-    """Loads a yacs config. `modules` are the globals of user code, whose `add_*_config` functions add keys."""
+    """Returns the default config. `modules` are the globals of user code, whose `add_*_config` functions add keys."""
     cfg = get_cfg()
     add_guard_config(cfg)
     for name, function in (each for module in modules for each in module.items()):

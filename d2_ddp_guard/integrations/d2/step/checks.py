@@ -38,7 +38,7 @@ from d2_ddp_guard.step.state import RunState, StepState
 
 _Mend = Callable[..., tuple[Any, ...]]
 _Sample = tuple[GroundTruth, np.ndarray, tuple[float, ...]]
-"""Returns a sample's ground truth, with the extents of its masks and the size of its image tensor."""
+"""Holds a sample's ground truth, with the extents of its masks and the size of its image tensor."""
 
 _STOCK_GENERATORS = (DefaultAnchorGenerator, RotatedAnchorGenerator)
 _FEWEST_BOXES, _FEWEST_IMAGES, _MOST_MASKS = 16, 4, 8
