@@ -65,22 +65,25 @@ class Guard:
         is_distributed = dist.is_available() and dist.is_initialized()
         self._boundary = Boundary(has_peers=is_distributed and dist.get_world_size() > 1)
         self._give_back: Callable[[], object] = lambda: None
-        self._open(model, output_dir, UsersHints(num_classes, ground_truth), scaler, settings)
+        self._open(model, output_dir, (num_classes, ground_truth), scaler, settings)
         if not is_distributed:  # ranks could collect it at different times
             weakref.finalize(getattr(self, "_session", self), self._give_back)
 
     @contained
-    def _open(self, model: Any, output_dir: Any, hints: UsersHints, scaler: Any, settings: dict[str, Any]) -> None:
+    def _open(self, model: Any, output_dir: Any, hints: tuple[Any, Any], scaler: Any, settings: dict[str, Any]) -> None:
         if not (model is None or isinstance(model, torch.nn.Module)):
             raise SettingsError(f"Guard takes a torch.nn.Module, and got a {type(model).__name__}")
         if not (output_dir is None or isinstance(output_dir, (str, os.PathLike))):
             raise SettingsError(f"output_dir is {output_dir!r}; it takes a path")
         self.settings = Settings(enabled=True).updated(settings)
+        users_hints = UsersHints(*hints)
         self._give_back = installation.take_charge(is_trainer=False)
         if not self.settings.enabled:
             return self._boundary.turn_off()
         connect = partial(Comm.of, getattr(unwrap(model)[0], "process_group", None))
-        self._session = Session(self._boundary, self.settings, connect, output_dir, hints=hints, on_end=self._give_back)
+        self._session = Session(
+            self._boundary, self.settings, connect, output_dir, hints=users_hints, on_end=self._give_back
+        )
         installation.scripts_own.add(self._session)
         self._session.use_scaler(scaler)
         if model is not None:

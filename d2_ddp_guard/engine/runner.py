@@ -40,7 +40,10 @@ class Runner:
     def use(self, adapter: Adapter, checks: Sequence[Check]) -> None:
         """Sets the adapter, and the guard's own checks. The adapter's checks and the user's run after those."""
         self._adapter = adapter
-        everyone = [*checks, *self.ask("checks"), *self._users_checks]
+        # The ranks must have the same checks, or their ballots would not fit. So with peers a failure here is left to
+        # the boundary, which turns the guard off on all of them.
+        adapters = adapter.checks() if self._job.comm.size > 1 else self.ask("checks")
+        everyone = [*checks, *adapters, *self._users_checks]
         self._having = cache(partial(_methods_of, everyone))
         self._awake = cache(partial(_not_retired, self._having))
         self._module_hooks = [

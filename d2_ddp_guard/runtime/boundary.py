@@ -34,8 +34,6 @@ from d2_ddp_guard.runtime.symptoms import is_device_fault, is_symptom
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_NOT_RETURNED = object()
-
 
 class Boundary:
     """The boundary of one part of the guard, such as a `Session` or a DDP wrapper.
@@ -84,29 +82,32 @@ class Boundary:
 
         If `wrapper` fails, the user still gets the result or the exception of exactly one call of `original`.
         """
-        if not self.is_off:
-            tracked, users_error = _Original(self, original), None
+        if self.is_off:
+            return original(*arguments, **keywords)
+        tracked = _Original(self, original)
+        try:
             try:
                 return wrapper(tracked, *arguments, **keywords)  # type: ignore[no-any-return]
             except Exception as error:
                 if not self.absorb(error):
                     raise
-                users_error = _users_error_behind(error) if tracked.result is _NOT_RETURNED else None
-            if tracked.was_called and users_error is not None:
-                try:
-                    raise users_error
-                finally:
-                    users_error = None  # or the exception and this frame would hold each other
-            if tracked.was_called:
-                return cast(T, None if tracked.result is _NOT_RETURNED else tracked.result)
-        return original(*arguments, **keywords)
+            if tracked.error is not None:
+                raise tracked.error
+            return tracked.result if tracked.was_called else original(*arguments, **keywords)  # type: ignore[no-any-return]
+        finally:
+            tracked.error = None  # or the exception and this frame would hold each other
 
     def entry(self, function: Function) -> Function:
-        """Decorates a function that the user's code calls, so that it runs through `call`."""
+        """Decorates a function that the user's code calls, so that it runs like `call`."""
 
         @wraps(function)
         def entry(*arguments: Any, **keywords: Any) -> Any:
-            return self.call(function, *arguments, **keywords)
+            try:
+                return None if self.is_off else function(*arguments, **keywords)
+            except Exception as error:
+                if _is_a_wrong_call(error) or not self.absorb(error):
+                    raise
+            return None
 
         return cast(Function, entry)
 
@@ -200,19 +201,25 @@ class _SharedBoundary(Boundary):
 
 
 class _Original:
-    """The user's call as a wrapper gets it. It remembers whether it was made, and what it returned."""
+    """The user's call as a wrapper gets it. It remembers whether it was made, and how it ended."""
 
-    __slots__ = ("__wrapped__", "_boundary", "result", "was_called")
+    __slots__ = ("__wrapped__", "_boundary", "error", "result", "was_called")
 
     def __init__(self, boundary: Boundary, function: Callable[..., Any]) -> None:
         self._boundary = boundary
         self.__wrapped__ = function
         self.was_called = False
-        self.result: Any = _NOT_RETURNED
+        self.result: Any = None
+        self.error: BaseException | None = None
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         self.was_called = True
-        self.result = self.__wrapped__(*arguments, **keywords)
+        self.error = None
+        try:
+            self.result = self.__wrapped__(*arguments, **keywords)
+        except BaseException as error:
+            self.error = error
+            raise
         if self._boundary.is_off:  # a hook inside the call has failed, so the rest of the wrapper must not run
             raise TurnedOff
         return self.result
@@ -229,7 +236,7 @@ def contained(method: Function) -> Function:
         try:
             return method(self, *arguments, **keywords)
         except Exception as error:
-            if not boundary.absorb(error):
+            if _is_a_wrong_call(error) or not boundary.absorb(error):
                 raise
         return None
 
@@ -279,11 +286,9 @@ def _is_from_users_call(error: BaseException) -> bool:
     return any(code is users_call.__code__ or code is _Original.__call__.__code__ for code in _codes_in(error))
 
 
-def _users_error_behind(error: BaseException | None) -> BaseException | None:
-    """Returns the exception of the user's call that a wrapper was handling when it failed, if there is one."""
-    while error is not None and (isinstance(error, TurnedOff) or not _is_from_users_call(error)):
-        error = error.__context__
-    return error
+def _is_a_wrong_call(error: Exception) -> bool:
+    """True if the caller's arguments do not fit the function, so that `error` arose before any line of it ran."""
+    return isinstance(error, TypeError) and len(_codes_in(error)) == 1
 
 
 def _live_boundaries() -> list[Boundary]:

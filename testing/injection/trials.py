@@ -9,7 +9,25 @@ from testing.injection import trainings
 
 OUR_FAULT = "please report this stack to d2_ddp_guard"
 SURVIVED, NOT_REACHED = "survived", "not reached"
-OUTERMOST = set()
+_UNCONTAINED = {
+    "ddp/forward_guard.py": "around_forward DDPForwardGuard.before_forward DDPForwardGuard.after_forward",
+    "ddp/wrapper.py": "GuardedDDP.forward GuardedDDP._stock_forward GuardedDDP.__getattr__",
+    "distributed/collectives/collective_log.py": "_recorded.<locals>.method _recorded_wait.<locals>.wait",
+    "engine/guard.py": "Guard.__init__ Guard.__enter__ Guard.steps",
+    "engine/loop.py": "Steps.__init__ Steps.__iter__ Steps._each_step",
+    "integrations/d2/loading/mapper.py": "GuardedMapper.__call__",
+    "integrations/d2/private.py": "cpu_ranks_allowed.<locals>.wrap",
+    "runtime/module_calls.py": "_StandIn.__call__ _StandIn._call_for _call_in_sight",
+    "runtime/module_hooks.py": "ModuleHook.__call__",
+    "runtime/registry.py": "_wrap.<locals>.stand_in",
+    # The off switch itself needs these.
+    "pytorch/torch_private.py": "job_store",
+    "runtime/off_switch.py": "Listener.poll Listener.obey",
+    # The runner reads the probes one by one instead, and has nothing to report.
+    "pytorch/finite.py": "read_back",
+}
+UNCONTAINED = {f"{file}:{name}" for file, names in _UNCONTAINED.items() for name in names.split()}
+"""The functions whose faults are not survived. Most are the few lines that lead from the user's call to a boundary."""
 _DEADLINE = 30
 _numbers = itertools.count()
 

@@ -2,17 +2,18 @@
 
 import signal
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard import Guard, GuardedDDP, GuardError
+from d2_ddp_guard import Guard, GuardedDDP, GuardError, GuardHook, install
 from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.step import StepOrder
 from d2_ddp_guard.runtime.boundary import Boundary
 from testing.injection import trainings
-from testing.injection.trials import NOT_REACHED, OUR_FAULT, OUTERMOST, SURVIVED, Fault, Trials
+from testing.injection.trials import NOT_REACHED, OUR_FAULT, SURVIVED, UNCONTAINED, Fault, Trials
 from testing.jobs import GUARD_BROKE
 from testing.ways import GUARD, Net, batches, fit, prepare, wrapped
 
@@ -39,10 +40,9 @@ def test_the_original_is_called_exactly_once(wrapper, capfd):
 @pytest.mark.parametrize("clean_up", [int, boom])
 def test_the_users_exception_passes_even_if_our_clean_up_fails(clean_up):
     def wrapper(original):
-        try:
+        with ExitStack() as undo:
+            undo.callback(clean_up)
             original()
-        finally:
-            clean_up()
 
     with pytest.raises(KeyError):
         (boundary := Boundary()).around(wrapper, {}.popitem)
@@ -84,10 +84,29 @@ def test_a_guard_that_has_failed_still_answers_and_the_next_one_works(monkeypatc
         fit(model, guard.steps(batches(2, nan_at=1)))
 
 
-@pytest.mark.parametrize("keywords", [{"model": "a name"}, {"output_dir": 3}, {"ignore": ["no-such-rule"]}], ids=str)
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"model": "a name"},
+        {"output_dir": 3},
+        {"num_classes": "many"},
+        {"ground_truth": []},
+        {"ignore": ["no-such-rule"]},
+    ],
+    ids=str,
+)
 def test_a_wrong_argument_is_not_taken_for_our_bug(keywords):
     with pytest.raises(ValueError, match=r"takes|unknown rule"):
         Guard(**keywords)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda: GuardHook("out"), lambda: install("out"), lambda: Guard().after_backward(1, 2), lambda: Guard().close(0)],
+)
+def test_a_call_with_the_wrong_arguments_raises_as_any_would(call):
+    with pytest.raises(TypeError, match="positional"):
+        call()
 
 
 def train_twice(rank, way, guilty):
@@ -144,8 +163,8 @@ def test_a_fault_at_any_point_of_a_step_keeps_find_unused_parameters_working(zyg
 @pytest.mark.parametrize("way", trainings.WAYS)
 def test_training_survives_a_seeded_sample_of_faults(zygote, tmp_path, shapes, way, size):
     trials = Trials(zygote, tmp_path, shapes, way, size)
-    assert len(OUTERMOST & trials.calls.keys()) < 0.05 * len(trials.calls)
+    assert len(UNCONTAINED & trials.calls.keys()) < 0.05 * len(trials.calls)
     for fault in trials.draw(seed=1, count=4 if way == trainings.HOOK else 8):
-        if fault.function not in OUTERMOST:
+        if fault.function not in UNCONTAINED:
             outcome, job = trials.outcome(zygote, fault)
             assert outcome in (SURVIVED, NOT_REACHED), f"{outcome}: {fault}\n{job.outputs}"

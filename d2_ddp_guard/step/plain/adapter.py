@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from d2_ddp_guard.core import Finding, NotChecked, check_broke, not_checked
+from d2_ddp_guard.core import Finding, NotChecked, SettingsError, check_broke, not_checked
 from d2_ddp_guard.data import Mask, Table
 from d2_ddp_guard.data.rules.box_format import FormatPool
 from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE
@@ -41,10 +41,14 @@ class UsersHints:
 
     def __post_init__(self) -> None:
         count = self.num_classes
-        if count is not None and (isinstance(count, bool) or int(count) != count or count < 1):
-            raise ValueError(f"num_classes is {count!r}; it takes a positive integer")
+        try:
+            is_valid = count is None or (not isinstance(count, bool) and int(count) == count and count >= 1)
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid:
+            raise SettingsError(f"num_classes is {count!r}; it takes a positive integer")
         if self.reader is not None and not callable(self.reader):
-            raise TypeError("ground_truth takes a function of the model's arguments that returns a list of GroundTruth")
+            raise SettingsError("ground_truth takes a function from the model's arguments to a list of GroundTruth")
 
 
 class PlainAdapter(Adapter):
