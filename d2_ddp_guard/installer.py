@@ -46,14 +46,21 @@ def uninstall() -> None:
     `Guard`, a `GuardedDDP` or a trainer that is at work keeps the patches that it needs.
     """
     installation.boundary = None
+    error = sys.exc_info()[1]  # in a `finally`, it may yet go uncaught
+    stop = None if error is None else installation.fail(error)
     installation.deactivate()
+    if environment.INSTALL_VARIABLE in os.environ:  # it is inherited, and torch has not been imported yet
+        environment.export({}, installation.patches)
     installation.patches.release()
     installation.settings = {}
     installation.output_dir = installation.framework_config = installation.framework_dir = None
     if wrappers := sys.modules.get("d2_ddp_guard.ddp.wrapper"):  # it imports torch, which the script may not have
         wrappers.release_stock_wrappers()
     registry.release_idle()
-    process.release()
+    if error is None or not process.watched():
+        process.release()
+    if stop is not None and stop is not error:  # `error` only came of another rank's failure
+        raise stop from error
 
 
 def environment_for(output_dir: str | os.PathLike[str] | None, settings: Mapping[str, Any]) -> dict[str, str]:

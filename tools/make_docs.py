@@ -18,7 +18,8 @@ _PATCHES_PAGE = """# What the guard changes in your process
 `d2-guard doctor --patches` prints the same list. `make docs` writes this page.
 
 `guard.close()` undoes the patches that no other guard needs, and `d2_ddp_guard.uninstall()` those of `install()`.
-A guard that is dropped, or that ends on an exception, leaves its patches in place, where they only pass calls on.
+A guard that is dropped, or that ends on an exception, leaves its patches in place until `uninstall()`; they only
+pass calls on. On several ranks, call `close()` and `uninstall()` on all of them, between steps.
 
 {table}
 A global hook of torch's stays while another thread that has run it is alive, since removing it could crash that

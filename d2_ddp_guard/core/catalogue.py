@@ -60,6 +60,12 @@ def all_rules() -> dict[str, Rule]:
     return dict(sorted((_BUILT_IN | _USERS).items()))
 
 
+def is_built_in(rule: str) -> bool:
+    """True for the id of one of the guard's own rules."""
+    _import_built_in_rules()
+    return rule in _BUILT_IN
+
+
 @cache
 def _import_built_in_rules() -> None:
     for path in sorted(_PACKAGE.glob("*/rules/[!_]*.py")):

@@ -53,13 +53,17 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], ImageProbe], probi
     # Its own generator: the run's random state must not move.
     queue = iter(np.random.default_rng(0).permutation(local).tolist())
     results: dict[int, ImageProbe] = {}
+    failures: list[Exception] = []
     start, seconds = time.monotonic(), float("inf") if probing.seconds is None else probing.seconds
 
     def work() -> None:
-        for key in queue:
-            if has_seen_enough(len(results), len(local), (time.monotonic() - start) / seconds if seconds else 1):
-                return
-            results[key] = look(os.fspath(paths[key]))
+        try:
+            for key in queue:
+                if has_seen_enough(len(results), len(local), (time.monotonic() - start) / seconds if seconds else 1):
+                    return
+                results[key] = look(os.fspath(paths[key]))
+        except Exception as error:  # for the caller, or these images would pass for unopened ones
+            failures.append(error)
 
     from tqdm import tqdm
 
@@ -74,6 +78,8 @@ def probe_all(paths: Mapping[int, Any], look: Callable[[str], ImageProbe], probi
                 thread.join(0.1)
                 if bar is not None:
                     bar.update(len(results) - bar.n)
+    if failures:
+        raise failures[0]
     return dict(sorted(results.copy().items()))
 
 

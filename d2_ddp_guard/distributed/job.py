@@ -57,13 +57,15 @@ class Job:
 
     def diagnose_with(self, diagnoser: StepDiagnoser) -> None:
         """Sets who explains a failed step. It is held weakly, and once it has been dropped the job is over."""
-        self._diagnoser = weakref.ref(diagnoser, lambda _: self._boundary.call(self.life.abandon))
+        self._diagnoser = weakref.ref(diagnoser)
+        # Unlike the callback of a reference, a finalizer does not run while Python takes its modules apart.
+        weakref.finalize(diagnoser, lambda: self._boundary.call(self.life.abandon)).atexit = False
 
     def begin_step(self, iteration: int | None) -> int:
         """Raises the job's stop if there is one, and otherwise counts a new step and returns its iteration."""
-        self.life.obey()
+        self.life.raise_if_stopping()
         if self.comm.size > 1:
-            off_switch.obey()
+            off_switch.raise_if_thrown()
         if not self.life.is_open:  # the script goes on after `close`, or after an exception of its own
             self._open()
             self.life.may_be_alone = True
@@ -102,28 +104,31 @@ class Job:
         A tally is the element-wise maximum over the ranks.
         """
         stopper = self.life.stopper
+        if errors and not self.life.is_open:
+            self.stop(errors)
         if errors:
             self._errors = list(errors)
-            self.life.propose(errors) if self.life.is_open else self.stop(errors)
+            self.life.propose(errors)
         if self.comm.size == 1:
             tally, long_tally = [stopper.stop.is_certain, 0, 0, *ballot], long_ballot
         else:
             tally, long_tally = self._exchange([stopper.stop.is_certain, *self._sums.ballot(), *ballot], long_ballot)
+        is_stopping, highest_digest, minus_lowest_digest, *callers_tally = tally
         self.progress.votes += 1
-        if tally[0]:
+        if is_stopping:
             self.has_stopped_in_a_vote = True
             threads.wait_until(stopper.look_for_the_dead, GRACE)
-            self.life.obey()
-        if tally[1] != -tally[2]:
+            self.life.raise_if_stopping()
+        if highest_digest != -minus_lowest_digest:  # the ranks have all-reduced different tensors
             self.report(self._sums.compare(stopper.inspector), on_every_rank=True)
-        return tally[3:], long_tally
+        return callers_tally, long_tally
 
     def stop(self, errors: Sequence[Finding]) -> NoReturn:
         """Ends the job from this rank, wherever the others are."""
         self._errors = list(errors)
         if self.life.is_open:
             self.life.propose(errors)
-        self.life.obey()
+        self.life.raise_if_stopping()
         self.reporter.record(errors)
         raise process.guard_error(errors)
 

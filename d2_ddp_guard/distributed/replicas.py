@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from d2_ddp_guard.core import Finding, errors_in
+from d2_ddp_guard.distributed.collectives import collective_log
 from d2_ddp_guard.distributed.rules.agreement import compare
 from d2_ddp_guard.distributed.rules.devices import Placement, check_placements, corrupt_collectives
 from d2_ddp_guard.distributed.transport.comm import Comm
@@ -99,6 +100,7 @@ def _self_test(process_group: Any, device: torch.device, comm: Comm) -> list[Fin
         summed = (pattern * (position % 4 + 1)).to(device)
         dist.all_reduce(summed, group=process_group)
         results.append((summed, pattern * sum([each % 4 + 1 for each in range(comm.size)]), "all-reduce"))
+    collective_log.count_from_here(process_group or dist.group.WORLD)  # messages may have gone by unlogged
     # A view holds its base as gloo does, from outside Python.
     comm.keep([received[:0] for received, _, _ in results if received.is_cpu])
     wrong = [line for each in results for line in _compare(*each)]

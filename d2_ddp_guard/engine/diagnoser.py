@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core import Finding, Tag, errors_in, first_line, tags_of
+from d2_ddp_guard.core.catalogue import is_built_in
 from d2_ddp_guard.diagnosis.explain import explain
 from d2_ddp_guard.diagnosis.incident.writing import write_incident
 from d2_ddp_guard.diagnosis.rerun import Rerunner
@@ -86,6 +87,7 @@ class Diagnoser:
         ):
             return errors
         is_own = is_in_a_pass and cause.rank is not None and Tag.NEEDS_PEERS not in cause.tags
+        is_own = is_own and is_built_in(cause.rule)  # a replay does not run the user's checks
         try:
             step.images = step.images or list(self.images())
             info, can_replay = self._runner.ask("replay_info"), is_own or Tag.NOT_FINITE in cause.tags

@@ -38,7 +38,8 @@ class Guard:
             optimizer.step()
 
     Args:
-        model: a `DistributedDataParallel` becomes a `GuardedDDP`, in place.
+        model: a `DistributedDataParallel` becomes a `GuardedDDP`, in place. Under `install()` it is guarded too,
+            but keeps its class.
         output_dir: findings are appended to `guard/findings.rank<N>.jsonl` under it.
         num_classes: labels must be below it. It is read from a torchvision detector.
         ground_truth: takes the model's arguments and returns a `GroundTruth` for each image. Not needed for
@@ -51,6 +52,7 @@ class Guard:
     settings = Settings()
     """The settings in force."""
     _session: Session
+    """Is missing if the guard is disabled, or has failed while it was built. Its boundary is off in both cases."""
 
     def __init__(
         self,
@@ -64,10 +66,12 @@ class Guard:
     ) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
         self._boundary = Boundary(has_peers=is_distributed and dist.get_world_size() > 1)
-        self._give_back: Callable[[], object] = lambda: None
+        self._end_charge: Callable[[], object] = lambda: None
+        """Lets `install()` infer guards again, which it does not while this one is in charge."""
         self._open(model, output_dir, (num_classes, ground_truth), scaler, settings)
-        if not is_distributed:  # ranks could collect it at different times
-            weakref.finalize(getattr(self, "_session", self), self._give_back)
+        # Several ranks could collect a dropped guard at different times, and would then disagree on what to infer.
+        if not is_distributed:
+            weakref.finalize(getattr(self, "_session", self), self._end_charge)
 
     @contained
     def _open(self, model: Any, output_dir: Any, hints: tuple[Any, Any], scaler: Any, settings: dict[str, Any]) -> None:
@@ -75,14 +79,14 @@ class Guard:
             raise SettingsError(f"Guard takes a torch.nn.Module, and got a {type(model).__name__}")
         if not (output_dir is None or isinstance(output_dir, (str, os.PathLike))):
             raise SettingsError(f"output_dir is {output_dir!r}; it takes a path")
-        self.settings = Settings(enabled=True).updated(settings)
+        self.settings = installation.with_checks(Settings(enabled=True).updated(settings))
         users_hints = UsersHints(*hints)
-        self._give_back = installation.take_charge(is_trainer=False)
+        self._end_charge = installation.take_charge(is_trainer=False)
         if not self.settings.enabled:
             return self._boundary.turn_off()
         connect = partial(Comm.of, getattr(unwrap(model)[0], "process_group", None))
         self._session = Session(
-            self._boundary, self.settings, connect, output_dir, hints=users_hints, on_end=self._give_back
+            self._boundary, self.settings, connect, output_dir, hints=users_hints, on_end=self._end_charge
         )
         installation.scripts_own.add(self._session)
         self._session.use_scaler(scaler)
@@ -119,13 +123,15 @@ class Guard:
         """Returns a context for work that may take any time, such as evaluation. It is never taken for a stall."""
         return nullcontext() if self._boundary.is_off else self._session.paused()
 
+    # These two must also run once this guard's own boundary is off, so they use the shared one.
     @shared.entry
     def close(self, *, wait: bool = True) -> None:
         """Ends the training and undoes the guard's patches. Call it on all ranks, or on none.
 
-        A guard also closes when it is dropped, and at exit, but its patches then stay in place and do nothing.
+        A guard also closes when it is dropped, and at exit, but its patches then stay until `uninstall()`. A
+        closed guard that takes another step opens again.
         """
-        self._give_back()
+        self._end_charge()
         if hasattr(self, "_session"):
             self._session.close(wait=wait)
 

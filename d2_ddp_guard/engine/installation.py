@@ -31,6 +31,8 @@ class Installation:
     watch_for_a_crash: Callable[[], None] = lambda: None
     deactivate: Callable[[], None] = lambda: None
     """Ends the inferred guards."""
+    fail: Callable[[BaseException], BaseException] = lambda error: error
+    """Tells the peers of the inferred guards that an exception is ending training, and returns what to raise."""
     _in_charge: dict[object, bool] = field(default_factory=dict)
     """Maps a token of each guard or trainer that is in charge to whether it is a trainer."""
     scripts_own: WeakRoster[Any] = field(default_factory=WeakRoster)
@@ -52,6 +54,12 @@ class Installation:
         """Applies the settings to what is found while no guard is at work."""
         return Settings().updated(self.settings).apply_policy(findings)
 
+    def with_checks(self, settings: Settings) -> Settings:
+        """Adds the checks that `install()` was given to the settings of a guard of the script's own."""
+        asked = self.settings.get("checks", ()) if self.is_in_force else ()
+        missing = [each for each in asked if each not in settings.checks]
+        return settings.updated({"checks": [*settings.checks, *missing]}) if missing else settings
+
     def folder(self, trainers_own: Any = None) -> str:
         """Returns the folder for findings. A trainer's own is passed over if it is a URL."""
         folders = (self.output_dir, trainers_own, self.framework_dir, os.curdir)
@@ -71,11 +79,11 @@ class Installation:
     @contextmanager
     def in_charge(self) -> Iterator[None]:
         """Puts a known trainer in charge within a block."""
-        give_back = self.take_charge(is_trainer=True)
+        end_charge = self.take_charge(is_trainer=True)
         try:
             yield
         finally:
-            give_back()
+            end_charge()
 
 
 installation = Installation()

@@ -13,7 +13,6 @@ from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.pytorch.finite import read_back
 from d2_ddp_guard.runtime.boundary import must_pass
 from d2_ddp_guard.runtime.module_hooks import ModuleHook
-from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import WAKING_METHODS, Check, Findings
@@ -34,7 +33,8 @@ class Runner:
     def __init__(self, job: Job, users_checks: Sequence[Check] = ()) -> None:
         self._job = job
         self._users_checks = users_checks
-        self._broken: set[Hashable] = set()
+        self._broken: dict[Hashable, Any] = {}
+        """Holds each owner that has raised, under its `_key`."""
         self.use(Adapter(), [])
 
     def use(self, adapter: Adapter, checks: Sequence[Check]) -> None:
@@ -55,7 +55,7 @@ class Runner:
 
     def call(self, owner: Any, function: Callable[..., T], *arguments: Any, default: Any = None, label: str = "") -> T:
         """Calls `function` on behalf of `owner`. Once that has raised, which is reported, it returns `default`."""
-        if owner not in self._broken:
+        if not (self._broken and _key(owner) in self._broken):
             try:
                 return function(*arguments)
             except Exception as error:
@@ -82,7 +82,7 @@ class Runner:
         findings: list[Finding] = []
         probes, number = step.probes, math.inf if method in WAKING_METHODS else step.number
         for check, function in self._awake(method):
-            if number >= check.skip_until_step and check not in self._broken:
+            if number >= check.skip_until_step and id(check) not in self._broken:
                 probes.owner = check
                 try:
                     if found := function(step, *arguments):
@@ -118,7 +118,7 @@ class Runner:
         try:
             values = read_back([each.tensors for each in probes])
         except Exception as error:  # find out whose they are, in a way that needs no memory
-            if is_device_fault(error):
+            if must_pass(error):
                 raise
             values = [self.call(each.owner, _read_one_by_one, each.tensors) for each in probes]
         findings: list[Finding] = []
@@ -134,7 +134,7 @@ class Runner:
         ballot: list[int] = []
         for check, _ in self._having("settle"):
             if not check.ballot_width and type(check).ballot is Check.ballot:
-                ballot.append(check in self._broken)
+                ballot.append(id(check) in self._broken)
             elif own := self.call(check, _ballot_of, check, step):
                 ballot += own
             else:
@@ -148,8 +148,8 @@ class Runner:
         for check, settle in self._having("settle"):
             start, end = end + 1, end + 1 + check.ballot_width
             if tally[start - 1]:
-                self._broken.add(check)
-            elif check not in self._broken:
+                self._broken[id(check)] = check
+            elif id(check) not in self._broken:
                 step.probes.owner = check
                 try:
                     findings += settle(step, tally[start:end]) or ()
@@ -172,14 +172,27 @@ class Runner:
         if isinstance(error, NotChecked):
             self._job.report([error.finding], on_every_rank=error.finding.severity == "note")
         elif isinstance(error, torch.cuda.OutOfMemoryError):
-            self._job.report([not_checked(label or owner.label, "skipped in a step that left no GPU memory")])
+            self._job.report([not_checked(label or _label_of(owner), "skipped in a step that left no GPU memory")])
         elif must_pass(error) or self._job.comm.is_in_flight:
             raise error
         else:
-            self._broken.add(owner)
+            self._broken[_key(owner)] = owner
             self._job.report(
-                [check_broke(label or owner.label, error, is_users=any(owner is each for each in self._users_checks))]
+                [
+                    check_broke(
+                        label or _label_of(owner), error, is_users=any(owner is each for each in self._users_checks)
+                    )
+                ]
             )
+
+
+def _key(owner: Any) -> Hashable:
+    """Returns what identifies an owner. A user's check may be a dataclass, which has no hash."""
+    return id(owner) if isinstance(owner, Check) else owner
+
+
+def _label_of(owner: Any) -> str:
+    return str(type(owner).__name__ if owner.label == Check.label else owner.label)
 
 
 def _methods_of(checks: Sequence[Check], name: str) -> _Methods:

@@ -2,7 +2,7 @@
 
 A driver is the code that knows when a loop begins a step, runs backward and ends the step: `engine/loop.py` for a
 plain loop, `engine/inferred.py` for a loop that says nothing, and one in each integration. A driver calls the session
-from inside `session.boundary`. Of the methods here, only `supervise`, `fail` and `close` enter it by themselves.
+from inside `session.boundary`. Only `supervise`, `fail` and `close` enter it by themselves, and `paused` needs none.
 """
 
 import weakref
@@ -34,7 +34,7 @@ from d2_ddp_guard.engine.step import StepOrder
 from d2_ddp_guard.engine.user_checks import build_checks
 from d2_ddp_guard.pytorch.torch_private import bypasses_reducer, never_compiled
 from d2_ddp_guard.runtime import patches
-from d2_ddp_guard.runtime.boundary import Boundary, contained
+from d2_ddp_guard.runtime.boundary import Boundary, contained, users_call
 from d2_ddp_guard.runtime.registry import Holder
 from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter
@@ -98,6 +98,7 @@ class Session:
         self.preflight = Preflight(job, self._runner)
         self._scores = ScoreWatch(self.preflight.run, self.preflight.report, self.boundary)
         if patches.COCO_SCORES.is_needed(self.settings.ignore):
+            # It has a holder of its own, since it also explains an evaluation that comes after `close`.
             self._scores.watch(Holder(weak(self.is_open)))
         self._use(Adapter())
 
@@ -133,7 +134,7 @@ class Session:
         self._progress.may_idle = setup.loop.is_inferred
         self._progress.files_being_read = setup.files_being_read
         self._progress.activity.slow_code = setup.slow_code
-        self._order.follow(self._reducer)
+        self._order.use_reducer(self._reducer)
 
     def use_scaler(self, scaler: Any) -> None:
         self.run.setup = replace(self.run.setup, scaler=scaler)
@@ -178,9 +179,9 @@ class Session:
     ) -> None:
         """Runs the step's checks, and its vote if the ranks have reduced gradients. `Guard` explains the arguments."""
         if not self._job.life.is_open:  # an `except RuntimeError` has swallowed a stop
-            self._job.life.obey()
-        is_outside = not self.in_step
-        if is_outside:
+            self._job.life.raise_if_stopping()
+        began_no_step = not self.in_step
+        if began_no_step:
             self._order.begin_late()
         step = self.step
         step.raises_on_bad_loss = loop_raises
@@ -188,10 +189,10 @@ class Session:
         if losses is not None:
             step.losses = dict(losses) if isinstance(losses, (dict, Mapping)) else {"loss": losses}
             step.note_graph(step.losses)
-        step.logged_losses = list(logged_as or (losses if isinstance(losses, Mapping) else ()))
+        step.logged_losses = users_call(list, logged_as or (losses if isinstance(losses, Mapping) else ()))
         self._progress.in_model = False
         self._order.after_backward(is_asked=True)
-        if is_outside:  # the step's state stays, since the update is still to come
+        if began_no_step:  # the step's state stays, since the update is still to come
             self._progress.enter(Phase.IDLE)
 
     def end_step(self) -> None:
@@ -378,7 +379,7 @@ class Session:
         own = [*standard_checks(), PixelCheck(run.model.module), stats.balance, stats.coverage, stats]
         self._runner.use(adapter, own)
         self._order.route.hooks = ()
-        self._order.follow(self._reducer)
+        self._order.use_reducer(self._reducer)
         self._job.report(self._runner.start(run), on_every_rank=True)
 
     def _unhook(self) -> None:

@@ -29,7 +29,11 @@ from d2_ddp_guard.step.state import Loop, RunState, StepState
 
 
 class StepOrder:
-    """Runs the steps of one `Session`. A healthy step calls the methods from `begin` to `end`, top to bottom."""
+    """Runs the steps of one `Session`.
+
+    The methods from `begin` to `end` stand in the order in which a step calls them. In a plain loop, `end` runs when
+    the loop asks for its next batch.
+    """
 
     def __init__(self, job: Job, runner: Runner, run: RunState, holder: Holder) -> None:
         self._job = job
@@ -93,7 +97,7 @@ class StepOrder:
         if step.had_backward and step.forwards:  # the script has trained on, perhaps with no torch optimizer
             self._progress.exception = None
         if self._reducer and self._reducer.is_joining:
-            self.follow(self._reducer)
+            self.use_reducer(self._reducer)
         findings = step.locate(self._runner.collect("probe", step)) + self._runner.read_probes(step)
         errors = self._gate.judge(step, findings, passed_over=passed_over)
         step.losses = {}
@@ -106,9 +110,10 @@ class StepOrder:
         self._progress.enter(Phase.UPDATE)
 
     def vote(self, step: StepState, errors: list[Finding]) -> None:
-        """Makes the step's one vote, which is collective. It stops every rank if any has `errors`.
+        """Makes the vote of a step, which is collective. It stops every rank if any has `errors`.
 
-        Otherwise the gate, the reducer's controller and the checks each get their part of the tally.
+        Otherwise the gate, the reducer's controller and the checks each get their part of the tally. A healthy step
+        has no other vote; for a suspect, the gate makes two more before the update.
         """
         ballot = [*self._gate.ballot(), *self._runner.ballot(step)]
         tally, usage = self._tally(errors, ballot, self._reducer.usage.ballot() if self._reducer else None)
@@ -129,7 +134,7 @@ class StepOrder:
         if is_elsewhere and (self._run.setup.loop.is_inferred or not is_the_models):
             return
         if not self._job.life.is_open:  # the script has caught a stop, which concerns this model alone
-            return self._job.life.obey() if is_the_models else None
+            return self._job.life.raise_if_stopping() if is_the_models else None
         step = self.state
         if self._progress.in_step and not self._progress.in_model:
             self._catch_up(step, optimizer, is_the_models)
@@ -150,7 +155,7 @@ class StepOrder:
             self._gate.discard(self.state)
         self.drop(Phase.BETWEEN_STEPS)
 
-    def follow(self, reducer: ReducerController | None) -> None:
+    def use_reducer(self, reducer: ReducerController | None) -> None:
         """Decides which ranks vote in a step, and whether the wrapper's ballot joins that vote.
 
         A wrapper on another group of ranks, or under `join()`, votes by itself.
@@ -216,7 +221,9 @@ class StepOrder:
     def _tally(self, errors: list[Finding], ballot: list[int], usage: Any) -> tuple[list[int], Any]:
         if self._run.comm is self._job.comm:
             return self._job.vote(errors, ballot, usage)
-        return self._job.stop(errors) if errors else (ballot, usage)
+        if errors:
+            self._job.stop(errors)
+        return ballot, usage
 
     def _catch_up(self, step: StepState, optimizer: torch.optim.Optimizer, is_the_models: bool) -> None:
         """Judges the step before an update, if the loop has not called `after_backward`.

@@ -217,7 +217,9 @@ class UpdateGate:
         suspect = self._suspect or _Suspect([_bad_gradients(step, Gradients(0.0, names, False))], step)
         # Of the ranks whose update is not finite, those report it that know which rank caused it.
         is_spoilt = bool(names or (has_gradients and suspect.spoils_any_update))
-        priority, errors = (1 + (suspect.findings[0].rank is not None)) * is_spoilt, []
+        knows_the_rank = suspect.findings[0].rank is not None
+        priority = 0 if not is_spoilt else 2 if knows_the_rank else 1
+        errors = []
         if is_spoilt and self._trial:
             self._trial.undo()
         if (best := self._vote(step, suspect, [], priority)) and priority == best:

@@ -37,8 +37,6 @@ def _build(entry: Any) -> Check | None:
         raise SettingsError(f"checks: cannot build {entry}:\n{format_error(error)}") from None
     if not isinstance(check, Check):
         raise SettingsError(f"checks: {entry} is no Check; derive its class from d2_ddp_guard.Check")
-    if check.label == Check.label:
-        check.label = type(check).__name__
     return check
 
 

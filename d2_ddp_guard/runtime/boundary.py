@@ -6,13 +6,13 @@ without the guard, and later calls go straight through. Stops and the user's own
 Checks and adapters have a finer net in `engine/runner.py`, which turns off only the one that has failed.
 """
 
-import signal
 import sys
 import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from itertools import pairwise
 from types import CodeType
 from typing import Any, TypeVar, cast
 
@@ -46,6 +46,7 @@ class Boundary:
 
     def __init__(self, *, has_peers: bool = False) -> None:
         self.is_off = False
+        """True after a failure, and from the start for a guard with `enabled=False`."""
         self.has_peers = has_peers
         self.reporter: Reporter | None = None
         """Where a failure is logged. Without one it is only printed."""
@@ -138,7 +139,12 @@ class Boundary:
         return hook
 
     def absorb(self, error: Exception) -> bool:
-        """Turns the boundary off if `error` is a bug of ours, and returns True. Otherwise the caller must raise it."""
+        """Turns the boundary off if `error` is a bug of ours, and returns True. Otherwise the caller must raise it.
+
+        If the job is already stopping, it reports the bug and raises that stop as `GuardError`.
+        """
+        if sys.is_finalizing():  # a destructor has found our modules taken apart, which harms nobody
+            return True
         is_a_bug = not isinstance(error, TurnedOff)
         stop: list[Finding] = []
         with suppress(Exception):  # the bug may be in one of these very functions
@@ -244,7 +250,10 @@ def contained(method: Function) -> Function:
 
 
 def users_call(function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> T:
-    """Makes a call from our code whose exceptions are not ours, so that every boundary lets them through."""
+    """Makes a call from our code whose exceptions are not ours, so that every boundary lets them through.
+
+    It works by its frame alone, which a boundary looks for in the traceback.
+    """
     return function(*arguments, **keywords)
 
 
@@ -255,7 +264,7 @@ def must_pass(error: Exception) -> bool:
     """
     if isinstance(error, (GuardError, SettingsError, UsageError, TurnedOff)):
         return True
-    return is_symptom(error) or is_device_fault(error) or not _signal_handlers().isdisjoint(_codes_in(error))
+    return is_symptom(error) or is_device_fault(error) or _is_from_a_signal_handler(error)
 
 
 def show_failure(what: str, error: Exception) -> None:
@@ -272,10 +281,17 @@ def _report_somehow(report: Callable[[], None], error: Exception) -> None:
             sys.stderr.write(f"{stack}d2-guard: the guard has failed; please report this stack to d2_ddp_guard\n")
 
 
-def _signal_handlers() -> set[CodeType | None]:
-    """Returns the code of each signal handler, be it a function, a method, a partial or a callable object."""
-    handlers = [getattr(each, "func", each) for each in map(signal.getsignal, signal.valid_signals()) if callable(each)]
-    return {getattr(one, "__code__", None) for each in handlers for one in (each, type(each).__call__)}
+def _is_from_a_signal_handler(error: BaseException) -> bool:
+    """True if the traceback holds a call that got the interrupted frame as an argument, as only a signal handler does.
+
+    The installed handlers would not tell, since one may put the default back before it raises.
+    """
+    for caller, frame in pairwise(frame for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if not frame.f_globals.get("__name__", "").startswith("d2_ddp_guard."):
+            for value in list(frame.f_locals.values()):
+                if value is caller or (type(value) is tuple and any(each is caller for each in value)):
+                    return True
+    return False
 
 
 def _codes_in(error: BaseException) -> list[CodeType]:

@@ -51,13 +51,13 @@ class Listener:
             self._is_lost = True
         return is_thrown
 
-    def obey(self, *, at_once: bool = False) -> None:
+    def raise_if_thrown(self, *, at_once: bool = False) -> None:
         """Polls the switch, and raises `TurnedOff` if it is thrown."""
         if self.poll(at_once=at_once):
             raise TurnedOff
 
 
-def obey() -> None:
+def raise_if_thrown() -> None:
     """Raises `TurnedOff` if this rank knows that the switch is thrown. It makes no request."""
     if is_thrown:
         raise TurnedOff

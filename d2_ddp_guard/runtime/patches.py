@@ -17,7 +17,7 @@ class Scope(Enum):
     GUARD = "until the last guard is closed"
     RANKS = "on several ranks, until the last guard is closed"
     LAST_GUARD = "until the last guard is dropped"
-    WRAPPER = "once a DDP wrapper is guarded; `uninstall()` frees the wrappers that have kept their class"
+    WRAPPER = "from the first guarded DDP wrapper until `uninstall()`, if no `GuardedDDP` is alive then"
     PROCESS = "from the first guard until `uninstall()` or exit"
     SEARCH = "in the first steps of a model"
     CALL = "during one call"

@@ -1,7 +1,8 @@
 """Applies the patches of `patches.py`, knows which are in place, and undoes them.
 
 Whoever needs a patch asks a `Holder` for it. The first holder applies the patch, and the last one to release it undoes
-it. That follows calls and never garbage collection, so ranks that make the same calls have the same patches.
+it. The patches that concern other ranks are released by calls and never by garbage collection, so ranks that make the
+same calls have the same ones.
 """
 
 import inspect

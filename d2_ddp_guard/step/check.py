@@ -25,7 +25,7 @@ class Check:
     """
 
     label = "a check"
-    """Names what it checks, in the message when it breaks. For a user's check the default is its class's name."""
+    """Names what it checks, in the message when it breaks. The default stands for its class's name."""
     ballot_width = 0
     """How many numbers `ballot` returns."""
     skip_until_step: float = 0

@@ -22,7 +22,13 @@ _UNCONTAINED = {
     "runtime/registry.py": "_wrap.<locals>.stand_in",
     # The off switch itself needs these.
     "pytorch/torch_private.py": "job_store",
-    "runtime/off_switch.py": "Listener.poll Listener.obey",
+    "runtime/off_switch.py": "Listener.poll Listener.raise_if_thrown",
+    # These run where any exception is taken for one of an image's decoder, or of the user's mapper.
+    "data/probing.py": "probe_image.<locals>.describe _is_turned _ends_properly probe_all.<locals>.work",
+    "integrations/d2/experiment/mappers.py": "_Experiment._canvases",
+    "integrations/d2/experiment/painting.py": "Canvas.__init__ Canvas._picture",
+    # Training goes on with another random state.
+    "pytorch/randomness.py": "RandomState.restore",
     # The runner reads the probes one by one instead, and has nothing to report.
     "pytorch/finite.py": "read_back",
 }

@@ -2,11 +2,12 @@
 
 import re
 import sys
+from dataclasses import dataclass
 
 import pytest
 import torch
 
-from d2_ddp_guard import Check, Guard, GuardError, Rule
+from d2_ddp_guard import Check, Guard, GuardError, Rule, install
 from d2_ddp_guard.cli.main import main
 from testing import detectors, own_checks
 from testing.commands import Command
@@ -161,3 +162,26 @@ def test_a_users_rule_may_be_declared_again_but_not_take_a_built_in_id():
         Rule("loss-not-finite", "note", "Mine.")
     with pytest.raises(ValueError, match="takes one of"):
         Rule("mine", "fatal", "Mine.")
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_check_may_be_a_dataclass(frozen):
+    @dataclass(frozen=frozen)
+    class Late(Check):
+        iteration: int
+
+        def probe(self, step):
+            return [own_checks.THIRD_STEP.finding("late")] * (step.iteration == self.iteration)
+
+    with pytest.raises(GuardError, match="third-step"), Guard(model := Net(), checks=[Late(2)]) as guard:
+        fit(model, guard.steps(batches(3)))
+
+
+def train_with_own_guard(rank):
+    install(checks=[own_checks.NAME])
+    fit(model := wrapped(Net()), Guard(model, output_dir="out").steps(batches(4)))
+
+
+def test_the_checks_of_install_join_the_scripts_own_guard_and_offer_no_replay(ranks):
+    own_checks.assert_stopped(job := ranks(train_with_own_guard))
+    assert not job.errors()[0].replay

@@ -138,8 +138,8 @@ def attributes():
 def mm():
     from mmengine.registry import HOOKS, MODEL_WRAPPERS
 
-    mm, hook, wrapper = (import_module(f"d2_ddp_guard.mm{name}") for name in ("", ".hook", ".wrapper"))
-    assert HOOKS.get("GuardHook") is mm.GuardHook is hook.GuardHook
+    mm, wrapper = (import_module(f"d2_ddp_guard.mm{name}") for name in ("", ".wrapper"))  # pickles name the latter
+    assert HOOKS.get("GuardHook") is mm.GuardHook
     assert MODEL_WRAPPERS.get("GuardedDDP") is mm.MMGuardedDDP is wrapper.MMGuardedDDP
     return {"names": mm.__all__, "signatures": signatures(MM_CALLABLES)}
 

@@ -12,6 +12,7 @@ from d2_ddp_guard import Guard, GuardedDDP, GuardError, GuardHook, install
 from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.step import StepOrder
 from d2_ddp_guard.runtime.boundary import Boundary
+from testing.commands import Command
 from testing.injection import trainings
 from testing.injection.trials import NOT_REACHED, OUR_FAULT, SURVIVED, UNCONTAINED, Fault, Trials
 from testing.jobs import GUARD_BROKE
@@ -49,11 +50,15 @@ def test_the_users_exception_passes_even_if_our_clean_up_fails(clean_up):
     assert boundary.is_off == (clean_up is boom)
 
 
-def test_the_exception_of_a_signal_handler_is_the_users(monkeypatch):
+@pytest.mark.parametrize("place", ["step.StepOrder._hook", "runner.read_back", "runner._ballot_of"])
+def test_the_exception_of_a_signal_handler_is_the_users(place):
     def on_alarm(*_):
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        interrupting.undo()
         raise TimeoutError
 
-    monkeypatch.setattr(StepOrder, "_hook", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    interrupting = pytest.MonkeyPatch()
+    interrupting.setattr(f"d2_ddp_guard.engine.{place}", lambda *_: signal.raise_signal(signal.SIGUSR1))
     earlier = signal.signal(signal.SIGUSR1, on_alarm)
     try:
         with pytest.raises(TimeoutError), Guard(model := Net()) as guard:
@@ -168,3 +173,10 @@ def test_training_survives_a_seeded_sample_of_faults(zygote, tmp_path, shapes, w
         if fault.function not in UNCONTAINED:
             outcome, job = trials.outcome(zygote, fault)
             assert outcome in (SURVIVED, NOT_REACHED), f"{outcome}: {fault}\n{job.outputs}"
+
+
+def test_a_guard_that_lives_until_the_interpreter_ends_says_nothing_then(tmp_path):
+    code = "import torch, d2_ddp_guard; m = torch.nn.Linear(1, 1); torch.optim.SGD(m.parameters(), 1)"
+    code += "; guard = d2_ddp_guard.Guard(m); steps = guard.steps([1, 2]); next(steps)"
+    command = Command(tmp_path, "-c", code)
+    assert command.finish() == 0 and "Traceback" not in command.output, command.output

@@ -8,13 +8,16 @@ import threading
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from d2_ddp_guard import Guard, GuardError, install, uninstall
 from d2_ddp_guard.cli.main import main
+from d2_ddp_guard.distributed.stopping import deadlocks
 from d2_ddp_guard.frameworks import all_patches
 from d2_ddp_guard.runtime import registry, threads
 from testing import detectors, snapshots
+from testing.commands import Command
 from testing.injection import trainings
 from testing.ways import INSTALLED, Net, batches, fit, weights, wrapped
 
@@ -199,3 +202,43 @@ def test_doctor_lists_every_patch(capsys):
     assert main(["doctor", "--patches"]) == 0
     printed = capsys.readouterr().out
     assert all(f"{each.name} ({each.owner}; " in printed and each.targets[0] in printed for each in all_patches())
+
+
+def deadlock_after_a_message_between_guards(rank):
+    deadlocks.BLOCKED_FOR = 0.4
+    model = wrapped(Net())
+    with Guard(model) as guard:
+        fit(model, guard.steps(batches(1)))
+    if rank < 2:
+        (dist.send, dist.recv)[rank](torch.zeros(1), 1 - rank)
+    for step, batch in enumerate(Guard(model, output_dir="out").steps(batches(3))):
+        if (rank, step) == (2, 1):
+            dist.barrier()
+        fit(model, [batch])
+
+
+def test_a_deadlock_is_proved_although_the_log_was_off_between_two_guards(ranks):
+    ranks(deadlock_after_a_message_between_guards, size=3, deadline=40).stopped_by("collective-mismatch")
+
+
+def uninstall_in_a_finally(rank, fault):
+    install(output_dir="out")
+    try:
+        model = wrapped(Net())
+        for step, batch in enumerate(batches(3, nan_at=1 if fault == "nan" else None)):
+            assert (fault, rank, step) != ("raise", 1, 1)
+            fit(model, [batch])
+    finally:
+        uninstall()
+
+
+@pytest.mark.parametrize(("fault", "rule"), [("nan", "loss-not-finite"), ("raise", "rank-failed")])
+def test_uninstall_on_the_way_out_of_an_exception_leaves_the_stop_as_it_is(ranks, fault, rule):
+    job = ranks(uninstall_in_a_finally, fault)
+    assert job.stopped_by(rule).rank == 1 and "caught" not in job.output()
+
+
+def test_uninstall_before_torch_is_imported_ends_what_was_inherited(tmp_path):
+    code = "import d2_ddp_guard; d2_ddp_guard.uninstall(); import torch; print(torch.optim.Optimizer.__init__.__code__)"
+    command = Command(tmp_path, "-m", "d2_ddp_guard", "run", "--", sys.executable, "-c", code)
+    assert command.finish() == 0 and "torch/optim/optimizer.py" in command.output, command.output

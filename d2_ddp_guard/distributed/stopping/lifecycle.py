@@ -33,7 +33,7 @@ class Lifecycle:
     """Turns the state of the `Stopper` into exceptions and exits, and tells it of the script's own."""
 
     def __init__(self, stopper: Stopper, diagnoser: Callable[[], StepDiagnoser | None]) -> None:
-        for earlier in process.watched():
+        for earlier in process.watched():  # a job that has ended prints its summary before a new one begins
             earlier.finalize("finished")
         self.stopper, self._diagnoser, self._exit = stopper, diagnoser, Exit(stopper.comm)
         self._comm, self._reporter, self._progress = stopper.comm, stopper.reporter, stopper.progress
@@ -68,10 +68,10 @@ class Lifecycle:
         else:
             self.stopper.propose(StopCause(list(errors)))
 
-    def obey(self) -> None:
+    def raise_if_stopping(self) -> None:
         """Raises the job's stop, if there is one. It is raised again to a script that has swallowed it."""
         if self.stopper.stop.is_certain:
-            raise self._raise()
+            raise self._exception_to_raise()
 
     def fail(self, error: BaseException, known: Sequence[Finding] = (), *, is_uncaught: bool = False) -> BaseException:
         """Tells the other ranks that `error` is ending training on this one, and returns the exception to raise."""
@@ -95,7 +95,7 @@ class Lifecycle:
             stopper.look_for_the_dead()  # a launcher sends SIGTERM when a rank has died
         else:  # the user's exception stays what it was: their code may wait to catch it
             return self._leave_by(error, causes)
-        return self._raise() if stopper.stop.is_certain else self._leave_by(error)
+        return self._exception_to_raise() if stopper.stop.is_certain else self._leave_by(error)
 
     def close(self, *, wait: bool = True, how: str | None = "finished") -> None:
         """Tells the others that this rank is done. With `wait` it stays until all are, and shares a late failure."""
@@ -112,8 +112,8 @@ class Lifecycle:
         pause = 0.01
         while wait and not self.may_be_alone and not (stopper.all_are_done() and stopper.state is State.FINISHING):
             threads.wait_until(lambda: stopper.stop.is_certain, pause := min(2 * pause, 1.0))
-            self.obey()
-            off_switch.obey()
+            self.raise_if_stopping()
+            off_switch.raise_if_thrown()
             stopper.feed(Event.CLOSE)
         stopper.feed(Event.ALL_LEFT)
         self._watchdog.hang_up(for_good=True)
@@ -241,10 +241,10 @@ class Lifecycle:
 
     def _while_waiting(self) -> None:
         if not self.is_open:  # so no watchdog polls for this thread
-            return self._comm.off_switch.obey()
+            return self._comm.off_switch.raise_if_thrown()
         if self.stopper.age >= _SECONDS_FOR_A_LAST_VOTE:
-            self.obey()
-        off_switch.obey()
+            self.raise_if_stopping()
+        off_switch.raise_if_thrown()
 
     def _leave_by(self, error: BaseException, causes: Sequence[Finding] = ()) -> BaseException:
         """Leaves training by the script's own exception, or a signal, and returns the exception to raise.
@@ -268,9 +268,9 @@ class Lifecycle:
         stopper.leave(StopCause(findings, number))
         if stopper.state is State.DIAGNOSING and (number or not isinstance(error, SystemExit)):
             stopper.propose(StopCause(findings, number), Event.DIAGNOSED if is_fault else Event.FINAL)
-        return self._raise(error, StopCause(findings, number, leaver=rank))
+        return self._exception_to_raise(error, StopCause(findings, number, leaver=rank))
 
-    def _raise(self, error: BaseException | None = None, own: StopCause | None = None) -> BaseException:
+    def _exception_to_raise(self, error: BaseException | None = None, own: StopCause | None = None) -> BaseException:
         """Returns the exception with which the main thread carries out the stop."""
         stopper = self.stopper
         cause = stopper.stop.cause if stopper.stop.is_certain else own

@@ -94,7 +94,7 @@ class Comm:
             self._connect(process_group)
 
     def _connect(self, process_group: Any) -> None:
-        off_switch.obey()
+        off_switch.raise_if_thrown()
         # A forked loader worker holds copies of its rank's sockets, so no rank would see that one die.
         forks.end_orphans(get_worker_info)
         prefix, position = f"d2_ddp_guard/{digest(self.members)}", self.members.index(self.rank)
@@ -119,17 +119,17 @@ class Comm:
 
     def _listen_to_off_switch(self, store: Any) -> None:
         self.off_switch = off_switch.Listener(store, max(process.TICK, self.size / 1000))
-        self.while_waiting = self.off_switch.obey
+        self.while_waiting = self.off_switch.raise_if_thrown
 
     def _meet(self, store: dist.Store, seconds: float) -> None:
         """Waits up to `seconds` for all ranks, before a call into torch whose own wait could not be given up."""
-        self.off_switch.obey(at_once=True)
+        self.off_switch.raise_if_thrown(at_once=True)
         deadline, arrived = time.monotonic() + seconds, store.add("arrived", 1)
         everyone = math.ceil(arrived / self.size) * self.size  # the ranks may have met here before
         while arrived < everyone and time.monotonic() < deadline:
             time.sleep(max(0.002, self.size / 10_000))
             if (arrived := store.add("arrived", 0)) < everyone:
-                self.off_switch.obey()
+                self.off_switch.raise_if_thrown()
 
     def _try_gloo(self, position: int, patience: timedelta) -> None:
         """Finds out whether gloo can connect all ranks.
@@ -296,7 +296,7 @@ class Comm:
 
     def _begin_collective(self) -> None:
         if self.size > 1:
-            off_switch.obey()
+            off_switch.raise_if_thrown()
         self.begun += 1
 
     def _ask(self, value: Any, rule: Callable[[dict[int, Any]], Groups]) -> Any:

@@ -122,6 +122,14 @@ def _follow_loops() -> None:
     following.after_each_backward.add(_after_backward)
     following.after_each_stray_update.add(_after_stray_update)
     installation.deactivate = _deactivate
+    installation.fail = _fail
+
+
+def _fail(error: BaseException) -> BaseException:
+    for each in _inferred:
+        if each.driver.session.boundary.has_peers:
+            error = each.driver.session.fail(error)
+    return error
 
 
 def _after_backward() -> None:
