@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from d2_ddp_guard.runtime import patches, registry
 
-_NEEDS_PEERS = re.compile("_*(allgather|allreduce|alltoall|gather|recv|reduce|scatter|send)")
+_NEEDS_PEERS = re.compile("_*(all_?gather|allreduce|all_?to_?all|gather|recv|reduce|scatter|send)")
 _DONE = SimpleNamespace(wait=lambda *_: True)
 
 

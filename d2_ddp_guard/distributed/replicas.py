@@ -1,5 +1,6 @@
 """Checks the ranks' model replicas before DDP wraps them, or before the first step if they are already wrapped."""
 
+import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -78,7 +79,8 @@ def _placement(
     uuid = getattr(torch.cuda.get_device_properties(first), "uuid", None) if first.type == "cuda" else None
     backend = str(dist.get_backend(process_group))
     named = {str(device): name for device, name in devices.items()}
-    return Placement(rank, socket.gethostname(), backend, named, wrapped_for, uuid and str(uuid))
+    may_share = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", "0") != "0"
+    return Placement(rank, socket.gethostname(), backend, named, wrapped_for, uuid and str(uuid), may_share)
 
 
 def _self_test(process_group: Any, device: torch.device, comm: Comm) -> list[Finding]:

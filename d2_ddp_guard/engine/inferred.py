@@ -11,7 +11,7 @@ import torch
 from d2_ddp_guard.core import not_checked
 from d2_ddp_guard.engine.optimizers import gradients_of
 from d2_ddp_guard.engine.session import Session
-from d2_ddp_guard.pytorch.torch_private import never_compiled
+from d2_ddp_guard.pytorch.torch_private import is_capturing, never_compiled
 from d2_ddp_guard.runtime.boundary import contained
 from d2_ddp_guard.step.adapter import Adapter
 from d2_ddp_guard.step.calls import Call
@@ -152,6 +152,8 @@ class InferredDriver:
     def _before_forward(self) -> bool:
         """Begins or continues a step for this forward. Returns False if it belongs to none."""
         session = self.session
+        if is_capturing():  # into a CUDA graph, which any read from the device would spoil
+            return False
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in self.module.parameters())):
             if self._had_backward and not (self.module.training or session.is_stopped):  # an evaluation
                 self.end_step()

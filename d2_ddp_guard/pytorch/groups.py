@@ -47,7 +47,11 @@ def backends_of(group: Any) -> list[Backend]:
 
 
 def group_being_made(frame: FrameType) -> tuple[str, list[int]] | None:
-    """The name and the members of the gloo group that `frame` connects. That waits for all of them."""
+    """Returns the name and the members of the gloo group that `frame` connects. That waits for all of them."""
+    if (
+        frame.f_code.co_name == "_create_gloo_process_group" and frame.f_back
+    ):  # newer torch connects one call further in
+        frame = frame.f_back
     if frame.f_code.co_name != "_new_process_group_helper" or "group_name" not in frame.f_code.co_varnames:
         return None
     known = frame.f_locals

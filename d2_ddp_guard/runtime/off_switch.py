@@ -11,6 +11,7 @@ import time
 from typing import Any
 
 from d2_ddp_guard.core import say_unguarded
+from d2_ddp_guard.core.counters import count_in
 from d2_ddp_guard.runtime import threads
 
 _SECONDS_FOR_THE_OTHERS = 3.0
@@ -42,7 +43,7 @@ class Listener:
             return is_thrown
         self._next_poll = time.monotonic() + self._seconds
         try:
-            if self._store.add(_SEEN, 0):
+            if count_in(self._store, _SEEN):
                 is_thrown = True
                 rank = self._store.get(_RANK).decode()
                 self._store.add(_SEEN, 1)
@@ -87,7 +88,7 @@ def _post() -> None:
     dist, store = sys.modules["torch.distributed"], job_store()
     store.compare_set(_RANK, "", str(dist.get_rank()))
     store.add(_SEEN, 1)
-    threads.wait_until(lambda: store.add(_SEEN, 0) >= dist.get_world_size(), _SECONDS_FOR_THE_OTHERS)
+    threads.wait_until(lambda: count_in(store, _SEEN) >= dist.get_world_size(), _SECONDS_FOR_THE_OTHERS)
 
 
 def _process_group_exists() -> bool:

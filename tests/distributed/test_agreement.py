@@ -1,6 +1,7 @@
 """Ranks that differ at the start, drift apart, or sit on the wrong device."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -253,6 +254,7 @@ def placed(rank, devices, wrapped_for=None, uuid=None, host="a", backend="nccl")
         ([placed(0, ["cuda:0", "cpu"], backend="gloo")], "different kinds"),
         ([placed(0, ["cuda:0"], uuid="x"), placed(1, ["cuda:0"], uuid="x")], "ranks 0, 1 use the same GPU"),
         ([placed(0, ["cuda:0"], uuid="x"), placed(1, ["cuda:0"], uuid="y")], None),
+        ([replace(placed(rank, ["cuda:0"], uuid="x"), may_share_gpu=True) for rank in (0, 1)], None),
         ([placed(0, ["cuda:0"], uuid="x", backend="gloo"), placed(1, ["cuda:0"], uuid="x", backend="gloo")], None),
         ([placed(0, ["cuda:0", "cuda:1"]), placed(1, ["cuda:2", "cuda:3"])], None),
     ],

@@ -4,6 +4,7 @@ import bdb
 import os
 import signal
 import subprocess
+import threading
 import time
 from functools import partial
 
@@ -19,6 +20,7 @@ from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.stored.incidents import incidents_in, read_incident
 from testing import detectors as d2
 from testing.jobs import headlines
+from testing.scripts import Loop
 from tests.distributed.test_failures import loop, train
 
 LIMITS = {"report_after": 2.0, "abort_after": 6.0}
@@ -186,3 +188,23 @@ def test_over_nccl_the_rank_furthest_behind_is_named_wherever_the_others_wait():
 
 def test_the_defaults_report_early_and_abort_before_the_stock_timeout():
     assert 60 <= Settings().report_after < 10 * 60 <= Settings().abort_after < 30 * 60
+
+
+def stall_on_a_second_thread(rank):
+    def train():
+        loop = Loop(report_after=0, abort_after=2)
+        for step in loop.guard.steps(range(3)):
+            time.sleep(600 * ((step, rank) == (1, 1)))
+            loop.step()
+
+    threading.Thread(target=train, daemon=True).start()
+    while True:  # as a server that answers polls
+        time.sleep(0.1)
+        end = time.thread_time() + 0.004
+        while time.thread_time() < end:
+            pass
+
+
+def test_a_stall_is_named_when_training_runs_on_a_second_thread(ranks):
+    job = ranks(stall_on_a_second_thread, deadline=40)
+    assert job.finding("rank-stalled").rank == 1 and None not in job.codes

@@ -44,3 +44,31 @@ def spoilt(rank):
 def test_a_bad_loss_is_blamed_on_its_rank(ranks):
     finding = ranks(spoilt).stopped_by("loss-not-finite")
     assert (finding.rank, finding.iteration, list(finding.examples)) == (1, 3, [{"image_in_batch": 2}])
+
+
+class Detector(torch.nn.Linear):
+    def forward(self, images, targets):
+        boxes = torch.cat([each["boxes"] for each in targets])
+        return {"loss": (super().forward(torch.stack(images).flatten(1)) - boxes).abs().mean()}
+
+
+def capture_a_step(rank):
+    gpus.join(rank, None)
+    install(output_dir="out")
+    model = Detector(3 * 16 * 16, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    images = [torch.rand(3, 16, 16, device="cuda")] * 2
+    targets = [{"boxes": torch.tensor([[1.0, 1, 9, 9]]).cuda(), "labels": torch.ones(1, dtype=torch.long).cuda()}] * 2
+    counts = []
+    for is_captured in (False, False, True):
+        torch.cuda.is_current_stream_capturing = lambda answer=is_captured: answer  # the simulator has no graphs
+        with gpus.reads() as reads:
+            sum(model(images, targets).values()).backward()
+            optimizer.step()
+        counts.append(len(reads))
+    torch.cuda.is_current_stream_capturing = bool
+    return counts[1] > 0, counts[2]
+
+
+def test_nothing_is_read_while_a_step_is_captured(ranks):
+    assert ranks(capture_a_step, size=1).results == [(True, 0)]

@@ -20,6 +20,7 @@ from d2_ddp_guard.step.calls import Call, Forward
 from d2_ddp_guard.step.ground_truth import GroundTruth, table_of
 from d2_ddp_guard.step.plain.adapter import PlainAdapter, UsersHints
 from d2_ddp_guard.step.plain.annotations import check_held_annotations
+from d2_ddp_guard.step.plain.detectors import head_of_criterion
 from d2_ddp_guard.step.rules.fractions import check_fractions
 from testing import loops
 
@@ -98,3 +99,20 @@ def test_the_box_format_of_a_coco_detection_is_judged_in_its_file(shapes, tmp_pa
     assert check_held_annotations(right, PLAIN_LOOP) == check_held_annotations([1, 2], PLAIN_LOOP) == []
     [finding] = check_held_annotations(DataLoader(Subset(wrong, [0])), PLAIN_LOOP)
     assert (finding.rule, finding.severity) == ("bbox-mode-mismatch", "warning")
+
+
+@pytest.mark.parametrize(
+    ("forward", "has_layers", "is_one"),
+    [
+        (lambda self, outputs, targets: None, False, True),
+        (lambda self, outputs, targets: None, True, True),
+        (lambda self, mask_logits, class_logits, labels: None, False, True),
+        (lambda self, images, targets: None, True, False),
+    ],
+)
+@pytest.mark.parametrize("name", ["RTDETRCriterionv2", "DetectorWithLoss"])
+def test_a_set_criterion_is_known_by_its_structure_and_not_by_its_name(name, forward, has_layers, is_one):
+    module = type(name, (torch.nn.Module,), {"forward": forward})()
+    module.num_classes, module.matcher = 3, object()
+    module.layer = torch.nn.Linear(2, 2) if has_layers else None
+    assert (head_of_criterion(module) is not None) == is_one

@@ -14,7 +14,7 @@ from d2_ddp_guard import install
 from d2_ddp_guard.lightning import GuardCallback
 from testing import loops, own_checks, unedited
 from testing.commands import Command
-from testing.jobs import headlines
+from testing.jobs import ENVIRONMENT, free_port, headlines
 
 pytestmark = pytest.mark.trainers
 
@@ -158,3 +158,37 @@ def test_a_fit_after_one_that_raised_is_guarded_too(ranks):
 def test_a_check_of_the_users_own(fits, way):
     job = fits(way, size=1, checks=[own_checks.Impatient()])
     assert job.codes == [1] and [each.rule for each in job.errors()] == ["third-step"], job.outputs
+
+
+LONE_COLLECTIVE = """
+import lightning as L, torch, torch.distributed as dist
+from d2_ddp_guard.distributed.stopping import deadlocks
+
+deadlocks.BLOCKED_FOR = 0.4
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+
+    def on_train_start(self):
+        self.spare = dist.new_group()
+
+    def training_step(self, batch, index):
+        if (index, self.global_rank) == (2, 0):
+            dist.all_reduce(torch.ones(1), group=self.spare)
+        return self.layer(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+loader = torch.utils.data.DataLoader(torch.randn(32, 4), 2)
+L.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, logger=False).fit(Module(), loader)
+"""
+
+
+def test_a_deadlock_is_proved_although_lightning_watches_its_ranks_from_a_thread(tmp_path):
+    (tmp_path / "train.py").write_text(LONE_COLLECTIVE)
+    environment = {**ENVIRONMENT, "MASTER_PORT": str(free_port())}
+    command = Command(tmp_path, "-m", "d2_ddp_guard", "run", "--", sys.executable, "train.py", environment=environment)
+    assert command.finish(90) != 0 and headlines(command.output)[-1] == "collective-mismatch", command.output

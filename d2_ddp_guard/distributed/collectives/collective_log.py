@@ -41,12 +41,16 @@ _OPERATIONS = {
     "reduce": "reduce",
     "broadcast": "broadcast",
     "barrier": "barrier",
-    "gather": "gather",
     "scatter": "scatter",
-    **dict.fromkeys(("allgather", "_allgather_base"), "all_gather"),
-    **dict.fromkeys(("allgather_coalesced", "allgather_into_tensor_coalesced"), "all_gather_coalesced"),
-    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"), "reduce_scatter"),
-    **dict.fromkeys(("alltoall", "alltoall_base"), "all_to_all"),
+    **dict.fromkeys(("gather", "gather_single", "gather_into_tensor"), "gather"),
+    **dict.fromkeys(("allgather", "_allgather_base", "all_gather_single"), "all_gather"),
+    **dict.fromkeys(
+        ("allgather_coalesced", "allgather_into_tensor_coalesced", "all_gather_single_coalesced"),
+        "all_gather_coalesced",
+    ),
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"), "reduce_scatter"),
+    **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"), "reduce_scatter"),
+    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), "all_to_all"),
 }
 # Some versions count these among a group's collectives, though not all its ranks take part alike.
 _UNCOUNTED = ("send", "recv", "recv_anysource", "monitored_barrier", "_start_coalescing", "_end_coalescing")

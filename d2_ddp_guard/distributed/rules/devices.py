@@ -47,6 +47,8 @@ class Placement:
     wrapped_for: str | None = None
     """The device that `device_ids` names."""
     gpu_uuid: str | None = None
+    may_share_gpu: bool = False
+    """True if NCCL has been told to allow several ranks on one GPU."""
 
 
 def check_placements(placements: Sequence[Placement]) -> list[Finding]:
@@ -63,7 +65,7 @@ def _shared(placements: Sequence[Placement]) -> list[Finding]:
     """Returns an error if two NCCL ranks use the same GPU."""
     sharing: dict[tuple[str, str], list[int]] = {}
     for each in placements:
-        if each.backend == "nccl" and each.gpu_uuid:
+        if each.backend == "nccl" and each.gpu_uuid and not each.may_share_gpu:
             sharing.setdefault((each.host, each.gpu_uuid), []).append(each.rank)
     for (host, _), ranks in sharing.items():
         if len(ranks) > 1:

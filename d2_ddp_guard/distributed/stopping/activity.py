@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -63,6 +64,8 @@ class Activity:
         """
         self.is_evaluating: Callable[[], bool] = bool
         self.thread = threading.get_ident()
+        # Asked for here, on that thread, since asking for the clock of one that has ended may crash the process.
+        self._clock = time.pthread_getcpuclockid(self.thread) if hasattr(time, "pthread_getcpuclockid") else None
         self._stack: _Stack = []
         self.workers = workers.stacks_of(os.getpid())
         self._begun = 0
@@ -155,10 +158,11 @@ class Activity:
         return awaited_worker(frame for top in self.tops().values() for frame, _ in traceback.walk_stack(top))
 
     def _cpu_times(self) -> tuple[float, float]:
-        """Returns the CPU seconds of the main thread and of the process.
+        """Returns the CPU seconds of the thread that trains and of the process.
 
         Without a thread clock, both are the latter.
         """
-        if hasattr(time, "pthread_getcpuclockid") and self.thread == threading.main_thread().ident:
-            return time.clock_gettime(time.pthread_getcpuclockid(self.thread)), time.process_time()
+        with suppress(OSError):  # the thread has ended
+            if self._clock is not None:
+                return time.clock_gettime(self._clock), time.process_time()
         return time.process_time(), time.process_time()

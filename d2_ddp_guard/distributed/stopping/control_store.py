@@ -1,12 +1,15 @@
 """Exchanges stop causes, counters and status between ranks through the c10d store. No call waits for a rank."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch.distributed as dist
 
+from d2_ddp_guard.core.counters import count_in
 from d2_ddp_guard.distributed.stopping.state_machine import StopCause
 
 # All fields of `News` are packed into one counter, so that an idle poll is a single request. This maps each field to
@@ -47,7 +50,7 @@ class ControlStore:
 
     def news(self, add: str | None = None) -> News:
         """Returns the event counters, after adding one to the field named `add`, if given."""
-        total = self._call("add", "news", 1 << _BITS[add] if add else 0)
+        total = self._call(count_in, "news", 1 << _BITS[add] if add else 0)
         return News(*(total % (1 << above) >> bit for bit, above in pairwise((*_BITS.values(), 63))))
 
     def propose(self, cause: StopCause) -> StopCause:
@@ -79,7 +82,7 @@ class ControlStore:
 
     def count(self, what: str, add: int = 0) -> int:
         """Adds `add` to the shared counter named `what`, and returns its new value."""
-        return int(self._call("add", f"count/{what}", add))
+        return int(self._call(count_in, f"count/{what}", add))
 
     def post(self, key: str, value: Any) -> None:
         self._call("set", f"post/{key}", json.dumps(value))
@@ -94,11 +97,12 @@ class ControlStore:
         self.news(add=kind)
         return winner
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str | Callable[..., Any], *arguments: Any) -> Any:
         # torch prints a C++ stack for each failed request, so none is made after the first failure.
         if not self.is_lost:
             try:
-                return getattr(self._store, method)(*arguments)
+                call = getattr(self._store, method) if isinstance(method, str) else partial(method, self._store)
+                return call(*arguments)
             except (RuntimeError, OSError):
                 self.is_lost = True
         raise StoreLost

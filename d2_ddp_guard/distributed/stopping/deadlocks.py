@@ -9,6 +9,7 @@ Waiting for a rank that is still working costs only the post and its withdrawal,
 
 import gc
 import math
+import subprocess
 import sys
 import threading
 import time
@@ -112,7 +113,7 @@ class DeadlockDetector:
 def _another_thread_may_call(training: Collection[int]) -> bool:
     """True if a thread other than the `training` threads might still make the collective call that is missing.
 
-    A thread that only logs, or that waits on a queue for work, does not count.
+    A thread that only logs, that waits on a queue, or in which a launcher watches its ranks, does not count.
     """
     threads, tops = {each.ident: each for each in threading.enumerate()}, sys._current_frames()
     del tops[threading.get_ident()]  # a frame that refers to itself would keep its callers and their models alive
@@ -126,13 +127,23 @@ def _another_thread_may_call(training: Collection[int]) -> bool:
         own = [file for file in stack if not is_standard(file)]
         is_a_timer = hasattr(threads.get(ident), "interval")
         is_at_a_queue = any(file.endswith("/queue.py") for file in stack[:2])
-        is_users = any(not is_installed(file) or _package(file) in trainers for file in own)
+        is_trainers = any(_package(file) in trainers for file in own) and not _watches_processes(threads.get(ident))
+        is_users = is_trainers or not all(map(is_installed, own))
         has_called = bool(own) and (
             ident in collective_log.callers or any("/torch/distributed/" in file for file in own)
         )
         if is_a_timer or has_called or (is_users and not is_at_a_queue):
             return True
     return False
+
+
+def _watches_processes(thread: object) -> bool:
+    """True if the thread holds a list of child processes, as that of a trainer which starts its own ranks does."""
+    holders = (thread, getattr(thread, "_target", None))
+    lists = (
+        each for holder in holders for each in list(getattr(holder, "__dict__", {}).values()) if type(each) is list
+    )
+    return any(each and all(isinstance(one, subprocess.Popen) for one in each) for each in lists)
 
 
 def _package(file: str) -> str:

@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from d2_ddp_guard.core import UsageError, first_line
+from d2_ddp_guard.core.counters import count_in
 from d2_ddp_guard.distributed.collectives import collective_log, crash_record
 from d2_ddp_guard.distributed.rules.agreement import Groups
 from d2_ddp_guard.distributed.transport import wire
@@ -128,7 +129,7 @@ class Comm:
         everyone = math.ceil(arrived / self.size) * self.size  # the ranks may have met here before
         while arrived < everyone and time.monotonic() < deadline:
             time.sleep(max(0.002, self.size / 10_000))
-            if (arrived := store.add("arrived", 0)) < everyone:
+            if (arrived := count_in(store, "arrived")) < everyone:
                 self.off_switch.raise_if_thrown()
 
     def _try_gloo(self, position: int, patience: timedelta) -> None:
@@ -368,7 +369,7 @@ class Comm:
 
     def _await_count(self, key: str, count: int) -> None:
         self.is_in_flight = True
-        while self._store.add(key, 0) < count:
+        while count_in(self._store, key) < count:
             time.sleep(max(0.001, self.size / 10_000))
             self.while_waiting()
         self.is_in_flight = False
@@ -454,7 +455,7 @@ def _new_name(
             if answered.get(other) != hello:
                 answered[other] = hello
                 store.set(f"reply/{hello.decode()}", mine)
-        return store.add(f"joined/{mine}", 0) >= size - 1
+        return count_in(store, f"joined/{mine}") >= size - 1
 
     _await_the_others(all_have_joined, timeout, while_waiting)
     return mine

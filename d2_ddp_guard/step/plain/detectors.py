@@ -72,8 +72,13 @@ def head_of_criterion(module: torch.nn.Module, key: str = "num_classes") -> Head
     With or without a "no object" class, they take the labels below their count.
     """
     count = getattr(module, "num_classes", getattr(module, "num_labels", None))
-    is_criterion = type(module).__name__.endswith(("Criterion", "Loss")) and hasattr(module, "matcher")
-    return Head(count, key, ignores_minus_one=False) if is_criterion and isinstance(count, int) else None
+    if not (isinstance(count, int) and hasattr(module, "matcher")):
+        return None
+    # A detector may have a matcher too, and number its classes in any way. It has layers, and is given images.
+    arguments = getattr(getattr(inspect.unwrap(module.forward), "__code__", None), "co_varnames", ())[1:2]
+    takes_predictions = any(each.startswith(("out", "pred")) for each in arguments)
+    has_layers = any(torch.nn.parameter.is_lazy(each) or each.ndim > 1 for each in module.parameters())
+    return Head(count, key, ignores_minus_one=False) if takes_predictions or not has_layers else None
 
 
 def holds_a_known_one(model: torch.nn.Module) -> bool:
