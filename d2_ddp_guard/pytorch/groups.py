@@ -11,6 +11,7 @@ import torch.distributed as dist
 Work: Any = getattr(getattr(torch._C, "_distributed_c10d", None), "Work", None)
 BUFFER_BROADCAST = "_broadcast_coalesced"
 """The function in `torch.distributed` that DDP calls for it."""
+_KNOWN_BACKENDS = ("gloo", "nccl")
 
 
 class Backend(NamedTuple):
@@ -40,10 +41,19 @@ def backends_of(group: Any) -> list[Backend]:
         with suppress(RuntimeError, AttributeError, KeyError):
             backend = group._get_backend(torch.device(device))
             kind, count = backend.name(), backend._get_sequence_number_for_group
-            if kind in ("gloo", "nccl") and count() >= 0:
+            if kind in _KNOWN_BACKENDS and count() >= 0:
                 name = f"{dist.distributed_c10d._world.pg_names[group]}/{kind}"
                 found.setdefault(kind, Backend(name, kind == "nccl", [], count)).devices.append(device)
     return list(found.values())
+
+
+def unknown_backends(group: Any) -> list[str]:
+    """Returns the names of the group's backends that `backends_of` leaves out."""
+    names = set()
+    for device in ("cpu", "cuda"):
+        with suppress(RuntimeError, AttributeError):
+            names.add(group._get_backend(torch.device(device)).name())
+    return sorted(names.difference(_KNOWN_BACKENDS))
 
 
 def group_being_made(frame: FrameType) -> tuple[str, list[int]] | None:

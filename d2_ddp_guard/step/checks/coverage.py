@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from d2_ddp_guard.core import Finding, not_checked
+from d2_ddp_guard.pytorch import groups
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.state import RunState, StepState
 
@@ -22,6 +23,10 @@ class CoverageNotes(Check):
             why = f"gloo cannot connect ({run.comm.why_no_gloo}), so ranks vote through the store, which is slower"
             fix = "set GLOO_SOCKET_IFNAME on every machine to an interface that reaches the others, as NCCL's does"
             yield not_checked("whether a rank has died", why, fix)
+        wrapper = run.model.wrapper if run.comm.size > 1 else None
+        for name in groups.unknown_backends(wrapper.process_group) if wrapper else ():
+            why = f"the guard does not know how the backend {name} counts its collectives"
+            yield not_checked("deadlocks", why, "none is needed: a hang is still reported as a stall, only later")
         if run.model.is_sharded:
             yield not_checked("unused parameters, drift and the cause of a bad step", "the model is sharded")
 
