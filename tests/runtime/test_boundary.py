@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import zlib
 from contextlib import ExitStack
 
 import pytest
@@ -169,10 +170,12 @@ def test_a_fault_at_any_point_of_a_step_keeps_find_unused_parameters_working(zyg
 def test_training_survives_a_seeded_sample_of_faults(zygote, tmp_path, shapes, way, size):
     trials = Trials(zygote, tmp_path, shapes, way, size)
     assert len(UNCONTAINED & trials.calls.keys()) < 0.05 * len(trials.calls)
-    for fault in trials.draw(seed=1, count=4 if way == trainings.HOOK else 8):
-        if fault.function not in UNCONTAINED:
-            outcome, job = trials.outcome(zygote, fault)
-            assert outcome in (SURVIVED, NOT_REACHED), f"{outcome}: {fault}\n{job.outputs}"
+    # Ordered by a hash, since the functions that the watchdog reaches differ from run to run.
+    functions = sorted(trials.calls.keys() - UNCONTAINED, key=lambda each: zlib.crc32(f"{way}{size}{each}".encode()))
+    for at, function in enumerate(functions[: 4 if way == trainings.HOOK else 8]):
+        fault = Fault(function, min(1 + 2 * (at % 2), trials.calls[function]))
+        outcome, job = trials.outcome(zygote, fault)
+        assert outcome in (SURVIVED, NOT_REACHED), f"{outcome}: {fault}\n{job.outputs}"
 
 
 def test_a_guard_that_lives_until_the_interpreter_ends_says_nothing_then(tmp_path):
