@@ -2,6 +2,7 @@
 
 import html
 import json
+import pickle
 import pickletools
 import shutil
 import zipfile
@@ -181,3 +182,9 @@ def test_a_new_pickle_has_the_same_class_path_and_key(fresh):
         words = [word for _, word, _ in pickletools.genops(archive.read("wrapper/data.pkl")) if isinstance(word, str)]
     assert [word for word in words if "d2_ddp_guard" in word] == ["d2_ddp_guard.ddp.wrapper GuardedDDP"]
     assert "keeper" in words
+
+
+def test_a_pickled_mapper_opens_and_maps():
+    """Commit 84a6fe9 wrote it, from `GuardedMapper(len, num_classes=3)`."""
+    mapper = pickle.loads((SAMPLES / "mapper-84a6fe9.pickle").read_bytes())
+    assert mapper({"file_name": "a.png", "annotations": []}) == 2
