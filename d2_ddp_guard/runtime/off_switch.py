@@ -47,7 +47,7 @@ class Listener:
                 is_thrown = True
                 rank = self._store.get(_RANK).decode()
                 self._store.add(_SEEN, 1)
-                say_unguarded("the rest of the training", f"the guard has failed on rank {rank}, which says more")
+                say_unguarded("the rest of the training", f"the guard has failed on {rank}, which says more")
         except (RuntimeError, OSError):  # the store is lost, and torch prints a C++ stack for each further request
             self._is_lost = True
         return is_thrown
@@ -86,7 +86,7 @@ def _post() -> None:
     from d2_ddp_guard.pytorch.torch_private import job_store  # `install()` runs before torch is imported
 
     dist, store = sys.modules["torch.distributed"], job_store()
-    store.compare_set(_RANK, "", str(dist.get_rank()))
+    store.compare_set(_RANK, "", f"rank {dist.get_rank()}")  # torch 2.1 crashes on a single character
     store.add(_SEEN, 1)
     threads.wait_until(lambda: count_in(store, _SEEN) >= dist.get_world_size(), _SECONDS_FOR_THE_OTHERS)
 

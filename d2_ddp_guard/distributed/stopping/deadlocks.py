@@ -113,7 +113,7 @@ class DeadlockDetector:
 def _another_thread_may_call(training: Collection[int]) -> bool:
     """True if a thread other than the `training` threads might still make the collective call that is missing.
 
-    A thread that only logs, that waits on a queue, or in which a launcher watches its ranks, does not count.
+    A thread does not count that only logs, waits on a queue, draws a trainer's progress bar or watches its ranks.
     """
     threads, tops = {each.ident: each for each in threading.enumerate()}, sys._current_frames()
     del tops[threading.get_ident()]  # a frame that refers to itself would keep its callers and their models alive
@@ -127,7 +127,8 @@ def _another_thread_may_call(training: Collection[int]) -> bool:
         own = [file for file in stack if not is_standard(file)]
         is_a_timer = hasattr(threads.get(ident), "interval")
         is_at_a_queue = any(file.endswith("/queue.py") for file in stack[:2])
-        is_trainers = any(_package(file) in trainers for file in own) and not _watches_processes(threads.get(ident))
+        is_a_helper = _watches_processes(threads.get(ident)) or any("progress" in file for file in own[-1:])
+        is_trainers = not is_a_helper and any(_package(file) in trainers for file in own)
         is_users = is_trainers or not all(map(is_installed, own))
         has_called = bool(own) and (
             ident in collective_log.callers or any("/torch/distributed/" in file for file in own)
