@@ -233,6 +233,7 @@ class _Original:
 
 def contained(method: Function) -> Function:
     """Decorates a method so that it runs like `Boundary.call`, inside the boundary in its object's `_boundary`."""
+    is_finalizing = sys.is_finalizing  # a destructor may run after this module's own names are gone
 
     @wraps(method)
     def entry(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -242,6 +243,8 @@ def contained(method: Function) -> Function:
         try:
             return method(self, *arguments, **keywords)
         except Exception as error:
+            if is_finalizing():
+                return None
             if _is_a_wrong_call(error) or not boundary.absorb(error):
                 raise
         return None

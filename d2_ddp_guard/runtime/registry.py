@@ -32,6 +32,7 @@ class _Change:
 
 
 _changes: dict[tuple[Patch, Hashable], _Change] = {}
+_deferred: list["Holder"] = []
 _lock = threading.RLock()
 
 
@@ -49,6 +50,7 @@ class Holder:
     def apply(self, patch: Patch, change: Callable[[], Undo], part: Hashable = None) -> None:
         """Calls `change` unless it is in place already. `part` tells the changes of one patch apart."""
         with _lock:
+            _release_deferred()
             if (patch, part) not in _changes:
                 _changes[patch, part] = _Change(change())
             _changes[patch, part].holders.add(self)
@@ -66,14 +68,34 @@ class Holder:
         """Monkeypatches an attribute with `build(original)`, for a function that cannot afford a wrapper's call."""
         self.apply(patch, lambda: set_attribute(owner, name, build(getattr(owner, name))), (owner, name))
 
-    def release(self) -> None:
-        """Undoes every change that has no other holder, the latest first."""
-        with _lock:
-            for key, change in reversed(_changes.copy().items()):
-                if self in change.holders:
-                    change.holders.discard(self)
-                    if not change.holders and change.undo() is not False:
-                        _changes.pop(key, None)
+    def release(self, *, on_this_thread: bool = False) -> None:
+        """Undoes every change that has no other holder, the latest first.
+
+        A finalizer may call this while its thread holds any other lock, so it does not wait for the registry's. If
+        another thread has that, the release is left for the next call, unless it must happen `on_this_thread`.
+        """
+        if not any(self in each.holders for each in _changes.copy().values()):
+            return
+        if not _lock.acquire(blocking=on_this_thread):
+            _deferred.append(self)
+            return
+        try:
+            _release_deferred()
+            self._undo_changes()
+        finally:
+            _lock.release()
+
+    def _undo_changes(self) -> None:
+        for key, change in reversed(_changes.copy().items()):
+            if self in change.holders:
+                change.holders.discard(self)
+                if not change.holders and change.undo() is not False:
+                    _changes.pop(key, None)
+
+
+def _release_deferred() -> None:
+    while _deferred:
+        _deferred.pop()._undo_changes()
 
 
 def release_idle() -> None:

@@ -137,7 +137,7 @@ def take_over_signals() -> None:
 def release_signals() -> None:
     """Puts the default handlers back. Only the main thread can, so on any other it does nothing."""
     if is_main_thread():
-        _holder.release()
+        _holder.release(on_this_thread=True)
 
 
 def _take_over() -> Undo:
