@@ -1,4 +1,4 @@
-"""Reads and raises the counters in a c10d store."""
+"""Reads and increments the counters in a c10d store."""
 
 from typing import Any
 

@@ -111,7 +111,9 @@ def check_arguments(*args: Any, **kwargs: Any) -> list[Finding]:
         given = inspect.signature(DistributedDataParallel).bind(*args, **kwargs).arguments
     except TypeError:  # the constructor will raise it
         return []
-    if not (dist.is_initialized() and isinstance(given["module"], torch.nn.Module)):  # and so it will here
+    if not (
+        dist.is_initialized() and isinstance(given["module"], torch.nn.Module)
+    ):  # the constructor raises for these too
         return []
     mesh = given.get("device_mesh")
     group = given.get("process_group") if mesh is None else mesh.get_group(mesh_dim=0)
@@ -125,6 +127,7 @@ def release_stock_wrappers() -> None:
 
 
 def _refuse_faults(mode: str, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Raises for a wrong `mode`, and for the faults on which DDP's constructor would crash or hang."""
     Settings(find_unused=mode)
     if errors := check_arguments(module, *args, **kwargs):
         raise process.guard_error(errors)

@@ -177,13 +177,8 @@ class Runner:
             raise error
         else:
             self._broken[_key(owner)] = owner
-            self._job.report(
-                [
-                    check_broke(
-                        label or _label_of(owner), error, is_users=any(owner is each for each in self._users_checks)
-                    )
-                ]
-            )
+            is_users = any(owner is each for each in self._users_checks)
+            self._job.report([check_broke(label or _label_of(owner), error, is_users=is_users)])
 
 
 def _key(owner: Any) -> Hashable:

@@ -33,6 +33,7 @@ class _Change:
 
 _changes: dict[tuple[Patch, Hashable], _Change] = {}
 _deferred: list["Holder"] = []
+"""The holders whose release found the lock taken. The next call that gets the lock releases them."""
 _lock = threading.RLock()
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -50,7 +49,7 @@ class ControlStore:
 
     def news(self, add: str | None = None) -> News:
         """Returns the event counters, after adding one to the field named `add`, if given."""
-        total = self._call(count_in, "news", 1 << _BITS[add] if add else 0)
+        total = self._call(count_in, self._store, "news", 1 << _BITS[add] if add else 0)
         return News(*(total % (1 << above) >> bit for bit, above in pairwise((*_BITS.values(), 63))))
 
     def propose(self, cause: StopCause) -> StopCause:
@@ -67,7 +66,7 @@ class ControlStore:
 
         Call it only after `news` has shown that there is one, since the store blocks on a missing key.
         """
-        return StopCause.decode(self._call("get", kind))
+        return StopCause.decode(self._call(self._store.get, kind))
 
     def post_provisional(self, cause: StopCause, seconds: float) -> bool:
         """Posts `cause` as the job's provisional error and returns True, or returns False if there already is one.
@@ -82,27 +81,26 @@ class ControlStore:
 
     def count(self, what: str, add: int = 0) -> int:
         """Adds `add` to the shared counter named `what`, and returns its new value."""
-        return int(self._call(count_in, f"count/{what}", add))
+        return int(self._call(count_in, self._store, f"count/{what}", add))
 
     def post(self, key: str, value: Any) -> None:
-        self._call("set", f"post/{key}", json.dumps(value))
+        self._call(self._store.set, f"post/{key}", json.dumps(value))
 
     def read(self, key: str) -> Any:
         """Returns the value posted under `key`, or None if there is none. It does not block."""
-        return json.loads(self._call("compare_set", f"post/{key}", "", "null"))
+        return json.loads(self._call(self._store.compare_set, f"post/{key}", "", "null"))
 
     def _first(self, kind: str, cause: StopCause) -> StopCause:
         """Stores `cause` under the key `kind` unless one is there, counts the event, and returns the stored cause."""
-        winner = StopCause.decode(self._call("compare_set", kind, "", cause.encode()))
+        winner = StopCause.decode(self._call(self._store.compare_set, kind, "", cause.encode()))
         self.news(add=kind)
         return winner
 
-    def _call(self, method: str | Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, request: Callable[..., Any], *arguments: Any) -> Any:
         # torch prints a C++ stack for each failed request, so none is made after the first failure.
         if not self.is_lost:
             try:
-                call = getattr(self._store, method) if isinstance(method, str) else partial(method, self._store)
-                return call(*arguments)
+                return request(*arguments)
             except (RuntimeError, OSError):
                 self.is_lost = True
         raise StoreLost

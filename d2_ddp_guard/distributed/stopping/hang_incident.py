@@ -30,13 +30,13 @@ class HangIncident:
     """
 
     def __init__(self, settings: Settings, comm: Comm, reporter: Reporter, inspector: RankInspector) -> None:
-        self._settings, self._comm, self._reporter, self._witness = settings, comm, reporter, inspector
+        self._settings, self._comm, self._reporter, self._inspector = settings, comm, reporter, inspector
         self._is_at_work: Callable[[], bool] = bool
 
     def begin(self, cause: StopCause, store: ControlStore | None) -> None:
         """Takes this rank's final snapshot, and starts the helper thread. It never raises."""
         with suppress(Exception):  # a failure here must not hide the cause of the stop
-            own, store = self._witness.note(is_final=True), None if self._comm.members[0] in cause.absent else store
+            own, store = self._inspector.note(is_final=True), None if self._comm.members[0] in cause.absent else store
             self._is_at_work = threads.start_thread("incident", lambda: self._work(cause, own, store)).is_alive
 
     def finish(self) -> None:
@@ -66,7 +66,7 @@ class HangIncident:
             silent = False
             for rank in [rank for rank in members if rank not in known and rank not in cause.absent]:
                 with suppress(StoreLost):
-                    if (record := self._witness.read(rank)) and record.seen.is_final:
+                    if (record := self._inspector.read(rank)) and record.seen.is_final:
                         known[rank] = record.seen.snapshot
                     elif not record and store and (posted := store.read(f"stood/{rank}")):
                         known[rank] = msgspec.convert(posted, RankSnapshot)
@@ -83,7 +83,7 @@ class HangIncident:
 
     def _left_by(self, ranks: list[int]) -> dict[int, RankSnapshot]:
         """Returns the last snapshots in the crash records of those `ranks` that are on this machine."""
-        return {rank: record.seen.snapshot for rank in ranks if (record := self._witness.read(rank, is_dead=True))}
+        return {rank: record.seen.snapshot for rank in ranks if (record := self._inspector.read(rank, is_dead=True))}
 
     def _write(self, cause: StopCause, snapshots: dict[int, RankSnapshot]) -> None:
         assert self._reporter.output_dir
