@@ -66,7 +66,7 @@ def _write_copies(args: argparse.Namespace) -> int:
         if isinstance(part, Export):
             job, findings = convert(part, **how), part.account()[0]
         else:
-            job, findings = repair(str(part.path), images=part.image_folder, splits=tables, **how), []
+            job, findings = repair(part, splits=tables, **how), []
         if is_folder:
             output = os.path.join(args.output, _name_inside(args.path, split, part.path if tables else None))
         else:

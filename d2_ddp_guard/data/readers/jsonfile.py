@@ -78,10 +78,9 @@ def read_utf8(path: str) -> tuple[bytes, str]:
         if start.startswith(signature):
             refuse(path, f"it is {what}")
     text, encoding = decode_text(data, path)
-    del data  # the file may have gigabytes
     if not text or text.isspace():
         refuse(path, "it is empty")
-    return text.encode(), encoding
+    return data if encoding == "utf-8" else text.encode(), encoding
 
 
 def decode(data: bytes, path: str, kind: Any = Any, raw_kind: Any = None) -> Any:

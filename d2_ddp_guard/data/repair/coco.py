@@ -6,33 +6,32 @@ from collections.abc import Sequence
 from d2_ddp_guard.data import Table
 from d2_ddp_guard.data.geometry import BoxReading
 from d2_ddp_guard.data.readers import jsonfile
-from d2_ddp_guard.data.readers.coco import table_from_json
 from d2_ddp_guard.data.repair import fields, shapes
 from d2_ddp_guard.data.repair.changes import Repair
+from d2_ddp_guard.data.repair.loading import content_of
 from d2_ddp_guard.runtime.collector import no_collecting
 
 
 @no_collecting()
 def repair(
-    path: str,
+    table: Table,
     *,
-    images: str | None = None,
     stored_as: BoxReading | None = None,
     masks_from_boxes: bool = False,
     splits: Sequence[Table] = (),
 ) -> Repair:
-    """Returns the repaired content of a COCO file.
+    """Returns the repaired content of the COCO file that `table` was read from.
 
-    Raises GuardError if `path` is not a COCO instances or keypoints file.
+    Raises GuardError if that is not an instances or a keypoints file.
 
     `stored_as` states the box format. `splits` are all the files that are repaired together, and must go on numbering
     their classes alike.
     """
-    data, encoding = jsonfile.read_utf8(path)
-    table = table_from_json(data, path)
+    path = str(table.path)
     if table.kind == "panoptic":
         jsonfile.refuse(path, "it is a panoptic file; fix repairs instances and keypoints files")
-    job = Repair(jsonfile.decode(data, path), path, images or _image_folder(table))
+    data, encoding = jsonfile.read_utf8(path)
+    job = Repair(content_of(data, path), path, table.image_folder or _image_folder(table))
     del data  # the file may have gigabytes
     if encoding != "utf-8":
         job.changes["file saved as plain UTF-8"] += 1

@@ -35,8 +35,10 @@ def _pieces_of(content: Mapping[str, Any]) -> Iterator[bytes]:
 
 def _encode(value: Any) -> bytes:
     # msgspec is several times quicker, but it escapes no letter, writes NaN as null, and refuses a lone surrogate.
-    with suppress(UnicodeEncodeError, TypeError):
+    with suppress(ValueError, TypeError):
         text = msgspec.json.encode(value)
-        if text.isascii() and (b"null" not in text or msgspec.json.decode(text) == value):
+        if text.isascii():
+            if b"null" in text:
+                json.dumps(value, allow_nan=False, default=len)  # it raises on NaN, and skips polygons that are text
             return text
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":"), default=msgspec.json.decode).encode()

@@ -13,6 +13,7 @@ from d2_ddp_guard.data.progress import with_progress
 from d2_ddp_guard.data.readers.coco import parent_category_of
 from d2_ddp_guard.data.readers.masks import FEWEST_NUMBERS, describe_masks, runs_of
 from d2_ddp_guard.data.repair.changes import Repair
+from d2_ddp_guard.data.repair.loading import segmentation_of
 
 _AT_A_TIME = 4096
 _NUMBER_TYPES = frozenset([int, float])
@@ -168,7 +169,7 @@ def areas_of(annotations: Sequence[dict[str, Any]]) -> list[float | None]:
     areas: list[float | None] = []
     for start in with_progress(range(0, len(annotations), _AT_A_TIME), "computing areas", " batches"):
         batch = annotations[start : start + _AT_A_TIME]
-        stored: list[Any] = [each.get("segmentation") or None for each in batch]
+        stored: list[Any] = [segmentation_of(each) or None for each in batch]
         masks = describe_masks(stored, extents_of=[False] * len(batch))
         for row, has_polygons in enumerate((masks.kind == MaskKind.POLYGONS).tolist()):
             if has_polygons:

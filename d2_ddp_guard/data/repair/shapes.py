@@ -11,6 +11,7 @@ from d2_ddp_guard.data.geometry import AS_CENTRED, AS_XYWH, AS_XYXY, BoxReading
 from d2_ddp_guard.data.probing import Lookalikes, Probing, probe_all, probe_image
 from d2_ddp_guard.data.repair.changes import Repair
 from d2_ddp_guard.data.repair.fields import area_of, is_box
+from d2_ddp_guard.data.repair.loading import segmentation_of
 from d2_ddp_guard.data.rules.boxes import BBOX_NORMALIZED, check_boxes
 
 # Left in the file after a stated format was applied, so that stating it again converts nothing twice.
@@ -87,7 +88,7 @@ def _scale(job: Repair, table: Table, annotations: list[Any], stated: BoxReading
         job.doubts.append(f"the boxes are fractions of the image, but more than one format fits them; {_STATE_IT}")
         return
     for row in np.flatnonzero(rows).tolist():
-        parts = annotations[row].get("segmentation")
+        parts = segmentation_of(annotations[row])
         if table.masks and (table.masks.extents[row] <= 1.05).all() and isinstance(parts, list):
             scaled = [(np.reshape(part, (-1, 2)) * sizes[row, :2]).round(3).ravel().tolist() for part in parts]
             job.set(annotations[row], "segmentation", scaled, "normalised polygons scaled to pixels")
