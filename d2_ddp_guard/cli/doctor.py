@@ -5,7 +5,7 @@ import os
 import platform
 import socket
 import sys
-from importlib import import_module, metadata
+from importlib import import_module
 
 from d2_ddp_guard.core import GuardError, hint_if_missing, lines_for
 from d2_ddp_guard.frameworks import all_patches
@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _versions() -> list[tuple[str, str]]:
+    from importlib import metadata  # every other command would wait 20 ms for it
+
     lines = [("", f"{socket.gethostname()}: {platform.platform()}, Python {platform.python_version()}")]
     try:
         lines.append(("ok", f"d2_ddp_guard {metadata.version('d2_ddp_guard')}"))

@@ -99,7 +99,9 @@ def refuse_unfit_for_page(path: str, inputs: Sequence[str] = ()) -> None:
 
 def refuse_to_replace(path: str, inputs: Sequence[str]) -> None:
     """Raises UsageError if `path` is one of the `inputs`, or is there and is no regular file."""
-    if (identity := _identity_of(path)) and identity in map(_identity_of, inputs):
+    from d2_ddp_guard.runtime.cores import map_in_order
+
+    if (identity := _identity_of(path)) and identity in map_in_order(_identity_of, inputs):
         raise UsageError(f"{path} is the input itself, which is never overwritten; choose another name")
     if os.path.lexists(path) and not os.path.isfile(path):
         raise UsageError(f"{path} is not a regular file; choose another name")

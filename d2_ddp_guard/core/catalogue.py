@@ -38,7 +38,7 @@ class Rule:
         declared_in = sys._getframe(2).f_globals.get("__name__", "")
         is_built_in = declared_in.startswith(f"{_PACKAGE.name}.")
         if not is_built_in:
-            _import_built_in_rules()
+            import_rules_of("*")
         if _BUILT_IN.get(self.id, self) != self:
             raise ValueError(f"rule {self.id} is one of the guard's own; choose another id")
         # A notebook's cell may declare the user's rule again, with other words.
@@ -56,19 +56,20 @@ class Rule:
 
 def all_rules() -> dict[str, Rule]:
     """Returns the guard's rules and those that the user has declared, by id."""
-    _import_built_in_rules()
+    import_rules_of("*")
     return dict(sorted((_BUILT_IN | _USERS).items()))
 
 
 def is_built_in(rule: str) -> bool:
     """True for the id of one of the guard's own rules."""
-    _import_built_in_rules()
+    import_rules_of("*")
     return rule in _BUILT_IN
 
 
 @cache
-def _import_built_in_rules() -> None:
-    for path in sorted(_PACKAGE.glob("*/rules/[!_]*.py")):
+def import_rules_of(package: str) -> None:
+    """Imports the modules that declare the rules of one of the guard's packages, or with "*" those of all."""
+    for path in sorted(_PACKAGE.glob(f"{package}/rules/[!_]*.py")):
         import_module(".".join(path.relative_to(_PACKAGE.parent).with_suffix("").parts))
 
 

@@ -2,8 +2,10 @@
 
 import math
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from array import array
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import chain, repeat
 from numbers import Real
 from typing import Any
@@ -79,20 +81,34 @@ def identities(values: list[Any]) -> tuple[list[Any], Odd]:
     return [value if isinstance(value, Hashable) else repr(value) for value in values], odd
 
 
+def packed(identities: list[Any]) -> MutableSequence[Any]:
+    """Returns ids as an array if all are whole numbers, which takes a fifth of a list's memory."""
+    try:
+        return array("q", identities)
+    except (TypeError, OverflowError):
+        return identities
+
+
+def are_distinct(identities: Sequence[Any]) -> bool:
+    if isinstance(identities, array):  # sorting is several times as quick as a set of so many
+        return bool(np.diff(np.sort(identities)).all())
+    return len(set(identities)) == len(identities)
+
+
 def finder(keys: Sequence[Any]) -> Callable[[Sequence[Any]], Ints]:
     """Returns a function that gives the last index in `keys` of each of some values, or -1."""
-    index_of = {key: index for index, key in enumerate(keys)}
+    index_of = cache(lambda: {key: index for index, key in enumerate(keys)})
     # Small whole numbers, as ids nearly always are, index an array far quicker than a dict.
     dense = None
     if set(map(type, keys)) == {int} and min(keys) >= 0 and max(keys) < _MOST_DENSE_ID:
         dense = np.full(max(keys) + 1, -1, dtype=np.int32)
-        dense[list(index_of)] = list(index_of.values())
+        dense[np.array(keys)] = np.arange(len(keys))
 
     def find(values: Sequence[Any]) -> Ints:
         if dense is not None:
             with suppress(struct.error, IndexError):  # not all are whole numbers in its range
                 return dense[np.frombuffer(struct.pack(f"{len(values)}I", *values), np.uint32)].astype(np.int64)
-        return np.fromiter(map(index_of.get, values, repeat(-1)), np.int64, len(values))
+        return np.fromiter(map(index_of().get, values, repeat(-1)), np.int64, len(values))
 
     return find
 
@@ -162,7 +178,9 @@ def keypoints(values: Sequence[Any]) -> Ints:
     They are its numbers (-1 if not all are finite), its labelled points, and those of them beyond the first pixel.
     """
     counts = np.zeros((3, len(values)), dtype=np.int64)
-    if set(map(type, values)) == {list} and len(set(map(len, values))) == 1 and len(values[0]) % 3 == 0:
+    if (kinds := set(map(type, values))) == {type(None)}:
+        return counts
+    if kinds == {list} and len(set(map(len, values))) == 1 and len(values[0]) % 3 == 0:
         plain = _all_plain(list(chain.from_iterable(values)))
         if plain is not None and np.abs(plain).max(initial=0) < 2**63:
             x, y, visibility = plain.reshape(len(values), len(values[0]) // 3, 3).transpose(2, 0, 1)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from d2_ddp_guard.core import Finding, Rule, all_rules
+from d2_ddp_guard.core import Finding, Rule
+from d2_ddp_guard.core.catalogue import import_rules_of
 from d2_ddp_guard.data.geometry import Mask
 from d2_ddp_guard.data.requirements import Requirements
 from d2_ddp_guard.data.table import Table
@@ -39,7 +40,7 @@ def dataset_check(check: DatasetCheck) -> DatasetCheck:
 
 
 def run_dataset_checks(table: Table, requirements: Requirements) -> list[Fault]:
-    all_rules()  # imports the modules that hold them
+    import_rules_of("data")  # those modules hold them
     return [fault for check in _DATASET_CHECKS for fault in check(table, requirements)]
 
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from d2_ddp_guard.data.progress import progress_bar
+from d2_ddp_guard.runtime import cores
 from d2_ddp_guard.runtime.threads import start_thread
 
 T = TypeVar("T")
@@ -70,22 +71,46 @@ def probe_all(
 ) -> dict[int, T]:
     """Calls `look` on each local file of `paths`, and returns the results under the same keys.
 
-    One thread begins, and more join it once the files prove slow to read or to decode. On headers that the system has
-    cached, threads would only contend for the GIL. `doing` is the title of the progress bar.
+    The guard's own commands share many files out among worker processes. `doing` is the title of the progress bar.
     """
-    local = [key for key, path in paths.items() if is_local(path)]
+    local, start = [key for key, path in paths.items() if is_local(path)], time.monotonic()
+    batches = cores.batches_of(local) if probing.seconds is None else [local]
+    results: dict[int, T] = {}
+    with progress_bar(doing, len(local), " images", is_wanted=probing.progress) as advance:
+        if len(batches) < 2:
+            results = _probe_on_threads(paths, local, look, probing.seconds, advance)
+        else:
+            for part in cores.in_order(lambda task: _probe_on_threads(paths, batches[task], look), len(batches)):
+                results |= part
+                advance(len(part))
+    probing.durations.append(time.monotonic() - start)
+    return dict(sorted(results.items()))
+
+
+def _probe_on_threads(
+    paths: Mapping[int, Any],
+    keys: Sequence[int],
+    look: Callable[[str], T],
+    limit: float | None = None,
+    advance: Callable[[int], Any] = lambda _: None,
+) -> dict[int, T]:
+    """Calls `look` on the files of these `keys`, for at most `limit` seconds.
+
+    One thread begins, and more join it once the files prove slow to read or to decode. On headers that the system has
+    cached, threads would only contend for the GIL.
+    """
     # A time limit needs an even sample. It has its own generator, since the run's random state must not move.
-    queue = iter(local if probing.seconds is None else np.random.default_rng(0).permutation(local).tolist())
+    queue = iter(keys if limit is None else np.random.default_rng(0).permutation(keys).tolist())
     results: dict[int, T] = {}
     failures: list[Exception] = []
     were_slow = deque[bool](maxlen=_LATEST_TIMED)
-    start, seconds = time.monotonic(), float("inf") if probing.seconds is None else probing.seconds
+    start, seconds = time.monotonic(), float("inf") if limit is None else limit
 
     def work() -> None:
         try:
             for key in queue:
                 began = time.monotonic()
-                if has_seen_enough(len(results), len(local), (began - start) / seconds if seconds else 1):
+                if has_seen_enough(len(results), len(keys), (began - start) / seconds if seconds else 1):
                     return
                 computed = time.thread_time()
                 results[key] = look(os.fspath(paths[key]))
@@ -93,11 +118,10 @@ def probe_all(
         except Exception as error:  # for the caller, or these images would pass for unopened ones
             failures.append(error)
 
-    bar = progress_bar(doing, len(local), " images", is_wanted=probing.progress)
-    with warnings.catch_warnings(), bar as advance:
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # They are daemons, so that a disk which hangs cannot outlast the deadline.
-        threads = [start_thread("images", work)] if local else []
+        threads = [start_thread("images", work)] if keys else []
         done = 0
         moved_at = start
         for thread in threads:
@@ -110,11 +134,10 @@ def probe_all(
                 # A single slow file may only have waited for the processor.
                 are_slow = 4 * were_slow.count(True) > len(were_slow)
                 if len(threads) == 1 and thread.is_alive() and (is_stalled or are_slow):
-                    threads += [start_thread("images", work) for _ in range(min(_THREADS, len(local)) - 1)]
-    probing.durations.append(time.monotonic() - start)
+                    threads += [start_thread("images", work) for _ in range(min(_THREADS, len(keys)) - 1)]
     if failures:
         raise failures[0]
-    return dict(sorted(results.copy().items()))
+    return results.copy()
 
 
 def _is_slow(seconds: float, cpu_seconds: float) -> bool:

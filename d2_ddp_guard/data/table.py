@@ -66,7 +66,8 @@ class Masks:
 
     @classmethod
     def none(cls, count: int) -> "Masks":
-        kind, good, bad, first = np.zeros((4, count), dtype=np.int64)
+        counts: Any = np.zeros((4, count), dtype=np.int32)
+        kind, good, bad, first = counts
         return cls(kind, good, bad, first, np.zeros(count, dtype=bool), np.full((count, 4), np.nan))
 
 

@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 # More workers would only wait for the process that collects their results.
 _MOST_WORKERS, _FEWEST_TASKS_EACH = 6, 16
+_ITEMS_IN_A_TASK = 128
 _cores = ContextVar("cores", default=1)
 
 
@@ -52,6 +55,20 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
             except (KeyError, EOFError, OSError):
                 result = work(task)
             yield result
+
+
+def batches_of(items: Sequence[Item]) -> list[Sequence[Item]]:
+    """Cuts small jobs, such as reading a file's header, into tasks for `in_order`. Without workers there is one."""
+    has_workers = _cores.get() > 1 and len(items) >= 2 * _FEWEST_TASKS_EACH * _ITEMS_IN_A_TASK
+    size = _ITEMS_IN_A_TASK if has_workers else max(len(items), 1)
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def map_in_order(function: Callable[[Item], T], items: Sequence[Item]) -> Iterator[T]:
+    """Is like `map`, on the workers of `in_order` if there are enough items."""
+    if len(batches := batches_of(items)) < 2:
+        return map(function, items)
+    return chain.from_iterable(in_order(lambda task: list(map(function, batches[task])), len(batches)))
 
 
 def _start(work: Callable[[int], Any], tasks: Sequence[int], ending: ExitStack) -> Any:

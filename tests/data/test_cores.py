@@ -3,6 +3,7 @@ import multiprocessing
 import os
 
 import pytest
+from PIL import Image
 
 from d2_ddp_guard import GuardError, check_dataset
 from d2_ddp_guard.runtime import cores
@@ -59,3 +60,16 @@ def test_damage_in_a_field_that_is_skipped_is_still_found(shapes, tmp_path, dama
     (tmp_path / "a.json").write_bytes(json.dumps(coco).encode().replace(b'"HERE"', damage))
     with cores.all_cores(), pytest.raises(GuardError, match=said):
         check_dataset(tmp_path / "a.json")
+
+
+def test_workers_change_no_finding_about_a_folder_of_label_files(tmp_path, monkeypatch):
+    for number in range(12):
+        Image.new("RGB", (32, 24)).save(tmp_path / f"{number}.png")
+        (tmp_path / f"{number}.txt").write_text("0 0.5 0.5 0.4 0.4")
+    (tmp_path / "3.png").write_bytes(b"no image")
+    (tmp_path / "7.txt").write_text("<html>")
+    monkeypatch.setattr(cores, "_ITEMS_IN_A_TASK", 2)
+    with cores.all_cores():
+        assert len(set(cores.map_in_order(lambda _: os.getpid(), range(12)))) == 3
+        shared = check_dataset(tmp_path)
+    assert shared.to_json() == check_dataset(tmp_path).to_json() and len(shared.findings) >= 2

@@ -67,7 +67,8 @@ def _add_fields(name: str, kind: Format, files: Mapping[str, Labels], account: A
     counts = Counter[str]()
     examples: dict[str, list[dict[str, object]]] = defaultdict(list)
     for path, labels in files.items():
-        counts.update(labels.unused)
+        if labels.unused:
+            counts.update(labels.unused)
         for picture in labels.pictures:
             for shape in picture.shapes:
                 if not shape.unused or shape.flaw:

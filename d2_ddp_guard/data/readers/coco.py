@@ -138,7 +138,7 @@ def _to_table(content: _File, annotations: Any, path: str, name: str | None = No
         image_ids=image_ids,
         sizes=sizes,
         position=stored["image"],
-        modes=np.full(len(objects.ids), XYWH),
+        modes=np.full(len(objects.ids), XYWH, dtype=np.int8),
         annotation_ids=objects.ids,
         masks=None if objects.labels else objects.masks,
         absent={key: stored.pop(key) for key in ("iscrowd", "num_keypoints")},

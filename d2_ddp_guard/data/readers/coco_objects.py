@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableSequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ class _RawAnnotation(_Annotation, gc=False):
 class Objects:
     """Holds the annotations that belong to some image, as columns."""
 
-    ids: list[Any]
+    ids: MutableSequence[Any]
     columns: dict[str, Any]
     """Under the names of a table's columns, or of the fields whose absence they mark."""
     masks: Masks
@@ -173,7 +173,7 @@ class ObjectReader:
             made["num_keypoints"] = np.array([each is MISSING for each in numbers])
         stored = [each.segmentation for each in annotations]
         masks = describe_json_masks(stored, crowd, self._path) if is_raw else describe_masks(stored, ~crowd)
-        return Objects(ids, made, masks, odd)
+        return Objects(columns.packed(ids), made, masks, odd)
 
 
 # What a piece leaves out if none of its objects has the field.
@@ -186,7 +186,7 @@ _DEFAULTS: dict[str, Any] = {
 
 def _joined(pieces: Iterable[Objects]) -> Objects:
     """Joins the pieces, and frees each before the next one is read."""
-    whole, shapes = Objects([], {}, Masks.none(0), {}), dict[int, Any]()
+    whole, shapes = Objects(columns.packed([]), {}, Masks.none(0), {}), dict[int, Any]()
     grown, of_masks = defaultdict[str, _Column](_Column), defaultdict[str, _Column](_Column)
     for piece in pieces:
         start, count = len(whole.ids), len(piece.ids)
@@ -199,7 +199,9 @@ def _joined(pieces: Iterable[Objects]) -> Objects:
         shapes |= {start + row: shape for row, shape in piece.masks.rle_shapes.items()}
         for name, rows in piece.odd.items():
             whole.odd.setdefault(name, {}).update({start + row: value for row, value in rows.items()})
-        whole.ids += piece.ids
+        if isinstance(piece.ids, list) and not isinstance(whole.ids, list):
+            whole.ids = list(whole.ids)
+        whole.ids.extend(piece.ids)
         whole.strays += piece.strays
         whole.labels |= piece.labels
     whole.columns = {name: np.broadcast_to(value, len(whole.ids)) for name, value in _DEFAULTS.items()}

@@ -36,6 +36,7 @@ from d2_ddp_guard.data.readers.yolo import YOLO
 from d2_ddp_guard.data.readers.yolo_lists import Description
 from d2_ddp_guard.data.rules.exports import several_formats
 from d2_ddp_guard.data.rules.sources import unreadable
+from d2_ddp_guard.runtime.cores import map_in_order
 
 COCO = "coco"
 # The first whose `sniff` takes a file has it.
@@ -220,7 +221,8 @@ def _by_format(listing: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]
         and not yolo_lists.is_class_list(path)
         and not path.endswith(_CACHE_OF_AN_EVALUATOR)
     ]
-    formats = {path: format_of(path) for path in with_progress(candidates, "finding the format")}
+    shown = with_progress(candidates, "finding the format")
+    formats = dict(zip(shown, map_in_order(format_of, candidates), strict=True))
     image_stems = cache(lambda: {key_of(stem_of(path)) for path in listing if is_image(path)})
 
     def is_placed_as_a_label(path: str) -> bool:

@@ -20,6 +20,8 @@ _SPLIT_KEY = re.compile(r"""(^|\r|[{,]\s*)["']?(names|train)["']?\s*:""", re.MUL
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _ROBOFLOW_ENTRY = re.compile(r"\.\./(train|valid|test)/images/?")
 _YAML_SUFFIXES = (".yaml", ".yml")
+_ENDINGS_OF_LISTS = ("classes.txt", "labels.txt", "names.txt", ".names", ".labels", *_YAML_SUFFIXES)
+"""Rules most files out more quickly than `_CLASS_LIST` does."""
 _LEVELS_SEARCHED = 2
 
 
@@ -214,7 +216,8 @@ def _upwards(folder: str, top: str) -> Iterator[str]:
 
 
 def lists_among(paths: Iterable[str]) -> list[str]:
-    found = [path for path in paths if is_class_list(path) or is_description(path)]
+    likely = [path for path in paths if path.lower().endswith(_ENDINGS_OF_LISTS)]
+    found = [path for path in likely if is_class_list(path) or is_description(path)]
     return sorted(found, key=lambda path: (os.path.basename(path) != "data.yaml", path))
 
 

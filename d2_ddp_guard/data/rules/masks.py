@@ -1,6 +1,7 @@
 """Checks polygons and RLE masks, and how they agree with their boxes and with the config."""
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -151,7 +152,7 @@ def _disagreeing(table: Table, masks: Masks, sound_boxes: Mask) -> Iterator[Faul
 
 def far_from_masks(xyxy: Floats, extents: Floats, image_sizes: Floats) -> Mask:
     with np.errstate(invalid="ignore", over="ignore"):
-        distance = geometry.across(np.maximum, np.abs(xyxy - extents))
+        distance = reduce(np.maximum, (np.abs(xyxy[:, edge] - extents[:, edge]) for edge in range(4)))
         far = distance > _MISSED_PIXELS
         # A polygon may leave the image that its box was clipped to.
         limits = np.tile(np.nan_to_num(image_sizes[far], nan=np.inf), 2)
