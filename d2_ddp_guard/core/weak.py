@@ -27,10 +27,12 @@ class WeakRoster(Generic[T]):
     def __init__(self) -> None:
         self._members: dict[int, weakref.ref[T]] = {}
 
-    def add(self, member: T) -> None:
+    def add(self, member: T) -> bool:
+        """Returns True if `member` is new."""
         members, key = self._members, id(member)
-        if key not in members:
+        if is_new := key not in members:
             members[key] = weakref.ref(member, lambda _: members.pop(key, None))
+        return is_new
 
     def discard(self, member: T) -> None:
         self._members.pop(id(member), None)

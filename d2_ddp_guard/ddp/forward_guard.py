@@ -72,7 +72,7 @@ class DDPForwardGuard:
         # With the attribute set, stock searches from the outputs that it can find, and ties them together.
         # The controller gives the reducer the exact set instead, when backward starts from the real loss.
         self._put_back = ddp.find_unused_parameters, reducer
-        ddp.find_unused_parameters = False
+        vars(ddp)["find_unused_parameters"] = False  # a module's `__setattr__` takes 10 µs
         return True
 
     @torch_private.never_compiled
@@ -87,7 +87,8 @@ class DDPForwardGuard:
     def after_forward(self, ddp: Any, output: Any, *, has_returned: bool) -> None:
         """Restores the wrapper, and gets ready for a backward pass from `output`."""
         assert self._put_back
-        (ddp.find_unused_parameters, ddp.reducer), self._put_back = self._put_back, None
+        (flag, reducer), self._put_back = self._put_back, None
+        vars(ddp).update(find_unused_parameters=flag, reducer=reducer)
         if has_returned:
             self._boundary.call(self.controller.after_forward, output, syncing=ddp.require_backward_grad_sync)
             if self._boundary.is_off and ddp.require_backward_grad_sync:

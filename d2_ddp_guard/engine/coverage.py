@@ -9,7 +9,9 @@ import torch.distributed as dist
 from d2_ddp_guard.core import NOT_CHECKED, Finding, counted, relay, terminal
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine.installation import installation
+from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check
+from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.state import StepState
 
 _DATASET, _GROUND_TRUTH, _NUMBERS = "the dataset as a whole", "boxes and labels", "losses, gradients"
@@ -26,15 +28,21 @@ class Coverage(Check):
         self._has_begun = self._is_due = False
         self._unchecked: dict[str, str] | None = None
 
+    def checks(self) -> list[Check]:
+        return [self, _LateTargets(self)]
+
+    def note_targets(self, step: StepState) -> bool:
+        """Counts boxes and labels as checked. Returns False in the first step, whose own targets `probe` sees."""
+        if self._unchecked and self._unchecked.pop(_GROUND_TRUTH, None):
+            self._unchecked |= _unchecked_format(step)
+        return self._unchecked is not None
+
     def probe(self, step: StepState) -> None:
         if self._unchecked is None:
             self._unchecked = _unchecked_in(step, self._ranks.size)
             if self._ranks.is_first and (installation.is_in_force or step.run.setup.loop.is_inferred):
                 self._is_due = True
-        elif step.truths and _GROUND_TRUTH in self._unchecked:
-            del self._unchecked[_GROUND_TRUTH]
-            self._unchecked |= _unchecked_format(step)
-        if not self._is_due and _GROUND_TRUTH not in self._unchecked:
+        if not self._is_due:
             self.skip_until_step = math.inf
 
     def before_update(self, step: StepState, optimizer: Any) -> None:
@@ -73,6 +81,19 @@ class Coverage(Check):
     def _notes(self) -> list[str]:
         count = sum(each.rule == NOT_CHECKED.id for each in self._findings)
         return [f"what the {'note above says' if count == 1 else 'notes above say'}"] if count else []
+
+
+class _LateTargets(Check):
+    """Tells `Coverage` of targets that first appear after the first step."""
+
+    label, needs_truths = Coverage.label, True
+
+    def __init__(self, coverage: Coverage) -> None:
+        self._coverage = coverage
+
+    def on_batch(self, step: StepState, call: Call, truths: Sequence[GroundTruth]) -> None:
+        if self._coverage.note_targets(step):
+            self.skip_until_step = math.inf
 
 
 def _unchecked_in(step: StepState, ranks: int) -> dict[str, str]:

@@ -41,7 +41,7 @@ class Diagnoser:
 
     def __init__(self, job: Job, runner: Runner, step: StepState, watch: DivergenceWatch) -> None:
         self.seconds, self.found = 15.0, Diagnosis()
-        self.step, self.is_at_work = step, False
+        self.step = step
         self.earlier_step: StepState | None = None
         """The earlier step that made the gradients not finite, under gradient accumulation."""
         self._job, self._runner, self._watch = job, runner, watch
@@ -54,7 +54,7 @@ class Diagnoser:
                 if re.search("CUBLAS_STATUS|CUDNN_STATUS", str(error)):  # they report a lost device as their own fault
                     torch.cuda.current_stream(device if device.type == "cuda" else None).query()
                 if step.losses:
-                    self._runner.collect("probe", step)
+                    self._runner.run("probe", step, reports=False)
                 suspects = self._runner.read_probes(step, has_crashed=True)
         except RuntimeError as later:
             error = later if is_device_fault(later) else error
@@ -63,7 +63,7 @@ class Diagnoser:
             return [self._device_fault(error)]
         files = self._files_being_read()
         suspects += step.locate([*known, *self._runner.ask("explain", error, files)])
-        suspects += step.locate(self._runner.collect("explain", step, error, files))
+        suspects += step.locate(self._runner.run("explain", step, error, files, reports=False))
         causes = errors_in(step.run.settings.apply_policy(suspects))[:1]
         if causes and Tag.NOT_FINITE in causes[0].tags and self._job.progress.in_model:
             traceback.clear_frames(error.__traceback__)  # the diagnosis needs the memory of the failed pass
@@ -78,7 +78,8 @@ class Diagnoser:
         if is_device_fault(error):
             return self._device_fault(error)
         with suppress(RuntimeError):  # the device may be lost
-            suspects = step.locate(self._runner.collect("explain", step, error, ())) if not progress.is_loading else []
+            found = [] if progress.is_loading else self._runner.run("explain", step, error, (), reports=False)
+            suspects = step.locate(found)
             if causes := errors_in(step.run.settings.apply_policy(suspects)):
                 return causes[0]
         return finding_for(error, self.account_of(error), self._job.comm.rank, progress.phase_name, progress.iteration)
@@ -106,13 +107,13 @@ class Diagnoser:
             return account
         rerunner = replace(self.rerunner(), deadline=time.monotonic() + SECONDS_TO_CONFIRM)
         try:
-            self.is_at_work = True
+            self._job.progress.is_diagnosing = True
             step.undo.close()
             return experiments.confirm(account, error, step, rerunner, is_in_model=self._job.progress.in_model)
         except Exception as failure:
             return replace(account, facts=[*account.facts, f"the step could not be run again: {first_line(failure)}"])
         finally:
-            self.is_at_work = False
+            self._job.progress.is_diagnosing = False
 
     def _images(self) -> Sequence[dict[str, Any]]:
         return [{"file_name": name} for name in self._files_being_read()] or self.step.images
@@ -123,14 +124,14 @@ class Diagnoser:
 
     def diagnose(self, errors: list[Finding]) -> tuple[list[Finding], bool]:
         try:
-            self.is_at_work = True
+            self._job.progress.is_diagnosing = True
             self.undo(errors)
             explained, self.found = explain(errors[0], self.earlier_step or self.step, self.rerunner())
             return [explained, *errors[1:]], bool(self.found.fails_again)
         except Exception as error:
             return _with_evidence(errors, f"the diagnosis itself failed: {first_line(error)}"), False
         finally:
-            self.is_at_work = False
+            self._job.progress.is_diagnosing = False
 
     def examine(self, step: StepState, symptom: Finding) -> tuple[Finding, Diagnosis]:
         """Diagnoses a step that will go on afterwards. Unlike `diagnose`, it leaves the step's hooks in place."""
@@ -143,7 +144,7 @@ class Diagnoser:
     @contextmanager
     def rerunning(self, step: StepState) -> Iterator[Rerunner]:
         """Hides the guard's own calls of the model from the hooks of a step that is still under way."""
-        with replaced(self, is_at_work=True), replaced(step, is_rerunning=True), module_hooks.muted():
+        with replaced(self._job.progress, is_diagnosing=True), replaced(step, is_rerunning=True), module_hooks.muted():
             yield self.rerunner(step)
 
     def record(self, errors: list[Finding], error: BaseException | None = None) -> list[Finding]:
@@ -191,7 +192,7 @@ class Diagnoser:
         self.step.undo.close()
         if errors and Tag.NOT_FINITE in tags_of(errors[0].rule):
             with suppress(RuntimeError):  # the device may be lost
-                self._runner.collect("undo", self.step)
+                self._runner.run("undo", self.step, reports=False)
 
     def rerunner(self, step: StepState | None = None) -> Rerunner:
         step, deadline = step or self.earlier_step or self.step, time.monotonic() + self.seconds

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -28,12 +28,25 @@ from d2_ddp_guard.step.model import unwrap
 from d2_ddp_guard.step.plain import loaded
 from d2_ddp_guard.step.state import Loop
 
+
+class ModelSearch(Protocol):
+    """Looks for the model that a thread trains, during that thread's first backward passes."""
+
+    def count_backward(self) -> None: ...
+
+    def end(self) -> None: ...
+
+
+class _OfThisThread(threading.local):
+    search: ModelSearch | None = None
+
+
+this_thread = _OfThisThread()
 _followed: "WeakRoster[FollowedModel]" = WeakRoster()
 _awake: "WeakRoster[FollowedModel]" = WeakRoster()
 """The followed models that do not rest. Each is told of every backward pass, batch and update."""
 _PASSES_BEFORE_REST = 8
 _last = threading.local()
-after_each_backward: set[Callable[[], None]] = set()
 after_each_stray_update: set[Callable[[torch.optim.Optimizer], None]] = set()
 """Each is called for an update that has gradients, and that no driver on its thread follows."""
 
@@ -87,7 +100,7 @@ class FollowedModel:
         """
         session = self.driver.session
         is_alone = self.driver.wrapper is None and not self._boundary.has_peers
-        if is_alone and session.run.setup.loop is Loop.INFERRED and not session.in_step:
+        if is_alone and session.run.setup.loop is Loop.INFERRED and not session.progress.in_step:
             self.is_resting = True
             _awake.discard(self)
             session.rest()
@@ -156,7 +169,7 @@ def last_dataset() -> Any:
 
 def follow_torch(holder: Holder) -> None:
     """Patches backward, the loss scale, the loaders and the optimizers, until `holder` is released."""
-    holder.wrap(patches.BACKWARD, _backward)
+    holder.wrap(patches.BACKWARD, _backward_in_the_boundary)
     holder.wrap(patches.LOSS_SCALE, _scale)
     holder.wrap(patches.NEXT_BATCH, _next_batch)
     add_global_hook(holder, patches.AFTER_UPDATE, register_optimizer_step_post_hook, _after_update)
@@ -170,21 +183,23 @@ def _listening() -> list[FollowedModel]:
     for each in _awake:
         driver = each.driver
         if driver.owner == here and not driver.session.boundary.is_off:
-            if driver.is_busy or driver.session.is_diagnosing:
+            if driver.is_busy or driver.session.progress.is_diagnosing:
                 return []
             listening.append(each)
     return [] if torch_private.is_capturing() else listening
 
 
-@torch_private.never_compiled
-@shared.wrapper
 def _backward(backward: Callable[..., None], /, tensors: Any = None, *arguments: Any, **keywords: Any) -> None:
     run = partial(backward, tensors, *arguments, **keywords)
     scaled, loss, scaler = vars(_last).pop("scaled", (None, None, None))
     if scaled is None or scaled() is not tensors:
         loss, scaler = tensors, None
-    models = _listening()
-    drivers = [each.driver for each in models if each.driver.takes_backward()]
+    models, drivers = _listening(), []
+    for each in models:
+        if each.driver.session.is_stopped:
+            each.driver.leave_out_backward()
+        else:
+            drivers.append(each.driver)
     # With several models in a step, as in a GAN, a bad term of the sum may be another's, and spoil nothing here.
     models_in_a_step = sum([each.awaits_backward for each in drivers])
     loss = loss if models_in_a_step == 1 and isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
@@ -197,8 +212,11 @@ def _backward(backward: Callable[..., None], /, tensors: Any = None, *arguments:
         each.idle_passes += 1
         if each.idle_passes > _PASSES_BEFORE_REST:
             each.rest()
-    for callback in list(after_each_backward) if torch_private.current_backward() < 0 else ():
-        callback()
+    if (search := this_thread.search) and torch_private.current_backward() < 0:
+        search.count_backward()
+
+
+_backward_in_the_boundary = torch_private.never_compiled(partial(shared.around, _backward))
 
 
 def _scale(scale: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -228,7 +246,8 @@ def _before_update(optimizer: torch.optim.Optimizer, has_closure: bool) -> None:
         if each.is_resting:
             each.wake()
         each.idle_passes = 0
-        each.driver.before_update(optimizer, has_closure=has_closure)
+        if has_closure or each.driver.has_unclaimed_backward:  # else the step has begun as usual
+            each.driver.before_update(optimizer, has_closure=has_closure)
 
 
 def _after_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -16,7 +16,7 @@ from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.engine.loop import SizedSteps, Steps
 from d2_ddp_guard.engine.session import Session
-from d2_ddp_guard.runtime.boundary import Boundary, contained, shared
+from d2_ddp_guard.runtime.boundary import Boundary, contained, shared, users_call
 from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.model import unwrap
 from d2_ddp_guard.step.plain.adapter import Reader, UsersHints
@@ -118,7 +118,8 @@ class Guard:
         says that the loop would next crash on a loss that is not finite. If a rank finds an error, every rank raises
         `GuardError` here or in `optimizer.step()`, and the weights are as they were before the step.
         """
-        self._session.after_backward(losses, logged_as=logged_as, total=total, loop_raises=loop_raises)
+        names: list[str] = users_call(list, logged_as or ())
+        self._session.after_backward(losses, logged_as=names, total=total, loop_raises=loop_raises)
 
     @contained
     def before_saving(self) -> None:

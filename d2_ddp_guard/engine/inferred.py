@@ -37,7 +37,7 @@ class InferredDriver:
         """Attaches `model` to the session, so all of the session's ranks must call it."""
         self.session = session
         self.wrapper, self.module = unwrap(model)
-        self.iteration: Callable[[], int | None] = lambda: None
+        self.iteration: Callable[[], int] | None = None
         """Returns the trainer's own count of steps, if there is one."""
         self.is_busy = False
         """True inside the model or a backward pass. A call that is made from there is not the loop's."""
@@ -51,7 +51,7 @@ class InferredDriver:
         self._is_training = False
         self._has_new_batch = False
         self._updates_since_forward = 0
-        self._has_unclaimed_backward = False
+        self.has_unclaimed_backward = False
         """True if a backward pass has run outside this model's steps. It may have reached it by an unseen call."""
         session.start(setup or Setup(loop=Loop.INFERRED))
         session.attach(model, adapter)
@@ -63,12 +63,12 @@ class InferredDriver:
     @property
     def sees_the_loop(self) -> bool:
         """True if the current call is the loop's own. A diagnosis, a thread or a worker may call the model too."""
-        return not (self.is_busy or self.session.is_diagnosing) and self.is_on_this_thread
+        return not (self.is_busy or self.session.progress.is_diagnosing) and self.is_on_this_thread
 
     @property
     def awaits_backward(self) -> bool:
         """True if the model has been called in the current step."""
-        return self._forwards > 0 and self.session.in_step
+        return self._forwards > 0 and self.session.progress.in_step
 
     def forward(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Wraps a call of the model. Like `backward`, it must run through `session.boundary.around`."""
@@ -86,7 +86,7 @@ class InferredDriver:
     def backward(self, loss: Any, run: Callable[[], Any]) -> None:
         """Wraps a backward pass."""
         # If the ranks reduce in this pass, all must be in a step for its vote, whatever each has done since.
-        if self.wrapper is not None and not self.session.in_step:
+        if self.wrapper is not None and not self.session.progress.in_step:
             self._begin()
         self.is_busy = True
         try:
@@ -98,32 +98,28 @@ class InferredDriver:
             self.is_busy = False
         self.after_backward(loss)
 
-    @contained
     def after_backward(self, loss: Any) -> None:
-        """Checks the step if the pass was this model's, and otherwise ends the step."""
-        if self.session.in_step and (self._forwards or self.session.step.had_backward):
+        """Checks the step if the pass was this model's, and otherwise ends the step. It must run in the boundary."""
+        if self.session.progress.in_step and (self._forwards or self.session.step.had_backward):
             self._had_backward = True
             self.session.after_backward(total=loss, logged_as=["loss"])
         else:
-            self._has_unclaimed_backward = True
+            self.has_unclaimed_backward = True
             self.end_step()
 
     @contained
-    def takes_backward(self) -> bool:
-        """False if the script has caught this model's stop, since the pass may well be the next model's."""
-        if self.session.is_stopped:
-            self._has_unclaimed_backward = True
-            self.session.leave_loop()
-            return False
-        return True
+    def leave_out_backward(self) -> None:
+        """Notes a backward pass after the script has caught this model's stop. It may well be the next model's."""
+        self.has_unclaimed_backward = True
+        self.session.leave_loop()
 
     @contained
     def before_update(self, optimizer: torch.optim.Optimizer, *, has_closure: bool) -> None:
         """Makes a step of an update whose forward pass was not seen, so that its gradients are still checked."""
         if has_closure:  # a new trial may begin here, before its first forward pass
             self.session.start_afresh_if_stopped()
-        is_unseen = self._has_unclaimed_backward and not self.session.in_step
-        self._has_unclaimed_backward = False
+        is_unseen = self.has_unclaimed_backward and not self.session.progress.in_step
+        self.has_unclaimed_backward = False
         if is_unseen and gradients_of(optimizer):
             self.session.start_afresh_if_stopped()
             self._begin()
@@ -133,7 +129,7 @@ class InferredDriver:
     @contained
     def after_update(self) -> None:
         """Leaves the step, but keeps its state for another optimizer and for an exception."""
-        if not (self.session.in_step and self._had_backward):
+        if not (self.session.progress.in_step and self._had_backward):
             return
         self.session.leave_loop()
         self._updates_since_forward += 1
@@ -155,7 +151,7 @@ class InferredDriver:
     @contained
     def end_step(self) -> None:
         """Ends the current step, if there is one. One that has only run a model in eval mode is not counted."""
-        if self.session.in_step:
+        if self.session.progress.in_step:
             self.session.end_step() if self._had_backward or self._is_training else self.session.cancel_step()
             self.session.leave_loop()
 
@@ -180,26 +176,26 @@ class InferredDriver:
         # A loss and then a new batch: the loop has passed over the last one, as it may for a NaN.
         is_passed_over = self._has_new_batch and bool(session.step.losses)
         is_over = self._had_backward or is_passed_over or self._forwards >= _MOST_FORWARDS_IN_A_STEP
-        goes_on = session.in_step
+        goes_on = session.progress.in_step
         if goes_on and (is_over or not self._is_training):
             self.end_step()
-            goes_on = session.in_step
+            goes_on = session.progress.in_step
         if not goes_on:
             self._begin()
         self._forwards += 1
         self._is_training = self.module.training
-        self._has_new_batch = self._has_unclaimed_backward = False
+        self._has_new_batch = self.has_unclaimed_backward = False
         self._updates_since_forward = 0
         self.has_seen_a_forward = True
         return True
 
     def _begin(self) -> None:
-        self.session.begin_step(self.iteration())
+        self.session.begin_step(self.iteration() if self.iteration else None)
         self._had_backward = self._is_training = False
         self._forwards = 0
 
     def _leave_by(self, error: BaseException) -> None:
         """Leaves the step for an exception in a forward or a backward pass. The exception is the script's to handle."""
-        if isinstance(error, Exception) and self.session.in_step:
+        if isinstance(error, Exception) and self.session.progress.in_step:
             self.session.note_exception(error)
         self.session.leave_loop()

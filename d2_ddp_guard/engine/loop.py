@@ -80,7 +80,7 @@ class Steps(Generic[T]):
         """Ends the step before, begins a new one, and takes its batch."""
         session = self._session
         try:
-            if session.in_step:
+            if session.progress.in_step:
                 session.end_step()
             session.begin_step(self._start)
         finally:  # after a stop too, `close` must leave the loop

@@ -38,14 +38,15 @@ class Optimizers:
         self._boundary = boundary
         self._holder = holder
         self._known: WeakRoster[Optimizer] = WeakRoster()
-        self._has_searched = False
+        self._has_searched = self.is_hooked = False
 
     def hook(self) -> None:
-        if self not in _hooked:
-            hook_torch(self._holder)
-            _hooked.add(self)
+        hook_torch(self._holder)
+        _hooked.add(self)
+        self.is_hooked = True
 
     def unhook(self) -> None:
+        self.is_hooked = False
         _hooked.discard(self)
 
     def of(self, model: GuardedModel) -> list[Optimizer]:
@@ -61,8 +62,7 @@ class Optimizers:
         """Wraps `step` of those that call no hooks. On torch 2.1, `torch.compile` removes those of every optimizer."""
 
         def step(optimizer: Optimizer, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-            call = (optimizer, *arguments), keywords
-            given, keywords = self.intercept(optimizer, *call) or call
+            given, keywords = _before_any_update(optimizer, (optimizer, *arguments), keywords, only=self)
             return method(*given[1:], **keywords)
 
         for optimizer in self.of(model):
@@ -71,13 +71,12 @@ class Optimizers:
 
     @never_compiled
     @contained
-    def intercept(self, optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Calls `before_update` now, and again after the update's closure. Returns new arguments for that, or None."""
+    def intercept(self, optimizer: Optimizer, closure: Any) -> Any:
+        """Calls `before_update` now, and again after the update's closure. Returns a new closure for that, or None."""
         if is_capturing():
             return None
         self._known.add(optimizer)
         self._before_update(optimizer)
-        closure = _closure_in(arguments, keywords)
         if not callable(closure):
             return None
 
@@ -86,9 +85,7 @@ class Optimizers:
             self._boundary.call(self._before_update, optimizer)
             return loss
 
-        if "closure" in keywords:
-            return arguments, {**keywords, "closure": judged_closure}
-        return (arguments[0], judged_closure, *arguments[2:]), keywords
+        return judged_closure
 
 
 def hook_torch(holder: Holder) -> None:
@@ -96,16 +93,20 @@ def hook_torch(holder: Holder) -> None:
     add_global_hook(holder, patches.BEFORE_UPDATE, register_optimizer_step_pre_hook, _before_any_update)
 
 
-def _before_any_update(optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    for callback in list(before_each_update):
-        callback(optimizer, callable(_closure_in(arguments, keywords)))
-    for each in _hooked:
-        arguments, keywords = each.intercept(optimizer, arguments, keywords) or (arguments, keywords)
-    return arguments, keywords
-
-
-def _closure_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
+def _before_any_update(
+    optimizer: Optimizer, arguments: tuple[Any, ...], keywords: dict[str, Any], only: Optimizers | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Shows an update to all guards, or `only` to one. Returns the arguments of `step`, with any closure wrapped."""
+    closure = given = keywords.get("closure", arguments[1] if len(arguments) > 1 else None)
+    for callback in () if only else list(before_each_update):
+        callback(optimizer, callable(closure))
+    for each in [only] if only else _hooked:
+        closure = each.intercept(optimizer, closure) or closure
+    if closure is given:
+        return arguments, keywords
+    if "closure" in keywords:
+        return arguments, {**keywords, "closure": closure}
+    return (arguments[0], closure, *arguments[2:]), keywords
 
 
 def gradients_of(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -19,7 +19,8 @@ from d2_ddp_guard.step.check import WAKING_METHODS, Check, Findings
 from d2_ddp_guard.step.state import RunState, StepState
 
 T = TypeVar("T")
-_Methods = list[tuple[Check, Callable[..., Findings]]]
+_Method = Callable[..., Findings]
+_Methods = list[tuple[Check, _Method]]
 
 
 class Runner:
@@ -34,12 +35,13 @@ class Runner:
         self._users_checks = users_checks
         self._broken: dict[Hashable, Any] = {}
         """Holds each owner that has raised, under its `_key`."""
-        self._has_just_refreshed = False
         self.use(Adapter(), [])
 
     def use(self, adapter: Adapter, checks: Sequence[Check]) -> None:
         """Sets the adapter, and the guard's own checks. The adapter's checks and the user's run after those."""
-        self._adapter = adapter
+        self._adapter, kind = adapter, type(adapter)
+        self.answered = {name for name in vars(Adapter) if getattr(kind, name) is not getattr(Adapter, name)}
+        """The methods that the adapter overrides. A step need not ask one whose default does nothing."""
         # The ranks must have the same checks, or their ballots would not fit. So with peers a failure here is left to
         # the boundary, which turns the guard off on all of them.
         adapters = adapter.checks() if self._job.comm.size > 1 else self.ask("checks")
@@ -47,7 +49,7 @@ class Runner:
         self._having = cache(partial(_methods_of, everyone))
         self._awake = cache(partial(_at_work, self._having))
         self._module_hooks = [
-            (check, hook, partial(_before_module if is_before else _after_module, method, name))
+            (check, method, name, hook)
             for is_before in (True, False)
             for check, method in self._having("before_module" if is_before else "after_module")
             for name, hook in self.call(check, _hooks_of, check, is_before, default={}).items()
@@ -77,8 +79,13 @@ class Runner:
         answers = (self.call(check, _listed, method, run) for check, method in self._having("on_start"))
         return [finding for answer in answers for finding in answer or ()]
 
-    def collect(self, method: str, step: StepState, *arguments: Any, has_truths: bool = True) -> list[Finding]:
-        """Calls this method of every check that has it and is not skipped, and returns their findings."""
+    def run(
+        self, method: str, step: StepState, *arguments: Any, has_truths: bool = True, reports: bool = True
+    ) -> list[Finding]:
+        """Calls this method of every check that has it and is not skipped, and returns their findings.
+
+        They are also reported at once, unless `reports` is false.
+        """
         findings: list[Finding] = []
         probes, number = step.probes, math.inf if method in WAKING_METHODS else step.number
         for check, function in self._awake(method, has_truths):
@@ -89,12 +96,9 @@ class Runner:
                         findings += _as_findings(found)
                 except Exception as error:
                     self._absorb(error, check)
-        return findings
-
-    def run(self, method: str, step: StepState, *arguments: Any) -> None:
-        """Calls this method of every check, and reports their findings at once."""
-        if self._awake(method, True) and (findings := self.collect(method, step, *arguments)):
+        if findings and reports:
             self.report(step, findings)
+        return findings
 
     def report(self, step: StepState, findings: Sequence[Finding]) -> None:
         """Reports what this rank has found in this step. An error stops the job from here."""
@@ -103,12 +107,14 @@ class Runner:
 
     def hook_modules(self, step: StepState) -> None:
         """Hooks the modules that checks have asked for, until the step ends."""
-        if step.refreshes or self._has_just_refreshed:
-            self._awake.cache_clear()  # some have retired since
-        self._has_just_refreshed = step.refreshes
-        for check, hook, function in self._module_hooks:
+        for check, method, name, hook in self._module_hooks:
             if step.number >= check.skip_until_step:
-                hook.install(partial(self._at_module, step, check, function), step.undo, step.run.boundary)
+                handler = self._before_module if hook.is_before else self._after_module
+                hook.install(partial(handler, step, check, method, name), step.undo, step.run.boundary)
+
+    def forget_retired_checks(self) -> None:
+        """Takes the checks that have finished for good out of the loops, which would otherwise skip each by itself."""
+        self._awake.cache_clear()
 
     def read_probes(self, step: StepState, *, has_crashed: bool = False) -> list[Finding]:
         """Reads all probes back from the device in one transfer, and returns what their judges find.
@@ -139,18 +145,18 @@ class Runner:
         """Joins the ballots of all checks. A broken one keeps its width and sets a bit, so that all ranks drop it."""
         ballot: list[int] = []
         for check, _ in self._having("settle"):
-            own = [0] * check.ballot_width
-            if check.needs_vote and type(check).ballot is not Check.ballot and id(check) not in self._broken:
+            own: Sequence[int] | None = ()
+            if id(check) in self._broken:
+                own = None
+            elif check.needs_vote and type(check).ballot is not Check.ballot:
                 try:
-                    given = list(map(int, check.ballot(step)))
-                    if len(given) != len(own):
-                        raise ValueError(f"a ballot of {len(given)} numbers, where ballot_width is {len(own)}")
-                    own = given
+                    own = list(map(int, check.ballot(step)))
+                    if len(own) != check.ballot_width:
+                        raise ValueError(f"a ballot of {len(own)} numbers, where ballot_width is {check.ballot_width}")
                 except Exception as error:
                     self._absorb(error, check)
-                    ballot += [1, *own]
-                    continue
-            ballot += [id(check) in self._broken, *own]
+                    own = None
+            ballot += [own is None, *(own or [0] * check.ballot_width)]
         return ballot
 
     def settle(self, step: StepState, tally: list[int]) -> None:
@@ -162,6 +168,8 @@ class Runner:
             if tally[start - 1]:
                 self._broken[id(check)] = check
             elif check.needs_vote and id(check) not in self._broken:
+                if check.settles_only_on_request and not any(tally[start:end]):
+                    continue
                 step.probes.owner = check
                 try:
                     findings += settle(step, tally[start:end]) or ()
@@ -174,9 +182,15 @@ class Runner:
         if findings:
             self._job.report([replace(each, iteration=step.iteration) for each in findings], on_every_rank=True)
 
-    def _at_module(self, step: StepState, check: Check, function: Callable[..., list[Finding]], *given: Any) -> None:
+    def _before_module(self, step: StepState, check: Check, method: _Method, name: str, *call: Any) -> None:
+        self._at_module(step, check, method, name, Call(*call))
+
+    def _after_module(self, step: StepState, check: Check, method: _Method, name: str, _: Any, output: Any) -> None:
+        self._at_module(step, check, method, name, output)
+
+    def _at_module(self, step: StepState, check: Check, method: _Method, name: str, given: Any) -> None:
         step.probes.owner = check
-        if findings := self.call(check, function, step, *given):
+        if findings := self.call(check, _listed, method, step, name, given):
             self.report(step, findings)
 
     def _absorb(self, error: Exception, owner: Any, label: str = "") -> None:
@@ -223,14 +237,6 @@ def _as_findings(found: Any) -> list[Finding]:
     if strays := [each for each in findings if not isinstance(each, Finding)]:
         raise TypeError(f"a check gives findings, such as RULE.finding(message), and not a {type(strays[0]).__name__}")
     return findings
-
-
-def _before_module(method: Callable[..., Findings], name: str, step: StepState, *call: Any) -> list[Finding]:
-    return _listed(method, step, name, Call(*call))
-
-
-def _after_module(method: Callable[..., Findings], name: str, step: StepState, _: Any, output: Any) -> list[Finding]:
-    return _listed(method, step, name, output)
 
 
 def _hooks_of(check: Check, before: bool) -> dict[str, ModuleHook]:

@@ -32,14 +32,16 @@ class BatchScreen:
     def __call__(self, step: StepState, call: Call) -> Call:
         """Returns what the model is to get: `call` itself, unless objects were dropped."""
         runner, settings, first = self._runner, step.run.settings, len(step.truths)
-        call, earlier = runner.ask("take_findings", call)
+        earlier: Mapping[int, SampleFindings] = {}
+        if "take_findings" in runner.answered:
+            call, earlier = runner.ask("take_findings", call)
         if truths := runner.ask("ground_truth", call):
             record_truths(step, truths, first)
             step.pixels += sum(map(_pixels, truths))
             self._policy.count(len(truths), sum([len(truth.boxes) for truth in truths]))
         if step.images:
             self._job.progress.note_batch(step.images)
-        if findings := runner.collect("on_batch", step, call, truths, has_truths=bool(truths)):
+        if findings := runner.run("on_batch", step, call, truths, has_truths=bool(truths), reports=False):
             if any(each.rule in (BBOX_MODE_MISMATCH.id, BBOX_NORMALIZED.id) for each in findings):
                 self._settled = GEOMETRY_RULES  # what else is wrong with the boxes follows from their format
             runner.report(step, findings)

@@ -35,7 +35,7 @@ from d2_ddp_guard.engine.step import StepOrder
 from d2_ddp_guard.engine.user_checks import build_checks
 from d2_ddp_guard.pytorch.torch_private import bypasses_reducer, never_compiled
 from d2_ddp_guard.runtime import patches
-from d2_ddp_guard.runtime.boundary import Boundary, contained, shared, users_call
+from d2_ddp_guard.runtime.boundary import Boundary, contained, shared
 from d2_ddp_guard.runtime.registry import Holder
 from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter
@@ -53,6 +53,7 @@ from d2_ddp_guard.stored.runs import Counts
 
 T = TypeVar("T")
 Explain = Callable[[Exception], list[Finding]]
+_after_forward = never_compiled(StepOrder.after_forward)
 
 
 class Session:
@@ -92,7 +93,8 @@ class Session:
         """Builds all that belongs to one training."""
         self._users_checks = build_checks(self.settings)
         self._job = job = Job(self.settings, self._connect(), output_dir, self.boundary)
-        self._progress = job.progress
+        self.progress = job.progress
+        """Says whether, and where, this rank is in a step. Drivers read it, and only the session moves it on."""
         self._earlier_findings = earlier_findings
         self._attached: tuple[torch.nn.Module, Adapter | None] | None = None
         self._reducer: ReducerController | None = None
@@ -142,10 +144,10 @@ class Session:
     def start(self, setup: Setup) -> None:
         """Takes what the driver knows of its loop. All ranks must call it, unless the loop is a plain one."""
         self.run.setup = setup
-        self._progress.under_trainer = setup.loop.is_trainer
-        self._progress.may_idle = setup.loop.is_inferred
-        self._progress.files_being_read = setup.files_being_read
-        self._progress.activity.slow_code = setup.slow_code
+        self.progress.under_trainer = setup.loop.is_trainer
+        self.progress.may_idle = setup.loop.is_inferred
+        self.progress.files_being_read = setup.files_being_read
+        self.progress.activity.slow_code = setup.slow_code
         self._order.use_reducer(self._reducer)
 
     def use_scaler(self, scaler: Any) -> None:
@@ -155,17 +157,18 @@ class Session:
 
     def begin_step(self, iteration: int | None = None) -> None:
         """Begins a step, before its batch is loaded. It raises the job's stop, if there is one."""
-        is_inferred = iteration is None and self.run.setup.loop.is_inferred
-        self._order.begin(self._runner.ask("iteration") if is_inferred else iteration)
+        if iteration is None and self.run.setup.loop.is_inferred and "iteration" in self._runner.answered:
+            iteration = self._runner.ask("iteration")
+        self._order.begin(iteration)
 
     def cancel_step(self) -> None:
         """Takes back the step that was just begun, since there was no batch for it."""
-        self._progress.cancel_step()
+        self.progress.cancel_step()
         self.run.history.cancel()
         self._order.drop(Phase.BETWEEN_STEPS)
 
     def after_loading(self) -> None:
-        self._progress.enter(Phase.FORWARD)
+        self.progress.enter(Phase.FORWARD)
 
     def check_dataset(self, dataset: Any) -> None:
         """Checks a dataset, or that of a loader, in the first step of a loop that has no pre-flight."""
@@ -195,7 +198,7 @@ class Session:
         if self.run.recovers and not self.run.model.wrapper:
             function = partial(self._order.rescue.call, self.step, None, function)
         output = function(*call.arguments, **call.keywords)
-        self._after_forward(output)
+        _after_forward(self._order, None, output)
         return output
 
     def after_backward(
@@ -204,7 +207,7 @@ class Session:
         """Runs the step's checks, and its vote if the ranks have reduced gradients. `Guard` explains the arguments."""
         if not self._job.life.is_open:  # an `except RuntimeError` has swallowed a stop
             self._job.life.raise_if_stopping()
-        began_no_step = not self._progress.in_step
+        began_no_step = not self.progress.in_step
         if began_no_step:
             self._order.begin_late()
         step = self._order.state
@@ -212,12 +215,13 @@ class Session:
         losses = total if losses is None and not step.losses else losses
         if losses is not None:
             step.losses = dict(losses) if isinstance(losses, (dict, Mapping)) else {"loss": losses}
-            step.note_graph(step.losses)
-        step.logged_losses = users_call(list, logged_as or (losses if isinstance(losses, Mapping) else ()))
-        self._progress.in_model = False
+            if step.number == 1:
+                step.note_graph(step.losses)
+        step.logged_losses = list(logged_as or (losses if isinstance(losses, Mapping) else ()))
+        self.progress.in_model = False
         self._order.after_backward(is_asked=True)
         if began_no_step:  # the step's state stays, since the update is still to come
-            self._progress.enter(Phase.IDLE)
+            self.progress.enter(Phase.IDLE)
 
     def end_step(self) -> None:
         """Ends the step after its update, and runs any checks that are still due."""
@@ -232,19 +236,19 @@ class Session:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Marks the wait for a batch in an inferred loop, where that wait begins no step."""
-        was_loading = self._progress.is_loading
-        self._progress.set_loading(True)
+        was_loading = self.progress.is_loading
+        self.progress.set_loading(True)
         try:
             yield
         except StopIteration:
-            self._progress.ran_out = True
+            self.progress.ran_out = True
             raise
         except Exception as error:
             self.step.images = []  # they are those of the batch before
             self.note_exception(error)
             raise
         finally:
-            self._progress.set_loading(was_loading)
+            self.progress.set_loading(was_loading)
 
     def rest(self) -> None:
         """Stops watching the updates of optimizers, until the next step begins."""
@@ -253,7 +257,7 @@ class Session:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Marks work that may take any time, such as evaluation or an upload, so that it is never taken for a stall."""
-        progress = self._progress
+        progress = self.progress
         progress.pauses += 1
         try:
             yield
@@ -262,8 +266,8 @@ class Session:
 
     def before_saving(self) -> None:
         """Stops the run if the weights have overflowed, and keeps them under `guard/`. The rank that saves calls it."""
-        if self._job.life.is_open and (findings := self._runner.collect("before_saving", self.step)):
-            located = [replace(each, iteration=self._progress.iteration) for each in findings]
+        if self._job.life.is_open and (findings := self._runner.run("before_saving", self.step, reports=False)):
+            located = [replace(each, iteration=self.progress.iteration) for each in findings]
             if errors := self._job.errors_among(located):
                 with self.paused():
                     refuse_save(self._job, self.run.model.module, errors)
@@ -282,8 +286,8 @@ class Session:
         Every exception in the block counts as the script's, so the guard's own code there must be `contained`.
         """
         if iteration is not None:
-            self._progress.iteration = iteration
-        return Supervision(self, self._progress, explain)
+            self.progress.iteration = iteration
+        return Supervision(self, self.progress, explain)
 
     def fail(self, error: BaseException, *, explained_by: Sequence[Finding] = ()) -> BaseException:
         """Tells the other ranks that `error` is ending training on this one, and returns the exception to raise."""
@@ -296,7 +300,7 @@ class Session:
         """Describes an exception that is leaving the step, for the summary in case the script catches it and ends."""
         if not isinstance(error, GuardError):
             describe, label = self._order.diagnoser.describe, "exceptions that the script catches"
-            self._progress.exception = self._runner.call(Diagnoser.describe, describe, error, label=label)
+            self.progress.exception = self._runner.call(Diagnoser.describe, describe, error, label=label)
 
     def start_afresh_if_stopped(self) -> bool:
         """Begins a new training of the same model if the script has caught a stop, as a sweep does between trials.
@@ -338,15 +342,6 @@ class Session:
         return self._order.state
 
     @property
-    def phase(self) -> Phase:
-        return self._progress.step_phase
-
-    @property
-    def in_step(self) -> bool:
-        """True from `begin_step` until the step is ended, cancelled or left."""
-        return self._progress.in_step
-
-    @property
     def vote_is_due(self) -> bool:
         """True if `after_backward` has yet to be called for this step, or for its latest backward pass."""
         return self._order.vote_is_due
@@ -360,11 +355,6 @@ class Session:
     def has_failed(self) -> bool:
         """True if the guard has recorded an error. False for an exception that the script may still catch."""
         return self._job.life.stopper.stop.is_certain or bool(self._job.reporter.provisional)
-
-    @property
-    def is_diagnosing(self) -> bool:
-        """True while the guard itself runs the model, to find the cause of a failed step."""
-        return self._order.diagnoser.is_at_work
 
     @property
     def findings(self) -> list[Finding]:
@@ -387,7 +377,8 @@ class Session:
 
     def watches(self, optimizer: torch.optim.Optimizer) -> bool:
         """True if this session is at work, and the optimizer either trains its model or runs inside its loop."""
-        return self._job.life.is_open and (self.phase is not Phase.IDLE or self.run.model.is_updated_by(optimizer))
+        is_in_the_loop = self.progress.step_phase is not Phase.IDLE
+        return self._job.life.is_open and (is_in_the_loop or self.run.model.is_updated_by(optimizer))
 
     @never_compiled
     def _before_forward(self, call: Call, screens: bool) -> Call:
@@ -395,21 +386,17 @@ class Session:
             self.check_dataset(self.run.setup.dataset())
         return self._order.before_forward(*call, screens) or call
 
-    @never_compiled
-    def _after_forward(self, output: Any) -> None:
-        self._order.after_forward(None, output)
-
     def _use(self, adapter: Adapter) -> None:
         """Builds the checks for the attached model, and runs those that come before the first step."""
-        run, stats, activity = self.run, self._stats, self._progress.activity
+        run, stats, activity = self.run, self._stats, self.progress.activity
         module = weakref.ref(run.model.module)
         run.adapter = adapter
         stats.device = str(run.model.device)
         activity.is_evaluating = lambda: not getattr(module(), "training", True)
-        own = [*standard_checks(), PixelCheck(run.model.module), self._order.watch, stats.balance, stats.coverage]
+        own = [*standard_checks(), PixelCheck(run.model.module), self._order.watch, stats.balance]
         own = [each for each in own if self._job.comm.size > 1 or not each.compares_ranks]
-        self._runner.use(adapter, [*own, stats, stats.waiting, stats.recorder])
-        self._order.route.hooks = ()
+        self._runner.use(adapter, [*own, *stats.coverage.checks(), stats, stats.waiting, stats.recorder])
+        self._order.forget_the_model()
         self._order.use_reducer(self._reducer)
         self._job.report(self._runner.start(run), on_every_rank=True)
 

@@ -23,9 +23,10 @@ class RunStats(Check):
     """Sums the ranks' counts, in a step in which some have changed. The job keeps this, so it holds no model."""
 
     label, ballot_width = "the run's totals", 2
+    settles_only_on_request = True
 
     def __init__(self, job: Job, run: RunState) -> None:
-        self.counts, self.totals, self.balance = run.counts, Counts(), BalanceCheck()
+        self.counts, self._totals, self.balance = run.counts, Counts(), BalanceCheck()
         self.warnings: set[str] = set()
         """The rules that any rank has warned of."""
         self.device, self.coverage = "cpu", Coverage(job.reporter.findings, job.comm)
@@ -38,6 +39,12 @@ class RunStats(Check):
         self._findings_seen = 0
         job.on_end = self.close
 
+    @property
+    def totals(self) -> Counts:
+        """The sums over all ranks, as of the last vote."""
+        self._totals.skipped_steps = self.counts.skipped_steps  # all ranks skip together
+        return self._totals
+
     def ballot(self, step: StepState) -> Sequence[int]:
         return [self.counts != self._shared, len(self._job.reporter.findings) > self._findings_seen]
 
@@ -45,8 +52,7 @@ class RunStats(Check):
         comm = step.run.comm
         if tally[0]:
             self._shared = replace(self.counts)
-            self.totals = Counts(*comm.total(astuple(self.counts)))
-        self.totals.skipped_steps = self.counts.skipped_steps  # all ranks skip together
+            self._totals = Counts(*comm.total(astuple(self.counts)))
         if tally[1]:
             self._findings_seen = len(self._job.reporter.findings)
             own = sorted(self._own_warnings() - self.warnings)

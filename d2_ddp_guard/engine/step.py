@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from d2_ddp_guard.core import Finding
+from d2_ddp_guard.core.weak import WeakRoster
 from d2_ddp_guard.ddp.controller import ReducerController
 from d2_ddp_guard.distributed.job import Job
 from d2_ddp_guard.distributed.stopping.progress import Phase
@@ -49,13 +50,14 @@ class StepOrder:
         self.watch = DivergenceWatch(self.optimizers)
         self.diagnoser = Diagnoser(job, runner, self.state, self.watch)
         self._recoverer = Recoverer(job, self.diagnoser, self.watch)
-        self.rescue = ForwardRescue(runner, self.diagnoser, self._recoverer)
+        self.rescue = ForwardRescue(job.progress, runner, self.diagnoser, self._recoverer)
         self._gate = UpdateGate(job, runner, self.diagnoser, self.optimizers, self._recoverer)
         self._screen = BatchScreen(job, runner, run.lost_files)
         self.route = TargetRoute(runner, self.screen, self._keep_losses_in)
         self._reducer: ReducerController | None = None
         self._unreduced = UnreducedUpdates(job)
-        self._voted_since_update = False
+        self._optimizers_met: WeakRoster[torch.optim.Optimizer] = WeakRoster()
+        self._voted_since_update = self._follows_a_refresh = False
         self._thread = threading.get_ident()
         job.diagnose_with(self.diagnoser)
 
@@ -90,7 +92,7 @@ class StepOrder:
             self._progress.awaits_backward |= self._run.model.module.training and torch.is_grad_enabled()
         self._runner.run("after_forward", self.state, output)
         self._keep_losses_in(output)
-        if not self.state.losses:  # so a criterion will make them
+        if not self.state.losses and self.state.number <= STEPS_OF_SEARCH:  # a criterion will make them
             self.route.search(self.state)
 
     def after_backward(self, *, is_asked: bool, may_vote: bool = True) -> None:
@@ -107,7 +109,8 @@ class StepOrder:
             self._progress.exception = None
         if self._reducer and self._reducer.is_joining:
             self.use_reducer(self._reducer)
-        findings = step.locate(self._runner.collect("probe", step)) + self._runner.read_probes(step)
+        findings = self._runner.run("probe", step, reports=False)
+        findings = (findings and step.locate(findings)) + self._runner.read_probes(step)
         errors = self._gate.judge(step, findings, passed_over=passed_over)
         step.losses = {}
         step.had_backward = False
@@ -124,7 +127,7 @@ class StepOrder:
         Otherwise the gate, the reducer's controller and the checks each get their part of the tally. A healthy step
         has no other vote; for a suspect, the gate makes two more before the update.
         """
-        ballot = [*self._gate.ballot(), *self._runner.ballot(step)]
+        ballot = [*self._gate.ballot(step), *self._runner.ballot(step)]
         tally, usage = self._tally(errors, ballot, self._reducer.usage.ballot() if self._reducer else None)
         step.run.rounds += not step.voted
         step.seconds = self._progress.seconds_until(self._end_of_own_work())
@@ -132,7 +135,8 @@ class StepOrder:
         if self._reducer:
             self._reducer.settle(usage)
         self._runner.settle(step, tally[UpdateGate.BALLOT_WIDTH :])
-        self._gate.judge_rise(step)
+        if self._run.recovers:
+            self._gate.judge_rise(step)
         step.voted = self._voted_since_update = True
         step.was_reduced = False
 
@@ -148,6 +152,8 @@ class StepOrder:
         step = self.state
         if self._progress.in_step and not self._progress.in_model:
             self._catch_up(step, optimizer, is_the_models)
+        if step.number and self._optimizers_met.add(optimizer):
+            self._runner.run("on_new_optimizer", step)
         if is_the_models and step.number:
             if self._run.recovers:
                 self._recoverer.before_update(step, optimizer)
@@ -177,6 +183,11 @@ class StepOrder:
         self._reducer = reducer if reducer and reducer.comm is job.comm and not is_joining else None
         meets = self._reducer or (self._meets_every_step and not is_joining)
         run.comm = job.comm if meets else Comm(rank=job.comm.rank)
+
+    def forget_the_model(self) -> None:
+        """Drops what was learnt of the model's training, when another model is attached."""
+        self.route.hooks = ()
+        self._optimizers_met = WeakRoster()
 
     def screen(self, call: Call) -> Call:
         """Checks the ground truth in `call`, and returns the call to make."""
@@ -260,7 +271,7 @@ class StepOrder:
         """Decides on an update that follows no all-reduce. There is no vote, since other ranks may never come."""
         step.is_local = True
         deferred, self._run.deferred_findings = self._run.deferred_findings, []
-        self._gate.settle(step, self._gate.ballot())
+        self._gate.settle(step, self._gate.ballot(step))
         self._job.report(deferred, on_every_rank=True)
         self._runner.call(self._unreduced, self._unreduced.before_update, step, optimizer)
 
@@ -268,12 +279,17 @@ class StepOrder:
         model = self._run.model
         if step.refreshes:
             model.refresh()
-        self.optimizers.hook()
+        if step.refreshes or self._follows_a_refresh:  # most checks that retire do so in a step that refreshes
+            self._runner.forget_retired_checks()
+        self._follows_a_refresh = step.refreshes
+        if not self.optimizers.is_hooked:
+            self.optimizers.hook()
         methods: tuple[Any, Any] = self.before_forward, self.after_forward
         for hook, method in zip(model.hooks, methods, strict=False):
             hook.install(method, step.undo, self._run.boundary)
         self._runner.hook_modules(step)
-        self.route.hook(step)
+        if self.route.hooks:
+            self.route.hook(step)
         if self._run.recovers:
             self.rescue.hook(step, self.route.consumer, self.after_forward)
         if self._reducer:
@@ -289,9 +305,8 @@ class StepOrder:
             self.state.losses = dict(output)  # should backward crash
             return
         losses = self._runner.ask("losses", output)
-        if (
-            self._run.setup.loop.is_inferred
-        ):  # backward will show the loss, so a number that is not called one is not taken
+        # Backward will show the loss of an inferred loop, so a number that is not called one is not taken.
+        if self._run.setup.loop.is_inferred:
             losses = {name: each for name, each in losses.items() if isinstance(output, Mapping) and "loss" in name}
         if losses:
             self._runner.call(self, self._keep_losses, self.state, losses, label="losses")
@@ -305,7 +320,8 @@ class StepOrder:
             if current := step_ref():
                 current.had_backward = current.reached[name] = True
 
-        step.note_graph(losses)
+        if step.number == 1:
+            step.note_graph(losses)
         for name, value in losses.items():
             terms = tensors_in(value)
             step.losses[name], step.reached[name] = [term.detach() for term in terms], False

@@ -27,7 +27,7 @@ class TargetRoute:
         self._keep_losses = weak(keep_losses)
         self.hooks: tuple[ModuleHook, ...] = ()
         """The hooks on the consumer, once one has been found."""
-        self._searching: StepState | None = None
+        self._is_searching = False
         self._is_shared = False
         """True if the consumer gets the very targets that the model got. They are then screened at the model, which may
         use the labels before its criterion does, as for denoising queries."""
@@ -37,7 +37,7 @@ class TargetRoute:
         return self.hooks[0].module if self.hooks else None
 
     def hook(self, step: StepState) -> None:
-        self._searching = None
+        """Hooks the consumer until the step ends."""
         for hook, method in zip(self.hooks, (self._before, self._after), strict=False):
             hook.install(method, step.undo, step.run.boundary)
 
@@ -52,13 +52,14 @@ class TargetRoute:
         return True
 
     def search(self, step: StepState) -> None:
-        """Offers all calls of modules to the adapter, until the step ends."""
-        if step.number <= STEPS_OF_SEARCH and not self.hooks and self._searching is not step:
-            self._searching = step
+        """Offers all calls of modules to the adapter, until the step ends. It is for the first steps alone."""
+        if not (self.hooks or self._is_searching):
+            self._is_searching = True
+            step.undo.callback(setattr, self, "_is_searching", False)
             step.undo.callback(watch_all_calls(partial(step.run.boundary.call, self._offer, step)))
 
     def _offer(self, step: StepState, module: torch.nn.Module, *call: Any) -> None:
-        is_due = self._searching is step and torch.is_grad_enabled() and module is not step.run.model.module
+        is_due = not self.hooks and torch.is_grad_enabled() and module is not step.run.model.module
         if is_due and self._runner.ask("takes_consumer", module, Call(*call)):
             self.hooks = ModuleHook(module, before=True), ModuleHook(module)
             self._is_shared = False

@@ -104,9 +104,10 @@ class UpdateGate:
                 return self._job.errors_among(step.locate(rules.check_scale(bad_gradients.scale)), recurring=True)
         return self._skip_or_keep(step, errors)
 
-    def ballot(self) -> list[int]:
+    def ballot(self, step: StepState) -> list[int]:
         """Returns whether this rank wants to skip the step, whether it has a suspect, and whether it has a remedy."""
-        return [self._wants_skip, self._suspect is not None, self._recoverer.has_proposal]
+        has_remedy = step.run.recovers and self._recoverer.has_proposal
+        return [self._wants_skip, self._suspect is not None, has_remedy]
 
     def settle(self, step: StepState, tally: Sequence[int]) -> None:
         """Takes the tally of `ballot`: if any rank wants to skip, all do, and any rank's suspect concerns all."""
@@ -120,7 +121,7 @@ class UpdateGate:
 
     def judge_rise(self, step: StepState) -> None:
         """Skips the update if the ranks roll back from a loss that has stayed high. It is collective."""
-        if step.run.recovers and self._recoverer.judge_rise(step):
+        if self._recoverer.judge_rise(step):
             self._skip(step)
             self._optimizers.make_sure_of(step.run.model, step.undo)
 

@@ -31,6 +31,11 @@ def rebuilt(value: Any, change: Callable[[Any], Any], levels: int = _MOST_LEVELS
     return build(value, [rebuilt(part, change, levels - 1) for part in parts]) if levels and build else value
 
 
+def into_containers(value: Any) -> Any:
+    """A `change` for `rebuilt` that opens plain dicts, lists and tuples, and keeps everything else as it is."""
+    return GO_DEEPER if type(value) in (dict, list, tuple) else value
+
+
 def _opened(value: Any) -> tuple[Iterable[Any], Callable[[Any, list[Any]], Any] | None]:
     """Its parts, and how to make another like it from new ones, if that can be done."""
     if isinstance(value, dict) or (isinstance(value, Mapping) and not is_plain_object(value)):

@@ -23,35 +23,48 @@ class ModuleHook:
     """
 
     def __init__(self, module: torch.nn.Module, *, before: bool = False) -> None:
-        self.module, self._before = module, before
+        self.module, self.is_before = module, before
         self._hook: Callable[..., Any] | None = None
-        self._show_to_copies: Callable[[], None] = lambda: None
-        register_before = partial(module.register_forward_pre_hook, with_kwargs=True)
-        self._handle = register_before(self) if before else module.register_forward_hook(self)
-        self._handle.remove()
+        self._tables: tuple[Any, ...] = ()
+        """The module's table that holds this hook and, for one before the forward, the table that gives it keywords."""
+        handle = module.register_forward_pre_hook(self) if before else module.register_forward_hook(self)
+        handle.remove()
+        self._key = handle.id
 
     def install(self, hook: Callable[..., Any], undo: ExitStack, boundary: Boundary) -> None:
-        """Has the module call `hook` inside `boundary`, until `undo` closes."""
+        """Has the module call `hook` inside `boundary`, until `undo` closes. One before the forward runs first."""
         self._hook = hook
         self._boundary = boundary
         self._thread = threading.get_ident()
         undo.callback(self._remove)
-        _put_hook_back(self.module, self._handle.id, self, before=self._before)
-        self._show_to_copies = _leave_out_of_copies(self.module, _is_module_hook)
+        module, key = self.module, self._key
+        if self.is_before:
+            self._tables = hooks, with_keywords = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+            hooks[key], with_keywords[key] = self, True
+            hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+        else:
+            self._tables = (hooks := module._forward_hooks,)
+            hooks[key] = self
+        # Pickles and deep copies ask a table for its `__reduce_ex__`, and an `OrderedDict` takes attributes.
+        for table in self._tables:
+            getattr(table, "__dict__", {})["__reduce_ex__"] = partial(_reduce_without_ours, table, hooks)
 
     def _remove(self) -> None:
         self._hook = None
-        self._handle.remove()
-        self._show_to_copies()
+        tables, self._tables = self._tables, ()
+        for table in tables:
+            table.pop(self._key, None)
+            if ModuleHook not in map(type, tables[0].values()):
+                getattr(table, "__dict__", {}).pop("__reduce_ex__", None)
 
     def __call__(self, caller: torch.nn.Module, *arguments: Any) -> Any:
-        if torch_private.is_compiling() or caller is not self.module or self._hook is None:
+        if torch_private.is_traced() or caller is not self.module or self._hook is None:
             return None
         return self._boundary.call(self._call_hook, self._hook, arguments)
 
     def _call_hook(self, hook: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        is_idle = torch_private.is_traced() or torch_private.is_capturing() or self._thread != threading.get_ident()
-        return None if is_idle or self._thread in _muted_threads else hook(*arguments)
+        is_idle = self._thread != threading.get_ident() or self._thread in _muted_threads
+        return None if is_idle or torch_private.is_capturing() else hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # For a table of hooks that the script has copied by hand.
@@ -69,36 +82,7 @@ def muted() -> Iterator[None]:
         _muted_threads.remove(thread)
 
 
-def _is_module_hook(hook: object) -> bool:
-    return type(hook) is ModuleHook
-
-
-def _put_hook_back(module: torch.nn.Module, key: int, hook: Callable[..., Any], *, before: bool) -> None:
-    """Enters a hook under its earlier key. One that runs `before` the forward runs first, and gets the keywords."""
-    if before:
-        module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key] = hook, True
-        module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
-    else:
-        module._forward_hooks[key] = hook
-
-
-def _leave_out_of_copies(module: torch.nn.Module, is_ours: Callable[[Any], bool]) -> Callable[[], None]:
-    """Keeps the forward hooks for which `is_ours` holds out of the module's pickles and deep copies.
-
-    Both ask a table of hooks for its `__reduce_ex__`, and an `OrderedDict` takes attributes. The function that this
-    returns ends it, unless another of our hooks is still there.
-    """
-    before, after = module._forward_pre_hooks, module._forward_hooks
-    tables = (before, before), (module._forward_pre_hooks_with_kwargs, before), (after, after)
-
-    def reduce(table: Any, hooks: Any, _protocol: int) -> tuple[Any, ...]:
-        return type(table), (), None, None, iter([item for item in table.items() if not is_ours(hooks.get(item[0]))])
-
-    def end() -> None:
-        if not any(map(is_ours, (*before.values(), *after.values()))):
-            for table, _ in tables:
-                getattr(table, "__dict__", {}).pop("__reduce_ex__", None)
-
-    for table, hooks in tables:
-        getattr(table, "__dict__", {})["__reduce_ex__"] = partial(reduce, table, hooks)
-    return end
+def _reduce_without_ours(table: Any, hooks: Any, _protocol: int) -> tuple[Any, ...]:
+    """Reduces one of a module's tables to the entries whose keys, in `hooks`, do not belong to a `ModuleHook`."""
+    theirs = [(key, value) for key, value in table.items() if type(hooks.get(key)) is not ModuleHook]
+    return type(table), (), None, None, iter(theirs)

@@ -5,7 +5,7 @@ are stored, on any device, and the caller decides what a missing one means.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,23 @@ import torch
 
 from d2_ddp_guard.step.ground_truth import GroundTruth
 
+Convert = Callable[[Any, Any], tuple[Any, Any]]
+"""Takes boxes and labels as they are stored, and returns what is to stand for them."""
 FORMAT_BY_WIDTH = {4: "xyxy", 5: "cxcywha"}
 INDEX_KEY = re.compile(r"(?i)(batch|image|img|im)_?(idx|idxs|ind|inds|index|indices)")
 """Matches the key under which a flat batch says to which image each object belongs."""
 
 
-def read_detectron2(sample: Mapping[str, Any], instances: Any) -> GroundTruth:
+def read_detectron2(sample: Mapping[str, Any], instances: Any, convert: Convert | None = None) -> GroundTruth:
     """Returns the ground truth of a mapped sample. `instances` has `gt_boxes`, or is None for an image with none."""
-    about: dict[str, Any] = {key: sample.get(key) for key in ("file_name", "image_id", "image")}
+    file_name, image_id, image = sample.get("file_name"), sample.get("image_id"), sample.get("image")
     if instances is None:
-        return GroundTruth(np.zeros((0, 4)), **about)
-    boxes = instances.gt_boxes.tensor
-    about["masks"] = getattr(instances, "gt_masks", None)
-    return GroundTruth(boxes, getattr(instances, "gt_classes", None), _format_of(boxes), instances.image_size, **about)
+        return GroundTruth(np.zeros((0, 4)), file_name=file_name, image_id=image_id, image=image)
+    boxes, labels = instances.gt_boxes.tensor, getattr(instances, "gt_classes", None)
+    if convert:
+        boxes, labels = convert(boxes, labels)
+    size, masks = instances.image_size, getattr(instances, "gt_masks", None)
+    return GroundTruth(boxes, labels, _format_of(boxes), size, file_name, image_id, image=image, masks=masks)
 
 
 def read_mmdetection(sample: Any, image: Any) -> GroundTruth:

@@ -11,7 +11,7 @@ from d2_ddp_guard.step.ground_truth import GroundTruth
 from d2_ddp_guard.step.state import RunState, StepState
 
 Findings = Iterable[Finding] | None
-WAKING_METHODS = frozenset({"explain", "undo", "before_saving"})
+WAKING_METHODS = frozenset({"on_new_optimizer", "explain", "undo", "before_saving"})
 
 
 class Check:
@@ -34,6 +34,8 @@ class Check:
     """True if all that it does is to compare ranks, so that a job of one rank leaves it out."""
     needs_vote = True
     """False once `ballot` would only return zeros, and `settle` do nothing. Neither is called from then on."""
+    settles_only_on_request = False
+    """True if `settle` has nothing to do while every rank's ballot is all zeros, and need not be called then."""
     needs_truths = False
     """True if `on_batch` has nothing to do for a batch without ground truth, and need not be called for one."""
 
@@ -80,6 +82,9 @@ class Check:
 
         Its findings count as those of every rank. All ranks drop a check together that has broken on one.
         """
+
+    def on_new_optimizer(self, step: StepState) -> Findings:
+        """Is called just before the first update of each optimizer, so that a check which rests can wake up for it."""
 
     def before_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> Findings:
         """Is called before an optimizer updates the model, after any clipping."""

@@ -41,6 +41,11 @@ class GuardedModel:
         self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
         self.is_sharded = any(hasattr(each, "to_local") for each in self.parameters)
         self._ids = set(map(id, self.parameters))
+        self.trainable_count = sum(each.requires_grad for each in self.parameters)
+        kinds = {(type(each), each.device, each.dtype) for each in self.parameters}
+        is_plain = all(kind is torch.nn.Parameter and dtype.is_floating_point for kind, _, dtype in kinds)
+        self.is_uniform = len(kinds) == 1 and is_plain
+        """True if all parameters are plain floats of one dtype, on one device."""
 
     def is_updated_by(self, optimizer: torch.optim.Optimizer) -> bool:
         for group in optimizer.param_groups:  # noqa: SIM110 (a generator costs more than the usual first hit)

@@ -50,9 +50,11 @@ class Probes:
 
         The boxes themselves come to the host, for `check`, only if one is not finite or has no positive area.
         """
-        boxes = torch.cat(tuple(groups)).detach().float() if groups else torch.empty(0)
-        if not len(boxes):
+        boxes = torch.cat(tuple(groups)) if groups else torch.empty(0)
+        if not boxes.numel():
             return
+        if boxes.requires_grad or boxes.dtype is not torch.float32:  # even an operation that does nothing takes 10 µs
+            boxes = boxes.detach().float()
         if boxes.shape[1] == 5:
             extremes = [boxes[:, 2:4].amin(), *torch.aminmax(boxes)]
         else:

@@ -16,7 +16,7 @@ class RateRamp:
     """
 
     _first: float = 0.0
-    _latest: float = 0.0
+    latest: float = 0.0
     _rises: int = 0
     _smallest_rise: float = math.inf
     _largest_rise: float = 0.0
@@ -25,9 +25,9 @@ class RateRamp:
 
     def note(self, rate: float, step: int) -> None:
         """Records the learning rate of an update, and the number of the step that makes it."""
-        if rate == self._latest:
+        if rate == self.latest:
             return
-        rise = math.log(rate / self._latest) if rate > self._latest > 0 else 0.0
+        rise = math.log(rate / self.latest) if rate > self.latest > 0 else 0.0
         smallest, largest = min(self._smallest_rise, rise), max(self._largest_rise, rise)
         if rise and largest <= _MOST_UNEVEN * smallest:
             self._rises, self._smallest_rise, self._largest_rise = self._rises + 1, smallest, largest
@@ -35,14 +35,14 @@ class RateRamp:
         else:
             self._first, self._rises, self._longest_wait = rate, 0, 0
             self._smallest_rise, self._largest_rise = math.inf, 0.0
-        self._latest, self._rose_in = rate, step
+        self.latest, self._rose_in = rate, step
 
     def is_range_test(self, step: int) -> bool:
         """True if the rate has grown far, and has not been constant for longer than it was between earlier rises."""
-        has_grown = self._rises >= _FEWEST_RISES and self._latest >= _SMALLEST_GROWTH * self._first
+        has_grown = self._rises >= _FEWEST_RISES and self.latest >= _SMALLEST_GROWTH * self._first
         return has_grown and step - self._rose_in <= self._longest_wait + 1
 
     @property
     def span(self) -> tuple[float, float]:
         """The first and the latest learning rate of the current ramp."""
-        return self._first, self._latest
+        return self._first, self.latest

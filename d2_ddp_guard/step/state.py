@@ -192,6 +192,18 @@ class Gradients:
     """The loss scale of the `GradScaler`."""
 
 
+@dataclass
+class Reduction:
+    """What was measured of this rank's gradients around DDP's all-reduce, until the read-back."""
+
+    own_norms: Sequence[torch.Tensor] = ()
+    """Partial norms from before the averages were written back."""
+    measured: Sequence[torch.Tensor] = ()
+    """The gradients that those norms are of, until the reducer is done."""
+    stamp: tuple[list[int], list[int]] | None = None
+    """The ids and version counters of the averaged gradients."""
+
+
 @dataclass(eq=False)
 class StepState:
     """All that one step holds. It is kept until the step ends, so that a failed one can be run again."""
@@ -224,6 +236,7 @@ class StepState:
     logged_losses: Collection[Any] = ()
     missing_losses: Sequence[str] = ()
     """The names that other ranks log in this step and this one lacks. The vote sets them."""
+    reduction: Reduction | None = None
     gradients: Gradients | None = None
     seconds: tuple[float, float] = (0.0, 0.0)
     """The seconds for data and for compute, without the wait for other ranks."""
@@ -275,8 +288,8 @@ class StepState:
         return self.run.passed.summary(without=None if self.is_judged else self.number)
 
     def note_graph(self, losses: Any) -> None:
-        if self.number == 1:
-            self.loss_nodes += [each.grad_fn for each in tensors_in(losses) if each.grad_fn]
+        """Keeps the last nodes of the losses' graph. Only the first step needs them."""
+        self.loss_nodes += [each.grad_fn for each in tensors_in(losses) if each.grad_fn]
 
     def locate(self, findings: Sequence[Finding]) -> list[Finding]:
         """Returns `findings` with this rank, this iteration and, if they have no examples, this step's images."""

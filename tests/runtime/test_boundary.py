@@ -124,7 +124,7 @@ def test_a_call_with_the_wrong_arguments_raises_as_any_would(call):
 def train_twice(rank, way, guilty):
     guard_for = prepare(way)
     if rank == guilty and way != "stock":
-        StepOrder.after_forward = boom
+        StepOrder.before_forward = boom
     results = []
     for _ in range(2):
         model = wrapped(Net())

@@ -60,6 +60,8 @@ class Progress:
         """True inside the model's forward, and after one that has raised."""
         self.in_guard = False
         """True during a diagnosis or the writing of an incident."""
+        self.is_diagnosing = False
+        """True while the guard itself runs the model, to find the cause of a failed step."""
         self.ran_out = False
         """True if the last loop has ended for want of batches."""
         self.has_finished = False

@@ -2,8 +2,8 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from d2_ddp_guard.diagnosis.precision import BFLOAT16, FLOAT32, float16_as
 from d2_ddp_guard.diagnosis.rerun import OutOfTime
 from d2_ddp_guard.diagnosis.search import raises_on_non_finite
 from d2_ddp_guard.distributed.collectives import collective_log
+from d2_ddp_guard.distributed.stopping.progress import Progress
 from d2_ddp_guard.engine.diagnoser import Diagnoser
 from d2_ddp_guard.engine.recovery.criterion import RAISED_ON_NAN, criteria_in, run_criterion
 from d2_ddp_guard.engine.recovery.outputs import (
@@ -39,6 +40,9 @@ from d2_ddp_guard.step.rules.memory import is_out_of_memory
 from d2_ddp_guard.step.state import Loop, StepState
 from d2_ddp_guard.stored.runs import Step
 
+_FAILED = object()
+"""Stands for the output of a repeated pass that was of no use. A model may well return None."""
+
 
 class ForwardRescue:
     """Wraps the model's forward pass, inside any DDP wrapper.
@@ -48,7 +52,8 @@ class ForwardRescue:
     collectives is never repeated or replaced, since the other ranks would not match them.
     """
 
-    def __init__(self, runner: Runner, diagnoser: Diagnoser, recoverer: Recoverer) -> None:
+    def __init__(self, progress: Progress, runner: Runner, diagnoser: Diagnoser, recoverer: Recoverer) -> None:
+        self._progress = progress
         self._runner = runner
         self._diagnoser = diagnoser
         self._recoverer = recoverer
@@ -124,7 +129,7 @@ class ForwardRescue:
 
     def _takes_part(self, step: StepState) -> bool:
         is_the_steps = threading.get_ident() == self._thread and torch_private.current_backward() < 0
-        if self._diagnoser.is_at_work or not (is_the_steps and torch.is_grad_enabled()):
+        if self._progress.is_diagnosing or not (is_the_steps and torch.is_grad_enabled()):
             return False
         is_recorded = torch_private.is_traced() or torch_private.is_capturing()
         return step.model.training and not is_recorded and self._recoverer.may_rescue(step)
@@ -155,8 +160,9 @@ class ForwardRescue:
             run.forward_communicates = run.forward_communicates or collective_log.latest() is not earlier_collective
             return self._checked(step, output, moved, in_float16=in_float16, may_overflow=may_overflow)
         self._runner.run("undo", step)
-        if may_overflow and Tag.NOT_FINITE in fault.tags and (again := self._run_wider(step, moved, fault)):
-            return again[0], True
+        may_be_overflow = may_overflow and Tag.NOT_FINITE in fault.tags
+        if may_be_overflow and (again := self._run_wider(step, moved, fault)) is not _FAILED:
+            return again, True
         step.fault = step.fault or fault
         return self._template.filled(step.model, run.model.device), True
 
@@ -178,11 +184,12 @@ class ForwardRescue:
         if not may_be_a_mask:
             make_harmless(output)
         if (in_float16 if may_be_a_mask else may_overflow) and not run.forward_communicates:
-            with _state_kept_unless(step) as wider_outputs:
-                self._runner.run("undo", step)
-                wider_outputs += self._run_wider(step, moved, fault)
-            if wider_outputs:
-                return wider_outputs[0], True
+            random, buffers = RandomState.now(run.model.device), Snapshot(dict(step.model.named_buffers()))
+            self._runner.run("undo", step)
+            if (again := self._run_wider(step, moved, fault)) is not _FAILED:
+                return again, True
+            random.restore(run.model.device)  # the first pass counts after all
+            buffers.restore(dict(step.model.named_buffers()))
         if may_be_a_mask:
             self._usual_flaws |= Flaw.INFINITY
         else:
@@ -200,10 +207,9 @@ class ForwardRescue:
         if must_pass(error) or not step.forwards:
             return None
         if is_out_of_memory(error):
-            # In any other loop the script may be waiting for this exception, to try a smaller batch.
-            causes = (
-                self._runner.collect("explain", step, error, ()) if step.run.setup.loop is Loop.STOCK_TRAINER else []
-            )
+            if step.run.setup.loop is not Loop.STOCK_TRAINER:  # the script may wait for it, to try a smaller batch
+                return None
+            causes = self._runner.run("explain", step, error, (), reports=False)
             return next((each for each in causes if self._recoverer.has_remedy_for(step, each)), None)
         if known := self._runner.ask("explain", error, ()):
             return known[0] if Tag.NOT_FINITE in known[0].tags else None  # type: ignore[no-any-return]
@@ -218,48 +224,38 @@ class ForwardRescue:
         fault = replace(rules.predictions_not_finite("the model"), evidence=[f"it raised {first_line(error)}"])
         return fault if self._is_due_to_nan[place] else None
 
-    def _run_wider(self, step: StepState, moved: Forward | None, fault: Finding) -> list[Any]:
-        """Runs the last forward pass again with the range of float32. Returns its output in a list, if it is sound."""
+    def _run_wider(self, step: StepState, moved: Forward | None, fault: Finding) -> Any:
+        """Runs the last forward pass again with float32's range. Returns its output if sound, or else `_FAILED`."""
         device = step.run.model.device
         forward = moved or (step.forwards[-1] if step.has_all_forwards else None)
         if forward is None or forward.was_edited():
-            return []
+            return _FAILED
         has_bfloat16 = device.type != "cuda" or torch.cuda.is_bf16_supported()
         # bfloat16 needs no more memory than the step had, but not every operation takes it.
         for precision in (BFLOAT16, FLOAT32) if has_bfloat16 else (FLOAT32,):
             forward.random.restore(device)
             with float16_as(precision, device) as asked:
-                outputs = self._run_again(step, forward)
+                output = self._run_again(step, forward)
             if not asked:
                 self._may_enter_float16 = False
                 break
-            if outputs and flaws_of(outputs) & ~self._usual_flaws:
+            if output is _FAILED:
+                continue
+            if flaws_of(output) & ~self._usual_flaws:
                 break
-            if outputs:
-                self._recoverer.note_overflow(fault, precision)
-                step.is_widened = True
-                return [in_float32(outputs[0])]
-        return []
+            self._recoverer.note_overflow(fault, precision)
+            step.is_widened = True
+            return in_float32(output)
+        return _FAILED
 
-    def _run_again(self, step: StepState, forward: Forward) -> list[Any]:
-        """Returns the model's output in a list, or an empty list if it raises."""
+    def _run_again(self, step: StepState, forward: Forward) -> Any:
+        """Returns the model's output, or `_FAILED` if it raises."""
         adapter = step.run.adapter
         try:
             with self._diagnoser.rerunning(step), adapter.forward_context(step.iteration or 0):
-                return [adapter.run_model(step.model, Call(forward.arguments, forward.keywords))]
+                return adapter.run_model(step.model, Call(forward.arguments, forward.keywords))
         except Exception as error:
             if must_pass(error):
                 raise
         self._runner.run("undo", step)
-        return []
-
-
-@contextmanager
-def _state_kept_unless(step: StepState) -> Iterator[list[Any]]:
-    """Puts the buffers and the random state back after the block, unless it has added to the list that it gets."""
-    device, results = step.run.model.device, list[Any]()
-    random, buffers = RandomState.now(device), Snapshot(dict(step.model.named_buffers()))
-    yield results
-    if not results:
-        random.restore(device)
-        buffers.restore(dict(step.model.named_buffers()))
+        return _FAILED

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt
+from d2_ddp_guard.pytorch.walk import into_containers, rebuilt
 
 Tensors = Mapping[Any, torch.Tensor]
 
@@ -42,7 +42,7 @@ class Snapshot:
             optimizer.state.update({key: rebuilt(it, _load) for key, it in self._states.get(optimizer, {}).items()})
 
     def _store(self, value: Any) -> Any:
-        return _Stored(self._copy(value), value.device) if isinstance(value, torch.Tensor) else _open(value)
+        return _Stored(self._copy(value), value.device) if isinstance(value, torch.Tensor) else into_containers(value)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         spare = next(self._spare, None)
@@ -67,8 +67,4 @@ def _kind_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _load(value: Any) -> Any:
-    return value.values.to(value.device, copy=True) if isinstance(value, _Stored) else _open(value)
-
-
-def _open(value: Any) -> Any:
-    return GO_DEEPER if type(value) in (dict, list, tuple) else value
+    return value.values.to(value.device, copy=True) if isinstance(value, _Stored) else into_containers(value)

@@ -1,7 +1,6 @@
 """Finds the model that a script trains: in DDP's constructor, which all ranks reach, or else from its optimizer."""
 
 import gc
-import threading
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
@@ -16,7 +15,7 @@ from d2_ddp_guard.ddp.controller import TrialWrapper
 from d2_ddp_guard.ddp.wrapper import GuardedDDP, check_arguments
 from d2_ddp_guard.distributed.transport.comm import Comm
 from d2_ddp_guard.engine import following
-from d2_ddp_guard.engine.following import FollowedModel
+from d2_ddp_guard.engine.following import FollowedModel, this_thread
 from d2_ddp_guard.engine.inferred import InferredDriver
 from d2_ddp_guard.engine.installation import installation
 from d2_ddp_guard.engine.session import Session
@@ -30,15 +29,10 @@ _BACKWARDS_SEARCHED = 3
 _OWN_ENGINES = ("torch.distributed.fsdp", "deepspeed", "fairscale.nn.data_parallel", "colossalai")
 
 
-class _OfThisThread(threading.local):
-    search: "_Search | None" = None
-
-
 _inferred: WeakRoster[FollowedModel] = WeakRoster()
 _optimizers: WeakRoster[torch.optim.Optimizer] = WeakRoster()
 _searched_for: WeakRoster[torch.optim.Optimizer] = WeakRoster()
 """The optimizers that have made an update during a search, so that another search would find nothing more."""
-_thread = _OfThisThread()
 
 
 def build_wrapper(build: Callable[..., None], wrapper: Any, /, *arguments: Any, **keywords: Any) -> None:
@@ -74,7 +68,7 @@ def build_optimizer(build: Callable[..., None], optimizer: Any, *arguments: Any,
     weakref.finalize(optimizer, _deactivate_untrained).atexit = False
     _follow_loops()
     if installation.may_infer:
-        _thread.search = _thread.search or _Search()
+        this_thread.search = this_thread.search or _Search()
 
 
 @cache
@@ -126,7 +120,6 @@ def _is_sharded(module: torch.nn.Module) -> bool:
 
 def _follow_loops() -> None:
     following.follow_torch(installation.patches)
-    following.after_each_backward.add(_after_backward)
     following.after_each_stray_update.add(_after_stray_update)
     installation.deactivate = _deactivate
     installation.fail = _fail
@@ -139,24 +132,19 @@ def _fail(error: BaseException) -> BaseException:
     return error
 
 
-def _after_backward() -> None:
-    if _thread.search:
-        _thread.search.count_backward()
-
-
 def _after_stray_update(optimizer: torch.optim.Optimizer) -> None:
     """Searches again for the model of an optimizer that no guard covers, or else says that it is not guarded."""
     if not installation.is_in_force or installation.is_taken_care_of(optimizer):
         return
     if not installation.may_infer:
         _say_stray(type(optimizer).__name__, "the script has a Guard of its own that is off, or for another model")
-    elif _thread.search:
+    elif this_thread.search:
         _searched_for.add(optimizer)
     elif optimizer in _searched_for:
         _say_stray(type(optimizer).__name__, "this thread called no module that holds the optimizer's parameters")
     else:
         _optimizers.add(optimizer)  # a copied or unpickled one was never built
-        _thread.search = _Search()
+        this_thread.search = _Search()
 
 
 @cache
@@ -176,7 +164,7 @@ class _Search:
         self._stop_watching = weakref.finalize(self, shared.call, module_calls.watch_all_calls(weak(self._look)))
 
     def end(self) -> None:
-        _thread.search = None
+        this_thread.search = None
         self._stop_watching()
 
     def count_backward(self) -> None:
@@ -200,8 +188,8 @@ class _Search:
             return False
         self._seen[id(module)] = module
         is_followed = not unwrap(module)[0] and self._follow_if_best(module)
-        if hasattr(module, "_orig_mod") and _thread.search is self:  # or it is compiled once more when the search ends
-            self.end()
+        if hasattr(module, "_orig_mod") and this_thread.search is self:
+            self.end()  # or the model is compiled once more when the search ends
         return is_followed
 
     def _follow_if_best(self, module: torch.nn.Module) -> bool:
@@ -268,8 +256,8 @@ def _follow(model: torch.nn.Module, process_group: Any) -> FollowedModel:
 
 def _deactivate(is_replaced: Callable[[FollowedModel], bool] | None = None) -> None:
     """Ends the inferred guards, by default all. Another thread may be in a step, so its lone models are left alone."""
-    if is_replaced is None and _thread.search:
-        _thread.search.end()
+    if is_replaced is None and this_thread.search:
+        this_thread.search.end()
     for each in _inferred:
         is_in_reach = each.driver.wrapper is not None or each.driver.is_on_this_thread
         if is_in_reach and each in _inferred and (is_replaced is None or is_replaced(each)):

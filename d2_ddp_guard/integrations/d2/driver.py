@@ -116,7 +116,7 @@ class Detectron2Driver:
             self._begin_step()
 
     def _run_step(self, run_step: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        is_begun = self.session.in_step
+        is_begun = self.session.progress.in_step
         with self.session.supervise():
             if not is_begun:
                 self._begin_step()
@@ -142,7 +142,7 @@ class Detectron2Driver:
     @contained
     def _end_step(self) -> None:
         """Ends the current step, if there is one."""
-        if self.session.in_step:
+        if self.session.progress.in_step:
             self.session.end_step()
             if storage := getattr(self._trainer, "storage", None):
                 self._put_scalars(storage)

@@ -98,7 +98,8 @@ class GuardedSteps:
     @shared.entry
     def on_after_backward(self, *_: Any) -> None:
         if self._running:
-            self._running[0].after_backward(vars(self).pop("_loss", None))
+            driver = self._running[0]
+            driver.session.boundary.call(driver.after_backward, vars(self).pop("_loss", None))
 
     @shared.entry
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:

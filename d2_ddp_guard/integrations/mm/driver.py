@@ -80,14 +80,14 @@ class MMEngineDriver:
 
     def _stop_awaiting_batch(self) -> None:
         """Takes back a step that was begun early, since the loop has turned to something else."""
-        if self._session.phase is Phase.DATA:
+        if self._session.progress.step_phase is Phase.DATA:
             self._session.cancel_step()
 
     def _take_batch(self, batch: Any) -> None:
         if self._runner.model is not self._model:  # a hook has wrapped or replaced it
             self._stop_awaiting_batch()
             self._follow_model()
-        if self._session.phase is not Phase.DATA:
+        if self._session.progress.step_phase is not Phase.DATA:
             self._session.begin_step(self._runner.iter)
         self._session.screen(batch)
 
@@ -100,7 +100,7 @@ class MMEngineDriver:
     @never_compiled
     def _backward(self, backward: Callable[..., Any], loss: Any, *arguments: Any, **keywords: Any) -> Any:
         result = backward(loss, *arguments, **keywords)
-        if self._session.in_step and self._session.phase is not Phase.DATA:
+        if self._session.progress.in_step and self._session.progress.step_phase is not Phase.DATA:
             # Each rank logs its own terms, so their names need not agree.
             self._session.after_backward(logged_as=["loss"], total=loss)
         return result

@@ -61,13 +61,12 @@ class NewsCheck(Check):
     """Merges the `deferred_findings` of all ranks in the next vote, so that each is reported once."""
 
     label, ballot_width = "what other ranks have found", 1
+    settles_only_on_request = True
 
     def ballot(self, step: StepState) -> list[int]:
         return [bool(step.run.deferred_findings)]
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
-        if not tally[0]:
-            return None
         mine, step.run.deferred_findings = [each.to_json() for each in step.run.deferred_findings], []
         stored = step.run.comm.gather_broadcast(mine, lambda told: first_of_each_rule(told.values()))
         return [Finding.from_json(each) for each in stored]

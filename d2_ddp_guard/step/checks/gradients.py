@@ -9,7 +9,8 @@ from d2_ddp_guard.core import Finding
 from d2_ddp_guard.pytorch import torch_private
 from d2_ddp_guard.pytorch.finite import not_finite, values_of
 from d2_ddp_guard.step.check import Check
-from d2_ddp_guard.step.state import Gradients, Loop, StepState
+from d2_ddp_guard.step.model import GuardedModel
+from d2_ddp_guard.step.state import Gradients, Loop, Reduction, StepState
 
 # On a CPU, a dot product is several times as fast as a norm. Tensors below this size are concatenated first.
 _FEWEST_ALONE = 1 << 14
@@ -23,35 +24,26 @@ class GradientCheck(Check):
     """
 
     label = "gradients"
-    _own: Sequence[torch.Tensor] = ()
-    _measured: Sequence[torch.Tensor] = ()
-    _reduced: tuple[list[int], list[int]] | None = None
-    _are_alike, _trainable = False, 0
-
-    def begin_step(self, step: StepState) -> None:
-        self._own, self._reduced = [], None
-        if step.refreshes:
-            self._trainable = sum(each.requires_grad for each in step.run.model.parameters)
-            kinds = {(type(each), each.device, each.dtype) for each in step.run.model.parameters}
-            is_plain = all(kind is torch.nn.Parameter and dtype.is_floating_point for kind, _, dtype in kinds)
-            self._are_alike = len(kinds) == 1 and is_plain
 
     def before_reduction(self, step: StepState) -> None:
-        self._measured = gradients = _gradients_in(step)
-        self._own = self._norms(gradients)
+        gradients = _gradients_in(step)
+        step.reduction = Reduction(_norms_of(gradients, step.run.model), gradients)
 
     def after_reduction(self, step: StepState) -> None:
+        reduction = step.reduction = step.reduction or Reduction()
         # The reducer writes into the existing gradients in place, and creates those that are missing.
-        were_all = len(self._measured) >= self._trainable
-        self._reduced, self._measured = _stamp(self._measured if were_all else _gradients_in(step)), []
+        were_all = len(reduction.measured) >= step.run.model.trainable_count
+        reduction.stamp = _stamp(reduction.measured if were_all else _gradients_in(step))
+        reduction.measured = ()
 
     def probe(self, step: StepState) -> None:
-        own, reduced, gradients, scaler = self._own, self._reduced, _gradients_in(step), step.run.setup.scaler
-        self._own, self._reduced, step.gradients = [], None, None
+        own, reduced = (step.reduction.own_norms, step.reduction.stamp) if step.reduction else ((), None)
+        gradients, scaler = _gradients_in(step), step.run.setup.scaler
+        step.reduction = step.gradients = None
         if not gradients:
             return
         # Measure again if they changed after the all-reduce: the user may edit them, and a comm hook may overflow.
-        latest = [] if own and reduced == _stamp(gradients) else self._norms(gradients)
+        latest = [] if own and reduced == _stamp(gradients) else _norms_of(gradients, step.run.model)
         scale = [] if scaler is None else [scaler.scale(torch.ones((), device=(own or latest)[0].device))]
         is_scaled = bool(own) or scaler is None or not torch_private.has_unscaled(scaler)
 
@@ -70,18 +62,18 @@ class GradientCheck(Check):
 
         step.probes.add([*own, *latest, *scale], judge)
 
-    def _norms(self, gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns vectors of partial norms for `gradients`.
 
-        If all parameters have one device and dtype, it skips the grouping, which takes longer than launching the
-        kernels.
-        """
-        if self._are_alike and gradients:
-            try:
-                return [_norms_of_parts(gradients)]
-            except RuntimeError:  # a sparse gradient, or the model has been moved
-                self._are_alike = False
-        return norms_by_kind(gradients)
+def _norms_of(gradients: list[torch.Tensor], model: GuardedModel) -> list[torch.Tensor]:
+    """Returns vectors of partial norms for `gradients`.
+
+    For a uniform model it skips the grouping, which takes longer than launching the kernels.
+    """
+    if model.is_uniform and gradients:
+        try:
+            return [_norms_of_parts(gradients)]
+        except RuntimeError:  # a sparse gradient, or the model has been moved
+            model.is_uniform = False
+    return norms_by_kind(gradients)
 
 
 def norms_by_kind(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

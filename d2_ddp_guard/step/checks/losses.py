@@ -20,22 +20,26 @@ class LossCheck(Check):
     """Reads back the step's losses, records them in the history, and reports those that are not finite or run away."""
 
     label, ballot_width = "losses", 1
-    _was_growing, _steps_far_above = False, 0
+    settles_only_on_request = True
+    _steps_far_above = 0
+    _grew_in = -math.inf
+    """The last round in which some rank's loss was growing."""
 
     def probe(self, step: StepState) -> None:
         names, history = list(step.losses), step.run.history
-        in_float16 = torch.float16 in [each.autocast for each in step.forwards]
 
         def judge(values: list[float]) -> list[Finding]:
-            named = dict(zip(names, values, strict=True))
+            named, total = dict(zip(names, values, strict=True)), sum(values)
             if named and history.steps:
-                is_new, total = not history.current.losses, sum(values)
+                is_new = not history.current.losses
                 history.current.losses.update({str(name): value for name, value in named.items()})
                 if is_new and math.isfinite(total):
                     history.first_loss = total if history.first_loss is None else history.first_loss
                     is_far_above = total > _GROWTH * max(abs(history.first_loss), 1.0)
                     self._steps_far_above = self._steps_far_above + 1 if is_far_above else 0
-            return check_losses(named, in_float16=in_float16)
+            if math.isfinite(total):
+                return []
+            return check_losses(named, in_float16=any(each.autocast is torch.float16 for each in step.forwards))
 
         step.probes.add([_scalar(loss) for loss in step.losses.values()], judge)
 
@@ -43,8 +47,9 @@ class LossCheck(Check):
         return [self._steps_far_above >= _STEPS_OF_GROWTH]
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
-        was_growing, self._was_growing, history = self._was_growing, bool(tally[0]), step.run.history
-        if was_growing or not tally[0] or step.run.in_range_test:
+        history, was_growing = step.run.history, step.run.rounds - self._grew_in <= 1
+        self._grew_in = step.run.rounds
+        if was_growing or step.run.in_range_test:
             return None
         mine = [history.first_loss or 0.0, sum(history.current.losses.values())] if self.ballot(step)[0] else None
         first, latest = step.run.comm.gather_broadcast(mine, lambda told: next(filter(None, told.values())))

@@ -1,5 +1,7 @@
 """Records what a diagnosis needs: each forward's batch, the learning rate and the norm of the initial weights."""
 
+import math
+
 import torch
 
 from d2_ddp_guard.step.calls import Call, Forward
@@ -26,17 +28,24 @@ class BatchRecord(Check):
             step.run.passed.note(step.number, step.batch())
 
 
-class TrendRecord(Check):
-    """Records the norm of the initial weights, and each step's learning rate, in the run's history."""
+class FirstWeightsRecord(Check):
+    """Records the norm of the initial weights in the run's history."""
 
-    label = "the first weights and the learning rate"
-    _has_seen_an_update = False
+    label = "the first weights"
 
     def begin_step(self, step: StepState) -> None:
+        self.skip_until_step = math.inf
         if step.number == 1:
             real = (each for each in step.run.model.parameters if not torch.nn.parameter.is_lazy(each))
             weights = [each.detach() for each in real if each.is_floating_point() and not each.is_meta]
             step.probes.add(norms_by_kind(weights), step.run.history.add_first_weights)
+
+
+class RateRecord(Check):
+    """Records each step's learning rate in the run's history, and follows a range test."""
+
+    label = "the record of the learning rate"
+    _has_seen_an_update = False
 
     def before_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> None:
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
@@ -46,7 +55,7 @@ class TrendRecord(Check):
             if not self._has_seen_an_update:
                 self._has_seen_an_update = True
                 step.run.history.adapted_weights = _adapted_weights(optimizer)
-            if rate < step.run.ramp.span[1] and step.run.in_range_test:
+            if rate < step.run.ramp.latest and step.run.in_range_test:
                 # The range test's losses would make the next fault look like divergence.
                 step.run.history.forget_earlier_steps()
             step.run.ramp.note(record.learning_rate, step.run.rounds)

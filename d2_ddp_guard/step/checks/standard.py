@@ -32,7 +32,8 @@ def standard_checks() -> list[Check]:
     return [
         coverage.CoverageNotes(),
         record.BatchRecord(),
-        record.TrendRecord(),
+        record.FirstWeightsRecord(),
+        record.RateRecord(),
         losses.LossCheck(),
         weights.BufferCheck(),
         gradients.GradientCheck(),

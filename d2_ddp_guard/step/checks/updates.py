@@ -23,6 +23,7 @@ from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check, Findings
 from d2_ddp_guard.step.checks.drift import checksums_of
 from d2_ddp_guard.step.checks.gradients import norms_by_kind
+from d2_ddp_guard.step.model import next_refresh
 from d2_ddp_guard.step.rules import updates as rules
 from d2_ddp_guard.step.state import StepState
 
@@ -47,6 +48,9 @@ class OptimizedCheck(Check):
         self._before = torch.empty(0)
         self._updated_in: set[int] = set()
         self._has_looked = self._may_have_copies = False
+
+    def on_new_optimizer(self, step: StepState) -> None:
+        self.skip_until_step = 0
 
     def before_update(self, step: StepState, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
@@ -75,8 +79,11 @@ class OptimizedCheck(Check):
             suspects = {name: each for name, each in suspects.items() if each.grad is not None}
             flags = [moved, *(values_of(each.grad).any() for each in suspects.values())]  # type: ignore[arg-type]
             step.probes.add([each.float() for each in flags], partial(self._judge, step, suspects))
-        elif self._optimizers and not self._suspects and (not self._has_looked or step.refreshes):
-            self._look(step)
+        elif self._optimizers and not self._suspects:
+            if not self._has_looked or step.refreshes:
+                self._look(step)
+            if not self._suspects:
+                self.skip_until_step = next_refresh(step.number)
 
     def _look(self, step: StepState) -> None:
         """Finds parameters that have a gradient but are in no known optimizer, and stores their checksums."""
@@ -220,6 +227,9 @@ class StaleGradientCheck(Check):
         self._looks: weakref.WeakKeyDictionary[Optimizer, _Look] = weakref.WeakKeyDictionary()
         self._unread: dict[Optimizer, tuple[Parameter, list[torch.Tensor]]] = {}
 
+    def on_new_optimizer(self, step: StepState) -> None:
+        self.skip_until_step = 0
+
     def before_update(self, step: StepState, optimizer: Optimizer) -> None:
         if optimizer not in self._looks and len(self._looks) < _MOST_OPTIMIZERS:
             self._looks[optimizer] = _Look()
@@ -238,6 +248,9 @@ class StaleGradientCheck(Check):
             look.leftover = None if parameter is None else Leftover(parameter)
 
     def probe(self, step: StepState) -> None:
+        if self._looks and not self._unread:
+            begins = [each.begins for each in self._looks.values()]
+            self.skip_until_step = min(*begins, step.number + STEPS_BETWEEN_LOOKS)
         while self._unread:
             optimizer, (parameter, flags) = self._unread.popitem()
             step.probes.add(flags, partial(self._judge, step, optimizer, parameter))

@@ -11,14 +11,14 @@ import torch
 from d2_ddp_guard.core import PLAIN_LOOP, NotChecked, SettingsError, Vocabulary, check_broke, not_checked
 from d2_ddp_guard.data import Head, Mask
 from d2_ddp_guard.data.rules.boxes import BOX_OUTSIDE_IMAGE
-from d2_ddp_guard.pytorch.walk import GO_DEEPER, rebuilt
+from d2_ddp_guard.pytorch.walk import into_containers, rebuilt
 from d2_ddp_guard.runtime.symptoms import is_device_fault
 from d2_ddp_guard.step.adapter import Adapter, TargetRules
 from d2_ddp_guard.step.calls import Call
 from d2_ddp_guard.step.check import Check
 from d2_ddp_guard.step.ground_truth import GroundTruth, on_host
 from d2_ddp_guard.step.plain import forms
-from d2_ddp_guard.step.plain.arrays import ArrayReader, find_arrays
+from d2_ddp_guard.step.plain.arrays import ArrayReader, Arrays, find_arrays
 from d2_ddp_guard.step.plain.class_count import LikelyCountCheck, likely_head
 from d2_ddp_guard.step.plain.criteria import CriterionLabels, ScreenedTargets
 from d2_ddp_guard.step.plain.datasets import DatasetListing, check_datasets
@@ -122,8 +122,12 @@ class PlainAdapter(Adapter):
             return []
         if self.reader:
             return self._ask(self.reader, call)
-        if not (targets := forms.find_targets(call, _LEVELS_OF_A_BATCH)):
-            return self._read_arrays(call)
+        has_only_images = len(call.arguments) == 1 and not call.keywords and isinstance(call.arguments[0], torch.Tensor)
+        if has_only_images or not (targets := forms.find_targets(call, _LEVELS_OF_A_BATCH)):
+            if self._arrays.is_off:
+                return []
+            arrays = (None if has_only_images else find_arrays(call.as_mapping())) or self._loaded.take(call)
+            return self._read_arrays(arrays) if arrays else []
         self._model_has_targets, self._are_mmdetections, self._are_arrays = True, targets.are_mmdetections, False
         detector = self.detector
         truths = self._read(targets.truths)
@@ -152,7 +156,7 @@ class PlainAdapter(Adapter):
         new = type(old)(items)  # type: ignore[call-arg]
 
         def change(value: Any) -> Any:
-            return new if value is old else GO_DEEPER if type(value) in (dict, list, tuple) else value
+            return new if value is old else into_containers(value)
 
         return Call(*(rebuilt(each, change, _LEVELS_OF_A_BATCH + 1) for each in call))
 
@@ -180,10 +184,8 @@ class PlainAdapter(Adapter):
     def _known(self) -> Knowledge:
         return Knowledge(self.detector, bool(self.reader), self._is_assumed, self._is_format_reported)
 
-    def _read_arrays(self, call: Call) -> list[GroundTruth]:
+    def _read_arrays(self, arrays: Arrays) -> list[GroundTruth]:
         """Reads targets that are arrays for the whole batch: the call's own, or else those of the loaded batch."""
-        if self._arrays.is_off or not (arrays := find_arrays(call.as_mapping()) or self._loaded.take(call)):
-            return []
         truths = self._arrays.read(arrays)
         self._are_arrays = self._is_assumed = bool(truths)
         is_unnamed = truths and truths[0].file_name is None and self._listed.coco_images

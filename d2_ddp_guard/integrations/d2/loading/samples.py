@@ -1,7 +1,6 @@
 """Reads the ground truth in a mapped sample, while it is still on the CPU."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -33,12 +32,13 @@ def instances_in(sample: Any) -> Instances | None:
 
 def truth_of(sample: Mapping[str, Any], instances: Instances | None) -> GroundTruth:
     """Returns a sample's ground truth on the host. Its boxes may share the sample's memory, which spares a copy."""
-    truth = read_detectron2(sample, instances)
-    if instances is None:
-        return truth
-    boxes = truth.boxes.float().numpy(force=True)
-    classes = truth.labels.numpy(force=True) if isinstance(truth.labels, torch.Tensor) else np.asarray(truth.labels)
-    return replace(truth, boxes=boxes, labels=classes.astype(float) if classes.shape == (len(boxes),) else None)
+    return read_detectron2(sample, instances, _as_arrays)
+
+
+def _as_arrays(boxes: torch.Tensor, labels: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    corners = (boxes if boxes.dtype is torch.float32 else boxes.float()).numpy(force=True)
+    classes = labels.numpy(force=True) if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    return corners, classes.astype(float) if classes.shape == (len(corners),) else None
 
 
 def mask_extents(instances: Any, most: int | None = None) -> np.ndarray:

@@ -26,6 +26,7 @@ class ZooRateCheck(Check):
 
     label = "the learning rate for this batch size"
     ballot_width = 1
+    settles_only_on_request = True
 
     def __init__(self, cfg: Any) -> None:
         self._cfg = cfg
@@ -53,8 +54,6 @@ class ZooRateCheck(Check):
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
         """Adds up the ranks' images, which is needed only if one rank's alone are too few."""
-        if not tally[0]:
-            return None
         self._is_suspect = False
         comm = step.run.comm
         # Ranks that do not vote with this one may still average their gradients with it.
