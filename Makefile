@@ -1,7 +1,9 @@
 # `make env` picks the Python: PYTHON=... if given, else the active one if it has detectron2, else .conda/.
 PY = "$$(cat .make/python)"
 # With more threads than free cores, that build of torch spends minutes on a small convolution.
-COMPAT_PY = OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
+COMPAT_PY = $(WITH_BYTECODE) OMP_NUM_THREADS=1 "$$(cat .make/python-compat)"
+# The tests start thousands of processes, and without bytecode each would compile its modules anew.
+WITH_BYTECODE = PYTHONDONTWRITEBYTECODE=
 # Besides MMDetection's tests: those that meet the parts of Python and torch that change between versions.
 COMPAT_TESTS = tests/step tests/engine tests/runtime tests/released tests/distributed/test_synchronisation.py tests/distributed/test_busy_ranks.py tests/ddp/test_wrapper.py tests/install/test_inferred.py $(addprefix tests/d2/,test_steps.py test_lazy.py test_same_as_stock.py test_samples.py)
 
@@ -11,7 +13,7 @@ demo: env
 	$(PY) tools/demo.py
 
 test: env
-	$(PY) -m pytest -n 4 --dist loadgroup
+	$(WITH_BYTECODE) $(PY) -m pytest -n 4 --dist loadgroup
 
 test-slow: env
 	$(PY) -m pytest -m slow
@@ -31,13 +33,12 @@ test-compat:
 
 test-trainers: env
 	@python3 tools/make_env.py --python $(PY) --trainers > .make/python-trainers
-	"$$(cat .make/python-trainers)" -m pytest -n 2 --dist loadfile -m trainers tests/trainers
+	$(WITH_BYTECODE) "$$(cat .make/python-trainers)" -m pytest -n 2 --dist loadfile -m trainers tests/trainers
 
-# Python may write bytecode here, or every process would compile torch anew.
 test-newest:
 	@mkdir -p .make
 	@python3 tools/make_env.py --newest > .make/python-newest
-	PYTHONDONTWRITEBYTECODE= "$$(cat .make/python-newest)" -m pytest -n 4 --dist loadgroup
+	$(WITH_BYTECODE) "$$(cat .make/python-newest)" -m pytest -n 4 --dist loadgroup
 
 test-install: env
 	$(PY) -m pytest -m install
