@@ -19,8 +19,6 @@ HAS_DETECTRON2 = find_spec("detectron2") is not None
 GUARD_BROKE = "the guard itself failed"
 _PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 ENVIRONMENT = {**os.environ, "PYTHONPATH": _PATH, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-# Otherwise glibc gives each freed tensor back to the system, and page faults take a third of the tests' time.
-ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 if sys.platform == "darwin":
     ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0"
 
