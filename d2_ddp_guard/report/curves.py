@@ -27,7 +27,7 @@ Line = namedtuple("Line", "name path last")
 Mark = namedtuple("Mark", "place back_to title")
 """A recovery on a chart. `back_to` is the place that a rollback went back to, and otherwise equals `place`."""
 
-_REMEDIES = {SKIP: "batch skipped", RAISE_PRECISION: "run again with more range", ROLL_BACK: "rolled back"}
+_REMEDIES = {SKIP: "batch skipped", RAISE_PRECISION: "run again without float16", ROLL_BACK: "rolled back"}
 
 
 @dataclass

@@ -180,7 +180,7 @@ WIDER_AUTOCAST = Patch(
     "wider-autocast",
     "diagnosis",
     Scope.CALL,
-    "Runs a forward pass with more range than float16, in a diagnosis or to recover from an overflow.",
+    "Runs a forward pass in bfloat16 or float32 in place of float16, in a diagnosis or to recover from an overflow.",
     ("torch:autocast.__enter__",),
 )
 CPU_RANKS = Patch(

@@ -11,12 +11,14 @@ from d2_ddp_guard.stored.runs import RAISE_PRECISION, ROLL_BACK, SKIP, Recovery
 FLOAT16_OVERFLOW = Rule(
     "float16-overflow",
     "warning",
-    cause="With `on_bad_step` at `recover`, a forward pass has left the range of float16, and was run again with more.",
+    cause="With `on_bad_step` at `recover`, a forward pass has overflowed in float16, and was run again in bfloat16 "
+    "or float32.",
     unguarded="The loss is NaN, or a matcher raises `matrix contains invalid numeric entries`.",
     remedy="Train in bfloat16, or turn autocast off around the module that the finding names.",
 )
 
 _MOST_KINDS_SUMMED_UP = 5
+_DONE = {SKIP: "skipped a batch", RAISE_PRECISION: "ran a step again without float16", ROLL_BACK: "rolled back"}
 
 
 def overflowed(symptom: Finding, where: str | None) -> Finding:
@@ -66,7 +68,7 @@ def stayed_high(level: float, loss: float, steps: int, proof: str) -> Finding:
 def rolled_back(finding: Finding, iteration: int, harmful: float, ceiling: float, terms: Vocabulary) -> Finding:
     told = [
         f"all ranks went back to the weights and the optimizer's state of iteration {iteration:,}, and go on with a "
-        f"rate of at most {ceiling:g} in place of {harmful:.3g} ({_setting(terms)})",
+        f"learning rate of at most {ceiling:g} in place of {harmful:.3g} ({_setting(terms)})",
         "the schedule and its logged rate are unchanged; a copy of the weights outside the model, such as an EMA, was "
         "not rolled back, and nor was a checkpoint that has been saved since",
     ]
@@ -75,13 +77,13 @@ def rolled_back(finding: Finding, iteration: int, harmful: float, ceiling: float
 
 
 def rollbacks_spent(count: int) -> str:
-    return f"the guard has gone back to a snapshot {count} times, each with a lower rate, which is its budget"
+    return f"the guard has gone back to a snapshot {count} times, each with a lower learning rate, and tries no more"
 
 
 def would_recover(finding: Finding, terms: Vocabulary) -> Finding:
     """Adds what `recover` would have done, to a stop for the learning rate or for the memory of one batch."""
     is_the_rate = Tag.BLAMES_THE_RATE in finding.tags
-    remedy = "gone back to earlier weights, and on with a lower rate" if is_the_rate else "skipped this batch"
+    remedy = "gone back to earlier weights and lowered the learning rate" if is_the_rate else "skipped this batch"
     return replace(finding, evidence=[*finding.evidence, f"with {_setting(terms)}, the guard would have {remedy}"])
 
 
@@ -110,9 +112,8 @@ def summary_of(recoveries: Sequence[Recovery]) -> Iterator[str]:
         kinds.setdefault((each.remedy, each.rule), []).append(each)
     for (remedy, rule), alike in list(kinds.items())[:_MOST_KINDS_SUMMED_UP]:
         when = listed([f"{it.iteration:,}" + ("" if it.back_to is None else f" (to {it.back_to:,})") for it in alike])
-        done = {SKIP: "skipped a batch", RAISE_PRECISION: "ran a step again with more range", ROLL_BACK: "rolled back"}
         fix = next((each.fix for each in alike if remedy == RAISE_PRECISION), alike[-1].fix)  # only it was diagnosed
-        yield f"{done[remedy]} at iteration{'s' * (len(alike) > 1)} {when}, for {rule}; to avoid that: {fix}"
+        yield f"{_DONE[remedy]} at iteration{'s' * (len(alike) > 1)} {when}, for {rule}; to avoid that: {fix}"
 
 
 def _setting(terms: Vocabulary) -> str:
