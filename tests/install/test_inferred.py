@@ -409,3 +409,22 @@ def uneven(rank):
 def test_join_gives_stocks_weights(ranks):
     job = ranks(installed, uneven)
     assert job.results == ranks(uneven).results and not job.errors()
+
+
+def get_targets_from(rank, first):
+    class Net(torch.nn.Conv2d):
+        def forward(self, images, targets=None):
+            return {"loss": super().forward(images).square().mean()}
+
+    optimizer = torch.optim.SGD((model := Net(3, 2, 3)).parameters(), 0.01)
+    targets = [{"boxes": torch.tensor([[1.0, 1, 6, 6]]), "labels": torch.tensor([1])}]
+    for step in range(8):
+        optimizer.zero_grad()
+        model(torch.rand(1, 3, 8, 8), *[targets] * (step >= first))["loss"].backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("first", "is_unchecked"), [(5, False), (8, True)])
+def test_the_summary_knows_of_targets_that_come_late(ranks, first, is_unchecked):
+    summary = said(ranks(installed, get_targets_from, first, size=1))[-1]
+    assert summary.startswith("finished 8 steps") and ("boxes and labels" in summary) == is_unchecked

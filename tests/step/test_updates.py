@@ -393,3 +393,24 @@ def test_ranks_tell_it_once(ranks):
 @pytest.mark.slow
 def test_a_sharded_optimizer_is_ordinary(ranks):
     assert ranks(on_ranks, "sharded").results == [[], []]
+
+
+class SecondPhase(Loop):
+    """Its second optimizer comes while the checks that have seen enough of the first one rest."""
+
+    steps = 30
+
+    def step(self, number):
+        if number == 15:
+            self.optimizer = SGD(self.model.parameters(), 0.01)
+        if number < 15 or self.clears:
+            self.optimizer.zero_grad()
+        self.loss().backward()
+        self.optimizer.step()
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_later_optimizer_is_checked_at_once(clears):
+    loop = SecondPhase()
+    loop.clears = clears
+    assert [each.message for each in loop.run()] == ([] if clears else [NeverCleared().run()[0].message])
