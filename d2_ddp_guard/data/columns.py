@@ -83,10 +83,10 @@ def identities(values: list[Any]) -> tuple[list[Any], Odd]:
 
 def packed(identities: list[Any]) -> MutableSequence[Any]:
     """Returns ids as an array if all are whole numbers, which takes a fifth of a list's memory."""
-    try:
-        return array("q", identities)
-    except (TypeError, OverflowError):
-        return identities
+    with suppress(OverflowError):
+        if set(map(type, identities)) <= {int}:
+            return array("q", identities)
+    return identities
 
 
 def are_distinct(identities: Sequence[Any]) -> bool:

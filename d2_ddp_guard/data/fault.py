@@ -40,7 +40,7 @@ def dataset_check(check: DatasetCheck) -> DatasetCheck:
 
 
 def run_dataset_checks(table: Table, requirements: Requirements) -> list[Fault]:
-    import_rules_of("data")  # those modules hold them
+    import_rules_of("data")  # importing a rule's module registers its dataset checks
     return [fault for check in _DATASET_CHECKS for fault in check(table, requirements)]
 
 

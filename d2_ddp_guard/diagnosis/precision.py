@@ -1,4 +1,4 @@
-"""Runs code that asks autocast for float16 with more range, wherever it asks: around the model, or inside it."""
+"""Runs code that asks autocast for float16 in a wider dtype, wherever it asks: around the model, or inside it."""
 
 import threading
 from collections.abc import Iterator

@@ -34,7 +34,7 @@ class Diagnosis:
     in_float16: bool = False
     """True if the forward pass runs under float16 autocast, which the model itself may enter."""
     overflows: bool = False
-    """It fails in float16, and passes with more range."""
+    """It fails in float16, and passes in a wider dtype."""
     weight_norm: float = 0.0
     safe_rate: float | None = None
     calm_iteration: int | None = None

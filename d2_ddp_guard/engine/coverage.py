@@ -32,7 +32,7 @@ class Coverage(Check):
         return [self, _LateTargets(self)]
 
     def note_targets(self, step: StepState) -> bool:
-        """Counts boxes and labels as checked. Returns False in the first step, whose own targets `probe` sees."""
+        """Counts boxes and labels as checked. Returns True once that is settled, which it is after the first step."""
         if self._unchecked and self._unchecked.pop(_GROUND_TRUTH, None):
             self._unchecked |= _unchecked_format(step)
         return self._unchecked is not None

@@ -197,7 +197,7 @@ def _backward(backward: Callable[..., None], /, tensors: Any = None, *arguments:
     models, drivers = _listening(), []
     for each in models:
         if each.driver.session.is_stopped:
-            each.driver.leave_out_backward()
+            each.driver.leave_after_stop()
         else:
             drivers.append(each.driver)
     # With several models in a step, as in a GAN, a bad term of the sum may be another's, and spoil nothing here.

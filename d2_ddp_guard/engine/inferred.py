@@ -108,8 +108,8 @@ class InferredDriver:
             self.end_step()
 
     @contained
-    def leave_out_backward(self) -> None:
-        """Notes a backward pass after the script has caught this model's stop. It may well be the next model's."""
+    def leave_after_stop(self) -> None:
+        """Leaves the loop at a backward pass after a stop that the script caught. It may be the next model's pass."""
         self.has_unclaimed_backward = True
         self.session.leave_loop()
 

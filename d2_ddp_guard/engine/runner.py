@@ -40,7 +40,7 @@ class Runner:
     def use(self, adapter: Adapter, checks: Sequence[Check]) -> None:
         """Sets the adapter, and the guard's own checks. The adapter's checks and the user's run after those."""
         self._adapter, kind = adapter, type(adapter)
-        self.answered = {name for name in vars(Adapter) if getattr(kind, name) is not getattr(Adapter, name)}
+        self.adapters_methods = {name for name in vars(Adapter) if getattr(kind, name) is not getattr(Adapter, name)}
         """The methods that the adapter overrides. A step need not ask one whose default does nothing."""
         # The ranks must have the same checks, or their ballots would not fit. So with peers a failure here is left to
         # the boundary, which turns the guard off on all of them.
@@ -168,7 +168,7 @@ class Runner:
             if tally[start - 1]:
                 self._broken[id(check)] = check
             elif check.needs_vote and id(check) not in self._broken:
-                if check.settles_only_on_request and not any(tally[start:end]):
+                if check.ignores_empty_tallies and not any(tally[start:end]):
                     continue
                 step.probes.owner = check
                 try:

@@ -33,7 +33,7 @@ class BatchScreen:
         """Returns what the model is to get: `call` itself, unless objects were dropped."""
         runner, settings, first = self._runner, step.run.settings, len(step.truths)
         earlier: Mapping[int, SampleFindings] = {}
-        if "take_findings" in runner.answered:
+        if "take_findings" in runner.adapters_methods:
             call, earlier = runner.ask("take_findings", call)
         if truths := runner.ask("ground_truth", call):
             record_truths(step, truths, first)

@@ -157,7 +157,7 @@ class Session:
 
     def begin_step(self, iteration: int | None = None) -> None:
         """Begins a step, before its batch is loaded. It raises the job's stop, if there is one."""
-        if iteration is None and self.run.setup.loop.is_inferred and "iteration" in self._runner.answered:
+        if iteration is None and self.run.setup.loop.is_inferred and "iteration" in self._runner.adapters_methods:
             iteration = self._runner.ask("iteration")
         self._order.begin(iteration)
 

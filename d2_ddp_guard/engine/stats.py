@@ -23,7 +23,7 @@ class RunStats(Check):
     """Sums the ranks' counts, in a step in which some have changed. The job keeps this, so it holds no model."""
 
     label, ballot_width = "the run's totals", 2
-    settles_only_on_request = True
+    ignores_empty_tallies = True
 
     def __init__(self, job: Job, run: RunState) -> None:
         self.counts, self._totals, self.balance = run.counts, Counts(), BalanceCheck()

@@ -3,6 +3,7 @@
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -56,7 +57,8 @@ class StepOrder:
         self.route = TargetRoute(runner, self.screen, self._keep_losses_in)
         self._reducer: ReducerController | None = None
         self._unreduced = UnreducedUpdates(job)
-        self._optimizers_met: WeakRoster[torch.optim.Optimizer] = WeakRoster()
+        self._optimizers_met: dict[bool, WeakRoster[torch.optim.Optimizer]] = defaultdict(WeakRoster)
+        """The optimizers that have made an update, by whether they held parameters of the model then."""
         self._voted_since_update = self._follows_a_refresh = False
         self._thread = threading.get_ident()
         job.diagnose_with(self.diagnoser)
@@ -152,7 +154,7 @@ class StepOrder:
         step = self.state
         if self._progress.in_step and not self._progress.in_model:
             self._catch_up(step, optimizer, is_the_models)
-        if step.number and self._optimizers_met.add(optimizer):
+        if step.number and self._optimizers_met[is_the_models].add(optimizer):
             self._runner.run("on_new_optimizer", step)
         if is_the_models and step.number:
             if self._run.recovers:
@@ -185,9 +187,9 @@ class StepOrder:
         run.comm = job.comm if meets else Comm(rank=job.comm.rank)
 
     def forget_the_model(self) -> None:
-        """Drops what was learnt of the model's training, when another model is attached."""
+        """Forgets which module took the targets and which optimizers were met, when another model is attached."""
         self.route.hooks = ()
-        self._optimizers_met = WeakRoster()
+        self._optimizers_met.clear()
 
     def screen(self, call: Call) -> Call:
         """Checks the ground truth in `call`, and returns the call to make."""

@@ -26,13 +26,16 @@ class ModuleHook:
         self.module, self.is_before = module, before
         self._hook: Callable[..., Any] | None = None
         self._tables: tuple[Any, ...] = ()
-        """The module's table that holds this hook and, for one before the forward, the table that gives it keywords."""
+        """The module's dicts that hold this hook's key. A pre-hook is in a second one, since it takes keywords."""
         handle = module.register_forward_pre_hook(self) if before else module.register_forward_hook(self)
         handle.remove()
         self._key = handle.id
 
     def install(self, hook: Callable[..., Any], undo: ExitStack, boundary: Boundary) -> None:
-        """Has the module call `hook` inside `boundary`, until `undo` closes. One before the forward runs first."""
+        """Has the module call `hook` inside `boundary`, until `undo` closes.
+
+        A pre-hook goes ahead of the module's other pre-hooks, and a post-hook after its other post-hooks.
+        """
         self._hook = hook
         self._boundary = boundary
         self._thread = threading.get_ident()

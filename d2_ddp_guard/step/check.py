@@ -34,7 +34,7 @@ class Check:
     """True if all that it does is to compare ranks, so that a job of one rank leaves it out."""
     needs_vote = True
     """False once `ballot` would only return zeros, and `settle` do nothing. Neither is called from then on."""
-    settles_only_on_request = False
+    ignores_empty_tallies = False
     """True if `settle` has nothing to do while every rank's ballot is all zeros, and need not be called then."""
     needs_truths = False
     """True if `on_batch` has nothing to do for a batch without ground truth, and need not be called for one."""
@@ -84,7 +84,10 @@ class Check:
         """
 
     def on_new_optimizer(self, step: StepState) -> Findings:
-        """Is called just before the first update of each optimizer, so that a check which rests can wake up for it."""
+        """Lets a check that rests wake up for an optimizer.
+
+        It is called just before the first update of any optimizer, and again before its first update of this model.
+        """
 
     def before_update(self, step: StepState, optimizer: torch.optim.Optimizer) -> Findings:
         """Is called before an optimizer updates the model, after any clipping."""

@@ -246,7 +246,7 @@ class StepState:
     criterion: tuple[torch.nn.Module, Call] | None = None
     """A criterion outside the model, with its arguments. It is kept only while the loss is high, under `recover`."""
     is_widened: bool = False
-    """True if the guard has run a forward pass of this step with more range than float16."""
+    """True if the guard has run a forward pass of this step in bfloat16 or float32."""
     is_rerunning: bool = False
     """True while the guard itself runs the model, in a step that goes on afterwards."""
     raises_on_bad_loss: bool = False

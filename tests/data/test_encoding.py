@@ -16,7 +16,7 @@ values = st.recursive(
 )
 
 
-numbers = st.integers(-9, 999) | st.floats(-9, 999) | st.sampled_from([float("nan"), True, "3"])
+numbers = st.integers(-9, 999) | st.floats(-9, 999) | st.sampled_from([float("nan"), True, "3", 10**305])
 polygons = st.lists(st.lists(numbers, min_size=5, max_size=8) | st.just([1, 2.5, 3, 4, 5, 6]), max_size=2)
 fields = st.dictionaries(texts, values, max_size=2)
 masks = st.fixed_dictionaries({}, optional={"segmentation": polygons | values})

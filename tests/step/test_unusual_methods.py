@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from d2_ddp_guard import GuardError
+from d2_ddp_guard import Guard, GuardError
 from d2_ddp_guard.step.range_test import RateRamp
 from testing import ways
 
@@ -244,3 +244,18 @@ def alternate(rank):
 def test_a_model_that_is_frozen_in_turn_is_guarded_once(ranks):
     job = ranks(alternate)
     assert job.codes == [0, 0] and "on 2 ranks" in job.output() and "on 1 rank" not in job.output()
+
+
+def test_a_bad_batch_in_a_geometric_warm_up_stops_the_run_also_after_an_empty_first_pass():
+    torch.manual_seed(0)
+    optimizer = torch.optim.SGD((model := torch.nn.Linear(8, 1)).parameters(), 1e-8)
+    with pytest.raises(GuardError, match="loss-not-finite"), Guard(model) as guard:
+        assert not list(guard.steps([]))
+        for step in guard.steps(range(70)):
+            optimizer.param_groups[0]["lr"] = 1e-8 * 1.2**step
+            optimizer.zero_grad()
+            loss = model(torch.full((4, 8), float("nan") if step == 60 else 1.0)).square().mean()
+            loss.backward()
+            guard.after_backward(loss)
+            optimizer.step()
+    assert model.weight.isfinite().all()

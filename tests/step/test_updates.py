@@ -123,7 +123,34 @@ class LeftInEval(Loop):
         self.loss()
 
 
+class LeftOutOfASecondPass(Loop):
+    steps = 55
+
+    def prepare(self):
+        self.optimizer = SGD(self.model.body.parameters(), 0.05)
+
+    def step(self, number):
+        for trains_head in (False, True) if number >= 10 else (False,):
+            self.model.head.requires_grad_(trains_head)
+            self.model.zero_grad()
+            self.loss().backward()
+            self.optimizer.step()
+
+
+class NewHeadNeverCleared(Loop):
+    steps = 60
+
+    def step(self, number):
+        if number == 10:
+            self.model.body.requires_grad_(False).zero_grad()
+            self.model.head = nn.Linear(8, 4)
+            self.first_optimizer, self.optimizer = self.optimizer, SGD(self.model.head.parameters(), 1e-3)
+        super().step(number) if number < 10 else NeverCleared.step(self, number)
+
+
 FAULTS = {
+    LeftOutOfASecondPass: ("parameters-not-optimized", "of head,", "optimizer"),
+    NewHeadNeverCleared: ("update-ineffective", "not cleared", "head.bias"),
     SwappedHead: ("parameters-not-optimized", "2 parameters of head,", "[4, 8], [4]"),
     RebuiltModel: ("parameters-not-optimized", "of the model,", "holds 6 parameters"),
     UnfrozenLater: ("parameters-not-optimized", "of body,", "add_param_group"),

@@ -82,7 +82,7 @@ def _enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) ->
     Each argument has an entry for each polygon. `rows` ascends, and says whose it is.
     """
     good = (lengths >= FEWEST_NUMBERS) & (lengths % 2 == 0)
-    starts = np.flatnonzero(_steps_of(rows))
+    starts = np.flatnonzero(_gaps_in(rows))
     objects, finite = rows[starts], across(np.logical_and, np.isfinite(extents))
     extents = np.where((good & finite)[:, None], extents, np.nan)
     masks.kind[objects] = MaskKind.POLYGONS
@@ -94,7 +94,7 @@ def _enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) ->
         masks.extents[objects, column] = extreme.reduceat(extents[:, column], starts)
 
 
-def _steps_of(ascending: Ints) -> Ints:
+def _gaps_in(ascending: Ints) -> Ints:
     """Returns `np.diff(ascending, prepend=-1)`, which takes ten times as long on the few rows of one piece."""
     return ascending - np.concatenate(([-1], ascending[:-1]))
 
@@ -196,7 +196,7 @@ def _enter_regular(masks: Masks, text: bytes, rows: Ints) -> bool:
     # A polygon of odd length puts the next mark out of step.
     if len(xs) != len(ys) or not np.array_equal(xs[marks], ys[marks]):
         return False
-    points = _steps_of(marks) - 1
+    points = _gaps_in(marks) - 1
     ends_object, ends_polygon = xs[marks] == _OBJECT_END, points > 0
     ends = np.flatnonzero(ends_object)
     # Each object is polygons, then the end of their list, then its own end; nothing else is empty.

@@ -39,6 +39,7 @@ def _encode(value: Any) -> bytes:
         text = msgspec.json.encode(value)
         if text.isascii():
             if b"null" in text:
-                json.dumps(value, allow_nan=False, default=len)  # it raises on NaN, and skips polygons that are text
+                # This raises on NaN. Polygons that are still text hold none, so their length stands in for them.
+                json.dumps(value, allow_nan=False, default=len)
             return text
     return json.dumps(value, separators=(",", ":"), default=msgspec.json.decode).encode()

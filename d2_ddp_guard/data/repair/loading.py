@@ -9,7 +9,9 @@ from d2_ddp_guard.data.progress import with_progress
 from d2_ddp_guard.data.readers import jsonfile
 
 _ANNOTATIONS_AT_A_TIME = 1024
-_DIGITS = b"0123456789.-"
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789.-", b"0" * 11)
+"""A number's point and sign count as digits here."""
+_ABSURD_NUMBER = b"0" * 100
 _SOUND_WITHOUT_DIGITS = re.compile(rb"\[(?:\[,,,,,(?:,,)*\],?)+\]")
 """Matches a list of polygons, each with an even count of at least six numbers, once their digits are taken out."""
 
@@ -45,7 +47,8 @@ def _annotations(stored: msgspec.Raw, path: str) -> list[dict[str, Any]]:
 def _take_sound_polygons(fields: dict[str, Any]) -> msgspec.Raw | None:
     """Returns the text of an annotation's polygons if no repair could change them, and leaves null in their place."""
     text = msgspec.json.format(fields.get("segmentation", b"null"), indent=-1)
-    if not _SOUND_WITHOUT_DIGITS.fullmatch(text.translate(None, _DIGITS)):
+    outline = text.translate(_DIGITS_TO_ZEROS)
+    if _ABSURD_NUMBER in outline or not _SOUND_WITHOUT_DIGITS.fullmatch(outline.translate(None, b"0")):
         return None
     fields["segmentation"] = None
     return msgspec.Raw(text)

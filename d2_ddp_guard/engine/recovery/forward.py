@@ -47,7 +47,7 @@ _FAILED = object()
 class ForwardRescue:
     """Wraps the model's forward pass, inside any DDP wrapper.
 
-    After an overflow of float16 it runs the pass again with more range. After any other fault it hands the loop a
+    After an overflow of float16 it runs the pass again in a wider dtype. After any other fault it hands the loop a
     harmless output, and leaves the fault in `step.fault`, so that all ranks skip the update. A pass that holds
     collectives is never repeated or replaced, since the other ranks would not match them.
     """

@@ -61,7 +61,7 @@ class NewsCheck(Check):
     """Merges the `deferred_findings` of all ranks in the next vote, so that each is reported once."""
 
     label, ballot_width = "what other ranks have found", 1
-    settles_only_on_request = True
+    ignores_empty_tallies = True
 
     def ballot(self, step: StepState) -> list[int]:
         return [bool(step.run.deferred_findings)]

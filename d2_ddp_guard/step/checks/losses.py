@@ -19,11 +19,9 @@ _GROWTH, _STEPS_OF_GROWTH = 100, 5
 class LossCheck(Check):
     """Reads back the step's losses, records them in the history, and reports those that are not finite or run away."""
 
-    label, ballot_width = "losses", 1
-    settles_only_on_request = True
-    _steps_far_above = 0
-    _grew_in = -math.inf
-    """The last round in which some rank's loss was growing."""
+    label, ballot_width = "losses", 2
+    ignores_empty_tallies = True
+    _was_growing, _steps_far_above = False, 0
 
     def probe(self, step: StepState) -> None:
         names, history = list(step.losses), step.run.history
@@ -44,11 +42,12 @@ class LossCheck(Check):
         step.probes.add([_scalar(loss) for loss in step.losses.values()], judge)
 
     def ballot(self, step: StepState) -> list[int]:
-        return [self._steps_far_above >= _STEPS_OF_GROWTH]
+        """Returns whether this rank's loss is growing, and whether any rank's was at the last vote."""
+        return [self._steps_far_above >= _STEPS_OF_GROWTH, self._was_growing]
 
     def settle(self, step: StepState, tally: list[int]) -> Findings:
-        history, was_growing = step.run.history, step.run.rounds - self._grew_in <= 1
-        self._grew_in = step.run.rounds
+        history, (is_growing, was_growing) = step.run.history, tally
+        self._was_growing = bool(is_growing)
         if was_growing or step.run.in_range_test:
             return None
         mine = [history.first_loss or 0.0, sum(history.current.losses.values())] if self.ballot(step)[0] else None

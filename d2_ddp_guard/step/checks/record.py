@@ -34,8 +34,9 @@ class FirstWeightsRecord(Check):
     label = "the first weights"
 
     def begin_step(self, step: StepState) -> None:
-        self.skip_until_step = math.inf
-        if step.number == 1:
+        if step.number > 1:  # not sooner, since the first step may be cancelled and begun again
+            self.skip_until_step = math.inf
+        else:
             real = (each for each in step.run.model.parameters if not torch.nn.parameter.is_lazy(each))
             weights = [each.detach() for each in real if each.is_floating_point() and not each.is_meta]
             step.probes.add(norms_by_kind(weights), step.run.history.add_first_weights)

@@ -82,7 +82,7 @@ class OptimizedCheck(Check):
         elif self._optimizers and not self._suspects:
             if not self._has_looked or step.refreshes:
                 self._look(step)
-            if not self._suspects:
+            if not (self._suspects or step.refreshes):  # that step may have further backward passes
                 self.skip_until_step = next_refresh(step.number)
 
     def _look(self, step: StepState) -> None:

@@ -22,7 +22,7 @@ _DONE = {SKIP: "skipped a batch", RAISE_PRECISION: "ran a step again without flo
 
 
 def overflowed(symptom: Finding, where: str | None) -> Finding:
-    """Returns the warning for a forward pass that has passed with more range. `symptom` is how it failed at first."""
+    """Returns the warning for a forward pass that has passed in a wider dtype. `symptom` is how it failed at first."""
     fix = f"train in bfloat16, or turn autocast off around {where or 'the part that overflows'} and give it float32"
     message = "a value left the range of float16 in the forward pass"
     return replace(symptom, rule=FLOAT16_OVERFLOW.id, severity="warning", message=message, fix=fix, tags=Tag.NONE)

@@ -26,7 +26,7 @@ class ZooRateCheck(Check):
 
     label = "the learning rate for this batch size"
     ballot_width = 1
-    settles_only_on_request = True
+    ignores_empty_tallies = True
 
     def __init__(self, cfg: Any) -> None:
         self._cfg = cfg
