@@ -24,7 +24,7 @@ _UNCONTAINED = {
     "pytorch/torch_private.py": "job_store",
     "runtime/off_switch.py": "Listener.poll Listener.raise_if_thrown",
     # These run where any exception is taken for one of an image's decoder, or of the user's mapper.
-    "data/probing.py": "probe_image.<locals>.describe _is_turned _ends_properly probe_all.<locals>.work",
+    "data/probing.py": "probe_image.<locals>.describe _is_turned _ends_properly _probe_on_threads.<locals>.work",
     "integrations/d2/experiment/mappers.py": "_Experiment._canvases",
     "integrations/d2/experiment/painting.py": "Canvas.__init__ Canvas._picture",
     # Training goes on with another random state.

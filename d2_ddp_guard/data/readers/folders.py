@@ -39,12 +39,12 @@ def entries_of(folder: str) -> tuple[list[str], list[str]]:
         with os.scandir(folder or os.curdir) as entries:
             for entry in entries:
                 if not entry.name.startswith(".") and entry.name not in _NOT_DATA:
-                    (folders if _is_folder(entry) else files).append(prefix + entry.name)
+                    (folders if _is_folder(entry) else files).append(entry.name)
     except PermissionError:
         pass  # such as lost+found; a dataset that is all in one is refused as holding nothing
     except OSError as error:
         jsonfile.refuse(folder, error.strerror or str(error))
-    return sorted(files, key=natural_order), sorted(folders)
+    return [prefix + name for name in sorted(files, key=natural_order)], [prefix + name for name in sorted(folders)]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

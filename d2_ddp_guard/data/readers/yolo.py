@@ -40,6 +40,8 @@ def _shape(keypoint_numbers: int, words: list[str]) -> Shape:
     label = values.pop(0)
     if not label.is_integer() or not 0 <= label < _MOST_CLASSES:
         raise ValueError(f"its class is {words[0]:.20}, not a whole number from 0")
+    if len(values) == 4 and max(values) <= _LARGEST_FRACTION:  # a plain box, as most lines are
+        return Shape(values, label=int(label))
     has_keypoints = len(values) > 4 and (keypoint_numbers == len(values) - 4 or _has_visibility_flags(values))
     if has_keypoints:
         values = values[:4]
