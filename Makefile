@@ -69,10 +69,10 @@ bench-reports: env
 	$(PY) -m benchmarks.reports
 
 bench-check: env
-	$(PY) -m benchmarks.check --without detectron2 --rounds 5
-	$(PY) -m benchmarks.yolo --commands check fix
-	$(PY) -m benchmarks.yolo --formats voc labelme --files 10000 --rounds 1
-	$(PY) -m benchmarks.yolo --formats folders --files 300 3000 --rounds 1
+	$(PY) -m benchmarks.check --without detectron2 --rounds 9
+	$(PY) -m benchmarks.yolo --commands check fix --rounds 11
+	$(PY) -m benchmarks.yolo --formats voc labelme --files 10000
+	$(PY) -m benchmarks.yolo --formats folders --files 300 3000
 
 bench-features: env
 	$(PY) -m benchmarks.features
