@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import os
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -73,3 +74,17 @@ def test_workers_change_no_finding_about_a_folder_of_label_files(tmp_path, monke
         assert len(set(cores.map_in_order(lambda _: os.getpid(), range(12)))) == 3
         shared = check_dataset(tmp_path)
     assert shared.to_json() == check_dataset(tmp_path).to_json() and len(shared.findings) >= 2
+
+
+def test_workers_find_the_same_copies_between_splits(tmp_path, monkeypatch):
+    draw = np.random.default_rng(0)
+    for number in range(8):
+        picture = Image.fromarray(draw.integers(0, 255, (6, 8, 3), dtype=np.uint8)).resize((160, 120), Image.BICUBIC)
+        for split, suffix in (("train", "png"), ("val", "jpg")):
+            (tmp_path / split).mkdir(exist_ok=True)
+            picture.save(tmp_path / split / f"{split}{number}.{suffix}")
+            (tmp_path / split / f"{split}{number}.txt").write_text("0 0.5 0.5 0.4 0.4")
+    monkeypatch.setattr(cores, "_ITEMS_IN_A_TASK", 2)
+    with cores.all_cores():
+        shared = check_dataset(tmp_path)
+    assert shared.to_json() == check_dataset(tmp_path).to_json() and len(shared.summary["pairs"]) == 8
