@@ -139,7 +139,7 @@ def test_two_ranks_train_and_score_the_splits_of_a_folder_and_stop_for_a_bad_lin
     quick, names = ["SOLVER.MAX_ITER", 2, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", "0.0"], ("data_train", "data_val")
     good = train(tmp_path / "good", folder, folder, *quick, names=names)
     assert good.finish() == 0 and {"bbox/AP", "segm/AP"} <= scores(good).keys(), good.output
-    assert "as YOLO" in good.output and not headlines(good.output)
+    assert "as YOLO" in good.output and headlines(good.output) == ["splits-overlap"]  # both splits hold the same images
 
     (folder / "train" / "labels" / "1.txt").write_text("\n7 0.5 0.5 0.2 0.2\n")
     bad = train(tmp_path / "bad", folder, folder, *quick, names=names)
