@@ -1,4 +1,4 @@
-"""Runs code that asks autocast for float16 in a wider dtype, wherever it asks: around the model, or inside it."""
+"""Makes autocast use bfloat16 or float32 wherever code asks it for float16, around the model or inside it."""
 
 import threading
 from collections.abc import Iterator

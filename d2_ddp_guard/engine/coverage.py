@@ -29,6 +29,7 @@ class Coverage(Check):
         self._unchecked: dict[str, str] | None = None
 
     def checks(self) -> list[Check]:
+        """Returns this check, and one that watches for late targets after this one has retired."""
         return [self, _LateTargets(self)]
 
     def note_targets(self, step: StepState) -> bool:

@@ -113,7 +113,7 @@ class Runner:
                 hook.install(partial(handler, step, check, method, name), step.undo, step.run.boundary)
 
     def forget_retired_checks(self) -> None:
-        """Takes the checks that have finished for good out of the loops, which would otherwise skip each by itself."""
+        """Removes the checks that have finished for good from the cached lists that `run` goes through."""
         self._awake.cache_clear()
 
     def read_probes(self, step: StepState, *, has_crashed: bool = False) -> list[Finding]:

@@ -58,14 +58,14 @@ def in_order(work: Callable[[int], T], count: int) -> Iterator[T]:
 
 
 def batches_of(items: Sequence[Item]) -> list[Sequence[Item]]:
-    """Cuts small jobs, such as reading a file's header, into tasks for `in_order`. Without workers there is one."""
+    """Groups items into tasks for `in_order`. They form a single task if they are few, or no worker may be forked."""
     has_workers = _cores.get() > 1 and len(items) >= 2 * _FEWEST_TASKS_EACH * _ITEMS_IN_A_TASK
     size = _ITEMS_IN_A_TASK if has_workers else max(len(items), 1)
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def map_in_order(function: Callable[[Item], T], items: Sequence[Item]) -> Iterator[T]:
-    """Is like `map`, on the workers of `in_order` if there are enough items."""
+    """Applies `function` to each item in order, as `map` does. Forked workers do so if there are enough items."""
     if len(batches := batches_of(items)) < 2:
         return map(function, items)
     return chain.from_iterable(in_order(lambda task: list(map(function, batches[task])), len(batches)))

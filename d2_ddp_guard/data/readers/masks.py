@@ -95,7 +95,7 @@ def _enter_polygons(masks: Masks, rows: Ints, lengths: Ints, extents: Floats) ->
 
 
 def _gaps_in(ascending: Ints) -> Ints:
-    """Returns `np.diff(ascending, prepend=-1)`, which takes ten times as long on the few rows of one piece."""
+    """Returns `np.diff(ascending, prepend=-1)`, without that function's overhead, which is paid for each piece."""
     return ascending - np.concatenate(([-1], ascending[:-1]))
 
 

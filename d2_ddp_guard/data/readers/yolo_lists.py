@@ -21,7 +21,7 @@ _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "va
 _ROBOFLOW_ENTRY = re.compile(r"\.\./(train|valid|test)/images/?")
 _YAML_SUFFIXES = (".yaml", ".yml")
 _ENDINGS_OF_LISTS = ("classes.txt", "labels.txt", "names.txt", ".names", ".labels", *_YAML_SUFFIXES)
-"""Rules most files out more quickly than `_CLASS_LIST` does."""
+"""Every class list and data.yaml has one of these endings, which are quicker to test than `_CLASS_LIST`."""
 _LEVELS_SEARCHED = 2
 
 

@@ -12,6 +12,7 @@ _ANNOTATIONS_AT_A_TIME = 1024
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789.-", b"0" * 11)
 """A number's point and sign count as digits here."""
 _ABSURD_NUMBER = b"0" * 100
+"""A number of this many digits may overflow, so its polygon is parsed and left to the repairs."""
 _SOUND_WITHOUT_DIGITS = re.compile(rb"\[(?:\[,,,,,(?:,,)*\],?)+\]")
 """Matches a list of polygons, each with an even count of at least six numbers, once their digits are taken out."""
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from d2_ddp_guard.core import MAX_EXAMPLES, Finding, Rule, Vocabulary, counted, did_you_mean, listed
 from d2_ddp_guard.data import MISSING, Fault, Table, columns, faults_in, file_fault
-from d2_ddp_guard.data.columns import are_distinct
 
 DATASET_NOT_REGISTERED = Rule(
     "dataset-not-registered",
@@ -146,7 +145,7 @@ def _loader_fields(table: Table) -> Iterator[Fault]:
 
 
 def _repeated(identities: Sequence[Any]) -> set[Any]:
-    if are_distinct(identities):
+    if columns.are_distinct(identities):
         return set()
     return {each for each, times in Counter(identities).items() if times > 1} - {MISSING, None}
 

@@ -185,7 +185,7 @@ class PlainAdapter(Adapter):
         return Knowledge(self.detector, bool(self.reader), self._is_assumed, self._is_format_reported)
 
     def _read_arrays(self, arrays: Arrays) -> list[GroundTruth]:
-        """Reads targets that are arrays for the whole batch: the call's own, or else those of the loaded batch."""
+        """Returns the ground truth of each image, from targets that are arrays for the whole batch."""
         truths = self._arrays.read(arrays)
         self._are_arrays = self._is_assumed = bool(truths)
         is_unnamed = truths and truths[0].file_name is None and self._listed.coco_images
